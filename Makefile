@@ -1,0 +1,24 @@
+EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cu13 || echo cpu)
+UV := .tools/bin/uv
+BIN := .venv/bin
+
+.PHONY: install run test lint
+
+install: $(UV)
+	$(UV) sync --quiet --extra $(EXTRA)
+
+run: install
+	$(BIN)/fleet run configs/local.yaml $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv==0.13.15

@@ -1,0 +1,40 @@
+"""A fleet of vLLM replicas on Ray that serves RL rollouts from exactly the weights they name.
+
+Only the names in `__all__` are public. They load on first use, so that `--help` starts at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fleet.cli import main
+    from fleet.client import Fleet
+    from fleet.errors import ConfigError, FleetError, PublishRejected
+    from fleet.rollout import Batch, ErrorKind, Rollout, Sampling
+    from fleet.status import PublishReport, ReplicaState, ReplicaStatus, Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "ErrorKind",
+    "Fleet",
+    "FleetError",
+    "PublishRejected",
+    "PublishReport",
+    "ReplicaState",
+    "ReplicaStatus",
+    "Rollout",
+    "Sampling",
+    "Status",
+    "main",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in ("errors", "rollout", "status", "cli", "client"):  # lightest first
+            if hasattr(module := import_module(f"fleet.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'fleet' has no attribute {name!r}")

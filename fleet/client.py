@@ -1,0 +1,155 @@
+"""Fleet, the handle that a trainer holds."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat, cast
+
+import ray
+
+from fleet.config.load import Source, load_config
+from fleet.control.calls import while_responsive
+from fleet.control.launch import launch
+from fleet.errors import FleetError, PublishRejected
+from fleet.plan import Plan, make_plan
+from fleet.prompts import Prompt, PromptEncoder
+from fleet.rollout import MAX_ROLLOUTS, Batch, Sampling
+from fleet.runs.records import TRAIN_TAG
+from fleet.status import PublishReport, Status
+from fleet.weights.buckets import pack
+
+if TYPE_CHECKING:
+    from fleet.weights.export import Exporter, Weights
+
+BUCKETS_IN_FLIGHT = 2
+
+
+class Fleet:
+    """Make one with `Fleet.start`. Threads may share it, and Ray actors may be passed it."""
+
+    def __init__(self, plan: Plan, coordinator: Any, run_dir: Path) -> None:
+        self.run_dir = run_dir
+        self._plan = plan
+        self._coordinator = coordinator
+        self._encoder = PromptEncoder(plan.model)
+        self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
+
+    @classmethod
+    def start(cls, config: Source, *, overrides: Sequence[str] = ()) -> Self:
+        """Start the fleet of a YAML file, or of a mapping of the same shape, and wait for it."""
+        plan = make_plan(load_config(config, overrides))
+        resources = ExitStack()
+        fleet = cls(plan, *resources.enter_context(launch(plan)))
+        fleet._resources = resources
+        return fleet
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        pool: str | None = None,
+        tag: str = TRAIN_TAG,
+    ) -> Batch:
+        """Sample each prompt: token ids, a string or chat messages. A failure is in its rollout."""
+        sampling = Sampling() if sampling is None else sampling
+        if isinstance(prompts, str | Mapping):
+            raise TypeError("prompts must be a list of prompts; wrap a single one in a list")
+        if not isinstance(sampling, Sampling):
+            raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
+        if not (isinstance(tag, str) and tag.isprintable() and 0 < len(tag) <= 64):
+            raise ValueError(f"tag must be 1 to 64 printable characters, not {tag!r}")
+        encoded = [self._encoder.encode(p) for p in _at_most(MAX_ROLLOUTS // sampling.n, prompts)]
+        return cast(Batch, self._call("generate", encoded, sampling, pool, tag))
+
+    def score(
+        self, sequences: Iterable[Sequence[int]], *, pool: str | None = None
+    ) -> list[list[float]]:
+        """For each list of token ids, the raw logprob of every token after the first."""
+        checked = []
+        for index, sequence in enumerate(_at_most(MAX_ROLLOUTS, sequences)):
+            try:
+                checked.append(self._encoder.token_ids(sequence))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"sequence {index}: {error}") from None
+        return cast(list[list[float]], self._call("score", checked, pool))
+
+    def publish(self, weights: "Weights") -> PublishReport:
+        """Reload every replica, and end the step.
+
+        `weights` is a module, a mapping or iterable of (name, tensor), or a checkpoint directory.
+        Raises PublishRejected if the fleet stays on the previous version.
+        """
+        ticket = None
+        try:
+            ticket = self._call("publisher.begin", self._exporter.manifest)
+            self._broadcast(ticket, weights)
+            return cast(PublishReport, self._call("publisher.commit", ticket))
+        except PublishRejected as rejection:
+            self._call("publisher.reject", ticket, str(rejection))
+            raise
+
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Add the trainer's numbers to the record of the step in progress."""
+        for name, value in metrics.items():
+            if not (isinstance(name, str) and isinstance(value, SupportsFloat)):
+                raise TypeError(f"metrics map names to numbers, not {name!r} to {value!r}")
+        self._call("log", {name: float(value) for name, value in metrics.items()})
+
+    def status(self) -> Status:
+        return cast(Status, self._call("status"))
+
+    def close(self) -> None:
+        """Record the step in progress, and stop all that `start` started."""
+        try:
+            self._resources.close()
+        finally:
+            self._coordinator = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._plan, self._coordinator, self.run_dir)
+
+    @cached_property
+    def _exporter(self) -> "Exporter":
+        from fleet.weights.export import Exporter  # only a process that publishes needs torch
+
+        return Exporter(self._plan.model.fetch())
+
+    def _broadcast(self, ticket: int, weights: "Weights") -> None:
+        in_flight: deque[Any] = deque()
+        for bucket in pack(
+            self._exporter.export(weights), self._plan.config.weights.bucket_mib << 20
+        ):
+            if len(in_flight) == BUCKETS_IN_FLIGHT:
+                self._wait(in_flight.popleft())
+            in_flight.append(self._actor.broadcast.remote(ticket, [ray.put(bucket)]))
+        for reference in in_flight:
+            self._wait(reference)
+
+    @property
+    def _actor(self) -> Any:
+        if self._coordinator is None:
+            raise FleetError("the fleet is closed")
+        return self._coordinator
+
+    def _call(self, method: str, *args: Any) -> Any:
+        return self._wait(self._actor.call.remote(method, *args))
+
+    def _wait(self, reference: Any) -> Any:
+        return while_responsive(reference, self._actor)
+
+
+def _at_most(limit: int, items: Iterable[Any]) -> list[Any]:
+    taken = list(islice(items, limit + 1))
+    if len(taken) > limit:
+        raise ValueError(f"one call is limited to {MAX_ROLLOUTS:,} rollouts or sequences")
+    return taken

@@ -1,0 +1,6 @@
+"""The YAML schema, and reading it."""
+
+from fleet.config.load import DEFAULT_CONFIG, dump_config, load_config
+from fleet.config.schema import Config, Pool, Timeouts, Train
+
+__all__ = ["DEFAULT_CONFIG", "Config", "Pool", "Timeouts", "Train", "dump_config", "load_config"]

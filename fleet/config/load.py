@@ -1,0 +1,127 @@
+"""From a file or a mapping, plus overrides, to a valid Config or one clear message."""
+
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from fleet.config.schema import Config
+from fleet.errors import ConfigError, suggest
+from fleet.rollout import MAX_ROLLOUTS
+
+DEFAULT_CONFIG = Path(__file__).with_name("local.yaml")
+MAX_FILE_BYTES = 1 << 20
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
+    merged: Any = OmegaConf.structured(Config)
+    for layer in (_read(source), *map(_parse_override, overrides)):
+        # Key by key, since OmegaConf names no key when a whole section has the wrong type.
+        for key, value in layer.items():
+            with _blaming(key):
+                merged = OmegaConf.merge(merged, {key: value})
+    with _blaming("config"):
+        config = cast(Config, OmegaConf.to_object(merged))
+    _check_ranges(config)
+    _check_pools(config)
+    if not config.model.strip():
+        raise ConfigError("model: is required")
+    if config.train and config.train.prompts * config.train.samples > MAX_ROLLOUTS:
+        raise ConfigError(f"train.prompts: prompts x samples is limited to {MAX_ROLLOUTS:,}")
+    return config
+
+
+def dump_config(config: Config) -> str:
+    return OmegaConf.to_yaml(config)
+
+
+def _read(source: Source) -> dict[Any, Any]:
+    if isinstance(source, Config):
+        return _plain(OmegaConf.structured(source))
+    if isinstance(source, Mapping):
+        with _blaming("config"):
+            return _plain(OmegaConf.create(dict(source)))
+    with _blaming(os.fspath(source)):
+        with open(source, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError(f"{source}: a config is limited to 1 MiB")
+        loaded = OmegaConf.load(io.BytesIO(data))  # YAML finds the encoding in the BOM
+    if not isinstance(loaded, DictConfig):
+        raise ConfigError(f"{source}: expected keys such as 'model:' and 'pools:', found a list")
+    return _plain(loaded)
+
+
+def _parse_override(override: str) -> dict[Any, Any]:
+    key, equals, _ = override.partition("=")
+    if not (key and equals):
+        raise ConfigError(f"{override}: an override has the form key=value")
+    with _blaming(key):
+        return _plain(OmegaConf.from_dotlist([override]))
+
+
+def _plain(config: DictConfig) -> dict[Any, Any]:
+    return cast(dict[Any, Any], OmegaConf.to_container(config))
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    """Turn what the file system, YAML and OmegaConf raise into one line that names the key."""
+    try:
+        yield
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key}: is required") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key or place}: {_reword(str(error))}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{place}{line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{place}: not UTF-8 text at byte {error.position}") from None
+    except OSError as error:
+        raise ConfigError(f"{place}: {error.strerror or error}") from None
+
+
+def _reword(message: str) -> str:
+    """OmegaConf speaks of our classes, which mean nothing to the author of a YAML file."""
+    message = message.splitlines()[0]
+    message = re.sub(r"Key '.*?' not in '\w+'\.?", "unknown key.", message)
+    return re.sub(
+        r".*(not a subclass of|Cannot assign \w+ to Dict).*", "expected a mapping of keys", message
+    )
+
+
+def _check_ranges(section: Any, prefix: str = "") -> None:
+    for field in fields(section):
+        value = getattr(section, field.name)
+        if is_dataclass(value):
+            _check_ranges(value, f"{prefix}{field.name}.")
+        elif value is not None and "range" in field.metadata:
+            low, high = field.metadata["range"]
+            if not low <= value <= high:
+                raise ConfigError(
+                    f"{prefix}{field.name}: must be from {low:,} to {high:,}, not {value}"
+                )
+
+
+def _check_pools(config: Config) -> None:
+    if not config.pools:
+        raise ConfigError("pools: at least one pool is required")
+    for name, pool in config.pools.items():
+        if not re.fullmatch(r"\w[\w-]{0,63}", name):  # it becomes a file name
+            raise ConfigError(f"pools.{name}: a name is up to 64 letters, digits, '_' or '-'")
+        _check_ranges(pool, f"pools.{name}.")
+    if config.train and (chosen := config.train.pool) is not None and chosen not in config.pools:
+        raise ConfigError(
+            f"train.pool: no pool is named '{chosen}'.{suggest(chosen, config.pools)}"
+        )

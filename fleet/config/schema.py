@@ -1,0 +1,102 @@
+"""Every config key, with its type, default and range."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omegaconf import MISSING
+
+DAY = 86_400
+
+
+def bounded(default: float | None, low: float, high: float) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass
+class Pool:
+    """Identical replicas."""
+
+    profile: Literal["bf16"] = "bf16"
+    """Which kernels serve the weights."""
+    replicas: int = bounded(1, 1, 4096)
+    """How many engines."""
+    tensor_parallel: int = bounded(1, 1, 256)
+    """Ranks in each engine, all on one node."""
+    engine: dict[str, Any] = field(default_factory=dict)
+    """vLLM engine arguments for this pool."""
+
+
+@dataclass
+class Weights:
+    transport: Literal["auto", "object_store"] = "auto"
+    """How a publish reaches each node."""
+    bucket_mib: int = bounded(64, 1, 4096)
+    """The largest piece of a publish that travels at once."""
+
+
+@dataclass
+class Timeouts:
+    """Deadlines, in seconds."""
+
+    placement: float = bounded(120.0, 0.1, DAY)
+    """For a shared cluster to make room."""
+    start: float = bounded(1800.0, 0.1, DAY)
+    """For an engine to download its model and start."""
+    rollout: float = bounded(1800.0, 0.001, DAY)
+    """For one sample, from when it reaches a replica."""
+    reload: float = bounded(120.0, 0.1, DAY)
+    """For each stage of a publish, plus 10 s per GB."""
+    train: float = bounded(3600.0, 0.1, DAY)
+    """For the built-in trainer to load, update or save."""
+
+
+@dataclass
+class Train:
+    """The built-in GRPO loop."""
+
+    task: Literal["sums"] = "sums"
+    """What to learn."""
+    steps: int = bounded(20, 1, 10**7)
+    """Optimizer steps, each followed by a publish."""
+    prompts: int = bounded(4, 1, 65_536)
+    """Prompts per step."""
+    samples: int = bounded(8, 2, 4096)
+    """Rollouts per prompt: the group that advantages are relative to."""
+    max_tokens: int = bounded(12, 1, 1 << 22)
+    """Per rollout."""
+    temperature: float = bounded(1.0, 0.01, 2)
+    """Of the rollouts, and of the trainer's logprobs."""
+    learning_rate: float = bounded(1e-5, 0, 1)
+    """AdamW's."""
+    importance_cap: float = bounded(2.0, 1, 1000)
+    """Where the trainer-to-rollout probability ratio is truncated."""
+    layers: int | None = bounded(None, 1, 10_000)
+    """Train only the last so many layers. Default: the whole model."""
+    micro_batch: int = bounded(16, 1, 65_536)
+    """Rollouts per forward pass."""
+    pool: str | None = None
+    """The pool to draw rollouts from, where pools differ in profile."""
+    workers: int = bounded(1, 1, 4096)
+    """Data-parallel trainer actors."""
+    gpus_per_worker: int | None = bounded(None, 0, 1)
+    """Default: 1 on cuda, 0 on cpu."""
+
+
+@dataclass
+class Config:
+    model: str = MISSING
+    """A hub name or a folder."""
+    pools: dict[str, Pool] = MISSING
+    """By name. A pool's replicas are called name-0, name-1, ..."""
+    run_dir: str | None = None
+    """Default: a new timestamped folder under runs/."""
+    seed: int = bounded(0, 0, 2**32 - 1)
+    """Every sample's seed derives from it."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto follows the installed vLLM build."""
+    engine: dict[str, Any] = field(default_factory=dict)
+    """vLLM engine arguments for every pool. A pool's own take precedence."""
+    weights: Weights = field(default_factory=Weights)
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    train: Train | None = field(default_factory=Train)
+    """null for a fleet that only an outside trainer uses."""

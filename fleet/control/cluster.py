@@ -1,0 +1,130 @@
+"""Join the Ray cluster that the user chose, or start a private one."""
+
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from fleet.errors import FleetError, describe
+from fleet.plan import Plan
+
+START_SECONDS = 120
+STOP_SECONDS = 60
+
+logger = logging.getLogger(__name__)
+
+# A process has one Ray connection, which every fleet in it shares.
+_lock = threading.Lock()
+_connection = ExitStack()
+_users = 0
+_ours = False
+
+
+def is_ours() -> bool:
+    return _ours
+
+
+@contextmanager
+def connect(plan: Plan) -> Iterator[None]:
+    """Only an explicit choice joins a cluster: `ray.init` before, or RAY_ADDRESS, as in a job."""
+    global _users
+    with _lock:
+        if not ray.is_initialized():
+            _connection.enter_context(_join() if "RAY_ADDRESS" in os.environ else _private(plan))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _connection.close()
+
+
+def lasting_folder() -> Path:
+    """What a relative run_dir is relative to. Ray deletes a job's uploaded working directory."""
+    uploaded = ray.get_runtime_context().runtime_env.get("working_dir")
+    return Path.home() if uploaded and "working_dir_files" in Path.cwd().parts else Path.cwd()
+
+
+@contextmanager
+def _join(**options: object) -> Iterator[None]:
+    try:
+        ray.init(logging_level=logging.WARNING, log_to_driver=False, **options)  # type: ignore[arg-type]
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise FleetError(f"cannot join the Ray cluster: {describe(error)}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private(plan: Plan) -> Iterator[None]:
+    global _ours
+    logger.info("starting a local Ray cluster")
+    with ExitStack() as stack:
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        stack.enter_context(patch.dict(os.environ, private_environment()))
+        AuthenticationTokenLoader.instance().reset_cache()
+        # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER on import, and would leave loopback.
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        address = stack.enter_context(_head(plan.cpus))
+        # The head has a private HOME. Its workers need the real one, for the model cache.
+        stack.enter_context(
+            _join(address=address, runtime_env={"env_vars": {"HOME": str(Path.home())}})
+        )
+        _ours = True
+        try:
+            yield
+        finally:
+            _ours = False
+
+
+def private_environment() -> dict[str, str]:
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it keeps Ray on loopback
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+
+
+@contextmanager
+def _head(cpus: float) -> Iterator[str]:
+    head = subprocess.Popen(
+        [sys.executable, "-P", str(Path(__file__).with_name("head.py")), str(cpus)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # Ctrl-C is for the driver, which then closes in order
+    )
+    assert head.stdin and head.stdout
+    with ThreadPoolExecutor(1) as reader, head.stdout:
+        try:
+            announced = reader.submit(head.stdout.readline)
+            try:
+                address = announced.result(START_SECONDS).strip()
+            except TimeoutError:
+                raise FleetError(f"Ray did not start within {START_SECONDS} s") from None
+            if not address:
+                raise FleetError("the local Ray cluster did not start; its error is above")
+            yield address
+        finally:
+            head.stdin.close()
+            try:
+                head.wait(STOP_SECONDS)
+            finally:
+                head.kill()

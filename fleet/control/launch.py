@@ -1,0 +1,78 @@
+"""Bring a fleet up, and take it down in the reverse order."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from fleet.control import cluster, placement
+from fleet.control.actors import UNLIMITED_CALLS, CoordinatorActor
+from fleet.control.calls import while_responsive
+from fleet.plan import Plan
+from fleet.status import ReplicaState
+
+PROGRESS_EVERY_SECONDS = 15
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def launch(plan: Plan) -> Iterator[tuple[Any, Path]]:
+    """The coordinator's handle and the run directory, once every replica serves version 0."""
+    with ExitStack() as stack:
+        stack.enter_context(cluster.connect(plan))
+        folder = _run_folder(plan.config.run_dir)
+        plan = replace(plan, config=replace(plan.config, run_dir=str(folder)))
+
+        here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
+        actor = ray.remote(CoordinatorActor)
+        coordinator: Any = actor.options(
+            num_cpus=0, max_concurrency=UNLIMITED_CALLS, **here
+        ).remote()
+        stack.callback(ray.kill, coordinator)
+
+        def wait(reference: Any) -> Any:
+            return while_responsive(reference, coordinator)
+
+        needs = {name: [pool.resources] for pool in plan.pools for name in pool.replicas}
+        groups = stack.enter_context(placement.reserve(needs, plan.config.timeouts.placement))
+        reservations = {name: only for name, (only,) in groups.items()}
+        placement.check_software({each.node for each in reservations.values()}, plan.device)
+
+        wait(coordinator.launch.remote(plan, folder, reservations))
+        stack.callback(lambda: wait(coordinator.call.remote("close")))
+        logger.info("run directory: %s", folder)
+        progress = _Progress(coordinator, list(needs))
+        while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
+        progress.report()
+        yield coordinator, folder
+
+
+def _run_folder(run_dir: str | None) -> Path:
+    default = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return cluster.lasting_folder() / Path(run_dir or default).expanduser()
+
+
+class _Progress:
+    def __init__(self, coordinator: Any, replicas: list[str]) -> None:
+        self._coordinator = coordinator
+        self._starting = replicas
+        self._began = self._reported = time.monotonic()
+        logger.info("starting %d engine(s); their logs are in its logs/", len(replicas))
+
+    def report(self) -> None:
+        status = while_responsive(self._coordinator.call.remote("status"), self._coordinator)
+        now = time.monotonic()
+        for replica in status.replicas:
+            if replica.name in self._starting and replica.state is ReplicaState.SERVING:
+                self._starting.remove(replica.name)
+                logger.info("%s is serving (%.0f s)", replica.name, now - self._began)
+        if self._starting and now - self._reported >= PROGRESS_EVERY_SECONDS:
+            self._reported = now
+            logger.info("%d still starting (%.0f s)", len(self._starting), now - self._began)

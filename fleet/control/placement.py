@@ -1,0 +1,134 @@
+"""Reserve the cluster's resources by a deadline, on nodes that run the same software."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from fleet.control import cluster
+from fleet.errors import FleetError, describe
+from fleet.plan import installed
+from fleet.plan.memory import GIB
+
+Bundle = dict[str, float]
+
+LOCAL_SECONDS = 10  # a cluster of our own will not grow, and nobody else will leave it
+PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Reservation:
+    group: PlacementGroup
+    index: int
+    bundle: Bundle
+    node: str
+
+    def options(self) -> dict[str, Any]:
+        """For the actor that fills it."""
+        return {
+            "num_cpus": self.bundle["CPU"],
+            "num_gpus": self.bundle.get("GPU", 0),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.index),
+        }
+
+
+def on_node(node: str) -> dict[str, Any]:
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+@contextmanager
+def reserve(
+    needs: Mapping[str, list[Bundle]], deadline: float
+) -> Iterator[dict[str, list[Reservation]]]:
+    """One placement group per name. A bundle lies on one node, and a group on as few as can be."""
+    deadline = min(deadline, LOCAL_SECONDS) if cluster.is_ours() else deadline
+    groups = {name: placement_group(needs[name], "PACK") for name in needs}
+    try:
+        ready = {group.ready(): name for name, group in groups.items()}
+        _, pending = ray.wait(list(ready), num_returns=len(ready), timeout=deadline)
+        if pending:
+            unplaced = {name: needs[name] for ref, name in ready.items() if ref in pending}
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            raise FleetError(
+                f"after {deadline:g} s, " + shortfall(unplaced, nodes, ray.available_resources())
+            )
+        yield {name: _reservations(group, needs[name]) for name, group in groups.items()}
+    finally:
+        for group in groups.values():
+            remove_placement_group(group)
+
+
+def _reservations(group: PlacementGroup, bundles: list[Bundle]) -> list[Reservation]:
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    return [Reservation(group, index, bundle, nodes[index]) for index, bundle in enumerate(bundles)]
+
+
+def shortfall(unplaced: Mapping[str, list[Bundle]], nodes: list[Bundle], free: Bundle) -> str:
+    """Say what the cluster lacks."""
+    bundles = [bundle for group in unplaced.values() for bundle in group]
+    wanted: Counter[str] = Counter()
+    for bundle in bundles:
+        wanted.update(bundle)
+    causes = []
+    for kind, total in wanted.items():
+        together = max(bundle.get(kind, 0) for bundle in bundles)
+        largest = max(node.get(kind, 0) for node in nodes)
+        if together > largest:
+            causes.append(
+                f"{_amount(kind, together)} must be on one node, "
+                f"and the largest has {_amount(kind, largest)}"
+            )
+        elif total > free.get(kind, 0):
+            causes.append(f"{_amount(kind, total)} needed, {_amount(kind, free.get(kind, 0))} free")
+    names = list(unplaced)
+    who = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    why = "; ".join(causes) or "enough is free, but not together on one node"
+    return f"the cluster has no room for {who}: {why}"
+
+
+def _amount(kind: str, amount: float) -> str:
+    return f"{amount / GIB:.1f} GiB of memory" if kind == "memory" else f"{amount:g} {kind}"
+
+
+def check_software(nodes: set[str], device: str | None = None) -> None:
+    """Every node needs the driver's fleet. With a device, all need one vLLM, built for it."""
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    probe = ray.remote(_versions)
+    probes = {node: probe.options(num_cpus=0, **on_node(node)).remote() for node in nodes}
+    found = {}
+    for node, reference in probes.items():
+        label = f"node {addresses[node]} ({node[:8]})"
+        try:
+            found[label] = ray.get(reference, timeout=PROBE_SECONDS)
+        except RayError as error:
+            cause = describe(getattr(error, "cause", error))
+            raise FleetError(f"{label} cannot run fleet: {cause}") from error
+    compare_software(found, installed.fleet_version(), device)
+
+
+def _versions() -> tuple[str, str | None]:
+    return installed.fleet_version(), installed.vllm_version()
+
+
+def compare_software(
+    found: Mapping[str, tuple[str, str | None]], ours: str, device: str | None
+) -> None:
+    first, (_, first_vllm) = next(iter(found.items()))
+    for node, (fleet, vllm) in found.items():
+        if fleet != ours:
+            raise FleetError(f"{node} has fleet {fleet}, but the driver has {ours}")
+        if device is None:
+            continue
+        if vllm is None or installed.device_of(vllm) != device:
+            raise FleetError(f"{node} needs a {device} build of vLLM, and has {vllm or 'none'}")
+        if vllm != first_vllm:
+            raise FleetError(f"{node} has vLLM {vllm}, but {first} has {first_vllm}")

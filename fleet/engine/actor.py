@@ -1,0 +1,51 @@
+"""The replica's Ray actor: a thin shell that prepares a process for an Engine."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from fleet.engine import environment
+from fleet.engine.protocol import EngineInfo, Request
+from fleet.plan import Plan, PoolPlan
+from fleet.rollout import Rollout
+from fleet.weights.manifest import Manifest
+
+
+def send_output_to(log: Path) -> None:
+    """At the level of descriptors, so that native code and child processes follow."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+class ReplicaActor:
+    def __init__(self, name: str, plan: Plan, pool: PoolPlan, log: Path) -> None:
+        self._name, self._plan, self._pool, self._log = name, plan, pool, log
+
+    async def start(self) -> EngineInfo:
+        send_output_to(self._log)
+        eager = self._pool.engine.get("enforce_eager", False)
+        environment.configure(self._plan, self._name, eager=eager)
+        from fleet.engine.engine import Engine  # vLLM reads its environment on import
+
+        self._engine = await Engine.start(self._plan.model.fetch(), self._pool.engine)
+        return EngineInfo(os.getpid(), ray.util.get_node_ip_address(), self._engine.max_model_len)
+
+    async def generate(self, request: Request) -> Rollout:
+        return await self._engine.generate(request)
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        return await self._engine.score(token_ids)
+
+    async def reload(self, version: int, image: str, manifest: Manifest) -> None:
+        await self._engine.reload(version, image, manifest)
+
+    async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
+        """vLLM's own way into each worker, for tests and debugging."""
+        return await self._engine.collective_rpc(method, *args)
+
+    async def stop(self) -> None:
+        self._engine.stop()

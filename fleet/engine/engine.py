@@ -1,0 +1,122 @@
+"""One vLLM engine, speaking in rollouts and weight versions."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs, RequestOutput, SamplingParams
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferInitRequest,
+    WeightTransferUpdateRequest,
+)
+from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from fleet.engine import plugin
+from fleet.engine.protocol import Request
+from fleet.errors import describe
+from fleet.rollout import ErrorKind, Rollout
+from fleet.weights.manifest import Manifest
+
+
+class Engine:
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm = llm
+        self._request_ids = map(str, itertools.count())
+        self.max_model_len: int = llm.model_config.max_model_len
+
+    @classmethod
+    async def start(cls, model: Path, arguments: Mapping[str, Any]) -> "Engine":
+        plugin.register()
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(model), **arguments))
+        await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
+        await llm.update_weight_version("0")
+        return cls(llm)
+
+    async def generate(self, request: Request) -> Rollout:
+        sampling = request.sampling
+        try:
+            async with asyncio.timeout(request.timeout):  # vLLM aborts a cancelled request
+                output = await self._run(
+                    request.prompt_ids,
+                    max_tokens=int(sampling.max_tokens),
+                    temperature=float(sampling.temperature),
+                    top_p=float(sampling.top_p),
+                    top_k=int(sampling.top_k),
+                    seed=request.seed,
+                    stop=list(sampling.stop),
+                    stop_token_ids=list(sampling.stop_token_ids),
+                    ignore_eos=bool(sampling.ignore_eos),
+                    logprobs=0,
+                )
+        except TimeoutError:
+            error, detail = ErrorKind.TIMEOUT, f"unfinished after {request.timeout:g} s"
+        except VLLMClientError as refusal:  # the request's fault, not the replica's
+            error, detail = ErrorKind.ENGINE_ERROR, describe(refusal)
+        else:
+            return to_rollout(request.prompt_ids, output)
+        return Rollout(prompt_ids=request.prompt_ids, error=error, error_detail=detail)
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        # vLLM takes no prompt of the full length, so the last token is scored as a candidate
+        # for the next one. Greedy sampling leaves its logprob raw.
+        *prompt, last = token_ids
+        output = await self._run(
+            prompt, max_tokens=1, temperature=0, prompt_logprobs=0, logprob_token_ids=[last]
+        )
+        positions = [*output.prompt_logprobs, *output.outputs[0].logprobs][1:]
+        return [at[token].logprob for at, token in zip(positions, token_ids[1:], strict=True)]
+
+    async def reload(self, version: int, image: str, manifest: Manifest) -> None:
+        """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
+        update = {"image": image, "manifest": {name: [*entry] for name, entry in manifest.items()}}
+        await self._llm.pause_generation(mode="abort", clear_cache=True)  # KV is per version
+        await self._llm.start_weight_update()
+        await self._llm.update_weights(WeightTransferUpdateRequest(update_info=update))
+        await self._llm.finish_weight_update(str(version))
+        await self._llm.resume_generation()
+
+    async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
+        return list(await self._llm.collective_rpc(method, args=args))
+
+    def stop(self) -> None:
+        self._llm.shutdown()
+
+    async def _run(self, prompt_ids: list[int], **sampling: Any) -> RequestOutput:
+        params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
+        stream = self._llm.generate(tokens_input(prompt_ids), params, next(self._request_ids))
+        return [output async for output in stream][-1]
+
+
+def to_rollout(prompt_ids: list[int], output: RequestOutput) -> Rollout:
+    completion = output.outputs[0]
+    token_ids = list(completion.token_ids)
+    logprobs = [at[token].logprob for at, token in zip(completion.logprobs, token_ids, strict=True)]
+    # vLLM's flag sees NaN anywhere in the logits but no infinity, hence both checks.
+    first_bad = next((i for i, value in enumerate(logprobs) if not math.isfinite(value)), None)
+    error = detail = None
+    if first_bad is not None:
+        error, detail = ErrorKind.NON_FINITE, f"token {first_bad} has logprob {logprobs[first_bad]}"
+    elif output.metrics.is_corrupted:
+        error, detail = ErrorKind.NON_FINITE, "the engine saw NaN in the logits"
+    elif completion.finish_reason not in ("stop", "length"):
+        error, detail = ErrorKind.ENGINE_ERROR, f"the engine ended it: {completion.finish_reason}"
+    return Rollout(
+        prompt_ids=prompt_ids,
+        token_ids=token_ids,
+        logprobs=logprobs,
+        text=completion.text,
+        finish_reason=completion.finish_reason,
+        weight_versions=[
+            int(span.version)
+            for span in completion.weight_versions or ()
+            for _ in range(span.start, span.end)
+        ],
+        error=error,
+        error_detail=detail,
+    )

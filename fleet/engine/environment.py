@@ -1,0 +1,37 @@
+"""The environment variables under which a replica's engine runs."""
+
+import os
+from pathlib import Path
+
+from fleet.plan import Plan
+from fleet.plan.installed import threads_each
+
+
+def required_variables(plan: Plan) -> dict[str, str]:
+    variables = {
+        "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
+        "VLLM_RAISE_ON_LOGIT_NANS": "0",  # it would kill the engine, where we want a count
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_ENGINE_READY_TIMEOUT_S": str(int(plan.config.timeouts.start) + 1),
+        # A replica's ranks share a node.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    if plan.device == "cpu":
+        variables |= {
+            "OMP_NUM_THREADS": str(threads_each(plan.ranks)),
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every replica pins the same cores
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # lets the engine core be the only worker
+        }
+    return variables
+
+
+def configure(plan: Plan, replica: str, *, eager: bool) -> None:
+    """Call before vLLM is imported. Its processes inherit what is set here."""
+    os.environ.update(required_variables(plan))
+    if plan.device == "cuda":  # vLLM writes its compile cache's index without a lock
+        root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
+        os.environ["VLLM_CACHE_ROOT"] = str(root / "fleet" / replica)
+    elif eager:  # the CPU sampler would still compile, for half a minute
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"

@@ -1,0 +1,35 @@
+"""Memory estimates, in bytes. They size Ray's reservations, and are not limits."""
+
+from fleet.model import Shape
+
+GIB = 1 << 30
+
+# A Python process that has imported torch and vLLM, less what it shares with its siblings.
+PROCESS = 3 * GIB // 4
+# A CPU engine has no device to fill, so its KV cache is sized for this many tokens.
+CPU_KV_TOKENS = 16_384
+
+
+def weights(shape: Shape) -> int:
+    return 2 * shape.parameters
+
+
+def kv_per_rank(shape: Shape, ranks: int, tokens: int) -> int:
+    heads = max(1, shape.kv_heads // ranks)
+    return tokens * shape.layers * heads * shape.head_dim * 2 * 2  # K and V, in BF16
+
+
+def engine_processes(ranks: int) -> int:
+    """The actor and vLLM's engine core, which is its own worker when there is only one."""
+    return PROCESS * (2 if ranks == 1 else 2 + ranks)
+
+
+def trainer_state(shape: Shape, layers: int | None) -> int:
+    trained = shape.parameters if layers is None else layers * shape.layer_parameters
+    # Per trained value: a BF16 gradient, and in FP32 the master, its gradient and two moments.
+    return weights(shape) + 18 * trained
+
+
+def weight_store(shape: Shape) -> int:
+    """Per node: the committed version and the staged one."""
+    return 2 * weights(shape)

@@ -1,0 +1,115 @@
+"""Combine a config with its model's shape into engine arguments and resource requests."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fleet.config import Config, Train
+from fleet.errors import ConfigError
+from fleet.model import Model, Shape
+from fleet.plan import installed, memory
+from fleet.plan.checks import check_engine_arguments, check_topology
+from fleet.profiles import EVERY_PROFILE, PROFILES
+
+# GPUs and memory are what runs out. A whole CPU per rank would keep the fleet off small machines.
+CPU_PER_RANK = 0.1
+CPU_MAX_MODEL_LEN = 4096
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    name: str
+    profile: str
+    replicas: list[str]
+    ranks: int
+    engine: dict[str, Any]
+    """vLLM's arguments, but for the model's path."""
+    weight_bytes: int
+    kv_bytes: int
+    """Per replica, as are the weights. On GPUs, the least that one full sequence needs."""
+    resources: dict[str, float]
+    """What Ray reserves for each replica."""
+
+
+@dataclass(frozen=True)
+class TrainerPlan:
+    workers: int
+    state_bytes: int
+    resources: dict[str, float]
+    """What Ray reserves for each worker."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    model: Model
+    device: str
+    pools: list[PoolPlan]
+    trainer: TrainerPlan | None
+
+    @property
+    def ranks(self) -> int:
+        return sum(len(pool.replicas) * pool.ranks for pool in self.pools)
+
+    @property
+    def cpus(self) -> float:
+        return CPU_PER_RANK * (self.ranks + (self.trainer.workers if self.trainer else 0))
+
+
+def make_plan(config: Config) -> Plan:
+    model = Model.find(config.model)
+    device = _choose_device(config)
+    check_engine_arguments("engine", config.engine, model.shape)
+    pools = [_plan_pool(config, name, model.shape, device) for name in config.pools]
+    trainer = _plan_trainer(config.train, model.shape, device) if config.train else None
+    return Plan(config, model, device, pools, trainer)
+
+
+def _choose_device(config: Config) -> str:
+    if config.device != "auto":
+        return config.device
+    if (version := installed.vllm_version()) is None:
+        raise ConfigError("device: vLLM is not installed here. Install it, or set cpu or cuda.")
+    return installed.device_of(version)
+
+
+def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan:
+    pool, ranks = config.pools[name], config.pools[name].tensor_parallel
+    check_topology(f"pools.{name}", pool, shape)
+    check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
+    engine = {
+        **EVERY_PROFILE,
+        **PROFILES[pool.profile],
+        "seed": config.seed,
+        "tensor_parallel_size": ranks,
+        # Left unset inside a placement group, vLLM would choose its Ray executor.
+        "distributed_executor_backend": "uni" if ranks == 1 else "mp",
+        **config.engine,
+        **pool.engine,
+    }
+    weight_bytes = memory.weights(shape)
+    resources = {"CPU": round(CPU_PER_RANK * ranks, 1), "memory": memory.engine_processes(ranks)}
+    if device == "cpu":
+        length = engine.setdefault("max_model_len", min(shape.max_positions, CPU_MAX_MODEL_LEN))
+        kv = memory.kv_per_rank(shape, ranks, max(memory.CPU_KV_TOKENS, 2 * length))
+        engine["kv_cache_memory_bytes"] = engine.get("kv_cache_memory_bytes") or kv
+        engine.setdefault("enforce_eager", True)
+        kv_bytes = ranks * engine["kv_cache_memory_bytes"]
+        resources["memory"] += weight_bytes + kv_bytes
+    else:
+        length = engine.get("max_model_len", shape.max_positions)
+        kv_bytes = ranks * memory.kv_per_rank(shape, ranks, length)
+        resources["GPU"] = ranks
+    replicas = [f"{name}-{index}" for index in range(pool.replicas)]
+    return PoolPlan(name, pool.profile, replicas, ranks, engine, weight_bytes, kv_bytes, resources)
+
+
+def _plan_trainer(train: Train, shape: Shape, device: str) -> TrainerPlan:
+    if train.layers is not None and train.layers > shape.layers:
+        raise ConfigError(f"train.layers: the model has only {shape.layers}")
+    state_bytes = memory.trainer_state(shape, train.layers)
+    resources = {"CPU": CPU_PER_RANK, "memory": memory.PROCESS}
+    if device == "cuda" if train.gpus_per_worker is None else train.gpus_per_worker:
+        resources["GPU"] = 1
+    else:
+        resources["memory"] += state_bytes
+    return TrainerPlan(train.workers, state_bytes, resources)

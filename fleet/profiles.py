@@ -1,0 +1,44 @@
+"""What each profile asks of vLLM, as plain data."""
+
+from typing import Any
+
+EVERY_PROFILE: dict[str, Any] = {
+    "dtype": "bfloat16",
+    "logprobs_mode": "processed_logprobs",
+    "generation_config": "vllm",  # not the checkpoint's sampling defaults
+    "disable_log_stats": False,  # the NaN flag travels with the statistics
+    "weight_transfer_config": {"backend": "fleet"},
+    "worker_extension_cls": "fleet.engine.worker.WorkerExtension",
+}
+
+PROFILES: dict[str, dict[str, Any]] = {"bf16": {"quantization": None}}
+
+_OWNED = "the fleet depends on its own value"
+_NOT_RELOADED = "a reload would not reach all of the weights in use"
+_NOT_THE_MODEL = "version 0 must be the checkpoint that `model` names"
+_TOPOLOGY = "size a pool with its `replicas` and `tensor_parallel`"
+
+REFUSED_ENGINE_KEYS: dict[str, str] = {
+    **dict.fromkeys(EVERY_PROFILE, _OWNED),
+    **dict.fromkeys(["override_generation_config", "skip_tokenizer_init", "runner"], _OWNED),
+    **dict.fromkeys(["quantization", "quantization_config"], "the pool's profile chooses it"),
+    **dict.fromkeys(["model", "model_weights", "revision", "tokenizer"], _NOT_THE_MODEL),
+    **dict.fromkeys(
+        ["enable_lora", "speculative_config", "cpu_offload_gb", "offload_group_size"], _NOT_RELOADED
+    ),
+    **dict.fromkeys(
+        ["kv_transfer_config", "kv_offloading_size"], "it could reuse KV across weight versions"
+    ),
+    **dict.fromkeys(
+        [
+            "tensor_parallel_size",
+            "pipeline_parallel_size",
+            "data_parallel_size",
+            "prefill_context_parallel_size",
+            "distributed_executor_backend",
+            "nnodes",
+        ],
+        _TOPOLOGY,
+    ),
+    "seed": "set the top-level `seed`",
+}

@@ -1,0 +1,107 @@
+"""What a trainer asks for and what it gets back."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from numbers import Integral, Real
+
+MAX_SAMPLES = 4096
+MAX_ROLLOUTS = 1 << 20
+MAX_TOKENS = 1 << 22
+MAX_PROMPT_CHARS = 1 << 24
+
+
+class ErrorKind(StrEnum):
+    """Why a rollout must not be trained on. Later releases may add kinds."""
+
+    NON_FINITE = "non_finite"
+    PROMPT_TOO_LONG = "prompt_too_long"
+    INVALID_PROMPT = "invalid_prompt"
+    TIMEOUT = "timeout"
+    REPLICA_LOST = "replica_lost"
+    WRONG_VERSION = "wrong_version"
+    ENGINE_ERROR = "engine_error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to sample. The checkpoint's own generation defaults never apply."""
+
+    n: int = 1
+    """Samples per prompt."""
+    max_tokens: int = 256
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    seed: int | None = None
+    """Fixes the call: the same prompts then draw the same samples."""
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("n", 1, MAX_SAMPLES),
+            ("max_tokens", 1, MAX_TOKENS),
+            ("top_k", 0, 2**31 - 1),
+        ):
+            value = getattr(self, name)
+            self._require(
+                name,
+                isinstance(value, Integral) and low <= int(value) <= high,
+                f"an integer from {low} to {high:,}",
+            )
+        # vLLM refuses more than 2, and silently samples at 0.01 when asked for less.
+        self._require(
+            "temperature",
+            _is_number(self.temperature)
+            and (self.temperature == 0 or 0.01 <= self.temperature <= 2),
+            "0, or from 0.01 to 2",
+        )
+        self._require("top_p", _is_number(self.top_p) and 0 < self.top_p <= 1, "in (0, 1]")
+        self._require("seed", self.seed is None or _is_integer(self.seed), "an integer")
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        self._require("stop", all(isinstance(s, str) and s for s in stop), "non-empty strings")
+        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop_token_ids", tuple(map(operator.index, self.stop_token_ids)))
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ValueError(f"Sampling.{name} must be {expected}, not {getattr(self, name)!r}")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """One sample of one prompt. Train on it only if `error` is None."""
+
+    prompt_ids: list[int]
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """Per token, under the distribution that was sampled: after temperature, top-k and top-p."""
+    text: str = ""
+    finish_reason: str | None = None
+    weight_versions: list[int] = field(default_factory=list)
+    """Per token, the version of the weights that sampled it."""
+    replica: str | None = None
+    """None if the request never reached one."""
+    error: ErrorKind | None = None
+    error_detail: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """The answer to one `generate` call."""
+
+    rollouts: list[Rollout]
+    """Prompt-major, and always `len(prompts) * n` long."""

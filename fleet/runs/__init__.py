@@ -1,0 +1,1 @@
+"""The run directory: its records, their writer and their reader."""

@@ -1,0 +1,118 @@
+"""The one writer of a run directory."""
+
+import fcntl
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fleet.errors import ConfigError
+from fleet.rollout import Rollout
+from fleet.runs import records
+
+ROW_GROUP = 4096
+
+
+class RunWriter:
+    """Gathers the step in progress, and appends it to the directory when it ends."""
+
+    def __init__(self, folder: Path, config_yaml: str, replicas: list[str]) -> None:
+        self.folder = folder
+        self.step = 0
+        self._replicas = replicas
+        try:
+            with ExitStack() as files:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._steps = files.enter_context(open(folder / records.STEPS, "ab"))
+                self._claim()
+                self._events = files.enter_context(open(folder / records.EVENTS, "ab"))
+                (folder / records.CONFIG).write_text(config_yaml, encoding="utf-8")
+                for name in (records.ROLLOUTS, records.CHECKPOINTS, records.LOGS):
+                    (folder / name).mkdir(exist_ok=True)
+                self._files = files.pop_all()
+        except OSError as error:
+            raise ConfigError(f"run_dir: cannot write to {folder}: {error.strerror}") from None
+        self._begin_step()
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._steps, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"run_dir: another run is writing to {self.folder}") from None
+        if self._steps.tell():
+            raise ConfigError(f"run_dir: {self.folder} already holds a run. Choose another.")
+        if (self.folder / records.CONFIG).exists() and not (self.folder / records.EVENTS).exists():
+            raise ConfigError(f"run_dir: a run would overwrite {self.folder / records.CONFIG}")
+
+    def _begin_step(self) -> None:
+        self.step += 1
+        self._began = time.monotonic()
+        self._tallies: defaultdict[str, records.Tally] = defaultdict(records.Tally)
+        self._metrics: dict[str, float | None] = {}
+        self._rows: list[dict[str, Any]] = []
+        self._table: pq.ParquetWriter | None = None
+
+    def log_of(self, process: str) -> Path:
+        return records.log_path(self.folder, process)
+
+    def event(self, kind: str, /, **details: Any) -> None:
+        _append(self._events, {"time": time.time(), "step": self.step, "event": kind, **details})
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        self._metrics |= {name: records.finite_or_null(value) for name, value in metrics.items()}
+
+    def add(self, rollout: Rollout, *, tag: str, **origin: int) -> None:
+        self._tallies[tag].add(rollout)
+        self._rows.append({"step": self.step, "tag": tag, **origin, **vars(rollout)})
+        if len(self._rows) >= ROW_GROUP:
+            self._write_rows()
+
+    def end_step(self, weight_version: int, seconds: Mapping[str, float]) -> None:
+        # The rollouts go first, so that a step's record implies its file.
+        self._write_rows().close()
+        self._partial.rename(self._partial.with_name(f"{records.step_name(self.step)}.parquet"))
+        train = self._tallies.pop(records.TRAIN_TAG, records.Tally())
+        record = {
+            "step": self.step,
+            "weight_version": weight_version,
+            **train.record(self._replicas),
+            "retried": {},
+            "tags": {tag: tally.record(self._replicas) for tag, tally in self._tallies.items()},
+            "metrics": self._metrics,
+            "time": time.time(),
+            "seconds": {"step": time.monotonic() - self._began, **seconds},
+        }
+        _append(self._steps, record)
+        self._begin_step()
+
+    def close(self, weight_version: int) -> None:
+        with self._files:
+            if self._tallies or self._metrics:
+                self.end_step(weight_version, {})
+            self.event("run_closed", version=weight_version)
+
+    @property
+    def _partial(self) -> Path:
+        """Hidden, so that Parquet readers skip it."""
+        return self.folder / records.ROLLOUTS / ".partial"
+
+    def _write_rows(self) -> pq.ParquetWriter:
+        if self._table is None:
+            self._table = pq.ParquetWriter(
+                self._partial, records.ROLLOUT_SCHEMA, compression="zstd"
+            )
+        self._table.write_table(pa.Table.from_pylist(self._rows, records.ROLLOUT_SCHEMA))
+        self._rows.clear()
+        return self._table
+
+
+def _append(file: BinaryIO, record: Mapping[str, Any]) -> None:
+    file.write(records.json_line(record))
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,48 @@
+"""What the fleet reports about itself."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class ReplicaState(StrEnum):
+    """Later releases may add states."""
+
+    STARTING = "starting"
+    SERVING = "serving"
+    RELOADING = "reloading"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaStatus:
+    name: str
+    pool: str
+    profile: str
+    state: ReplicaState = ReplicaState.STARTING
+    version: int | None = None
+    """The last version that it loaded whole."""
+    pid: int | None = None
+    """Of the replica's actor, on its node."""
+    node: str | None = None
+    reason: str | None = None
+    """Why it is out of service."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    version: int
+    step: int
+    """The step in progress."""
+    replicas: list[ReplicaStatus]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishReport:
+    version: int
+    step: int
+    """The step that this publish ended."""
+    replicas: list[str]
+    """Those that now serve the version."""
+    bytes: int
+    seconds: dict[str, float]
+    """By stage: stage, drain, load."""

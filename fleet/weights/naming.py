@@ -1,0 +1,53 @@
+"""From a trainer's tensor names to the checkpoint's, by transformers' own conversions."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from fleet.weights.manifest import layer_of
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+class Naming:
+    def __init__(self, folder: Path, stored: Collection[str]) -> None:
+        with torch.device("meta"):
+            self._skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        self._stored = stored
+        self.tied = {
+            self._as_stored(alias): self._as_stored(source)
+            for alias, source in self._skeleton.all_tied_weights_keys.items()
+        }
+        """Tensors that are another one under a second name, such as a tied output head."""
+        ignored = self._skeleton._keys_to_ignore_on_load_unexpected or ()
+        self._ignored = re.compile("|".join([r"rotary_emb\.inv_freq", *ignored]))
+        self._held = {self._as_stored(name) for name in self._skeleton.state_dict()}
+
+    def is_weight(self, name: str) -> bool:
+        """False for what checkpoints carry and the model does not load, such as cached masks."""
+        return name in self._held or not self._ignored.search(name)
+
+    def to_checkpoint(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+        """Convert a layer at a time, since a conversion may split or join a layer's tensors."""
+        for _, layer in groupby(tensors, key=lambda item: layer_of(item[0])):
+            foreign: dict[str, torch.Tensor] = {}
+            for name, tensor in layer:
+                if name in self._stored or name in self.tied:
+                    yield name, tensor
+                elif name in foreign:
+                    raise ValueError(f"{name} was sent twice")
+                else:
+                    foreign[name] = tensor
+            if foreign:
+                for name, tensor in revert_weight_conversion(self._skeleton, foreign).items():
+                    yield self._as_stored(name), tensor
+
+    def _as_stored(self, name: str) -> str:
+        """Some checkpoints were saved from the base model, so they lack its prefix."""
+        bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")
+        return bare if bare in self._stored and name not in self._stored else name

@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import pytest
+
+from fleet import main
+
+HEAVY = "{'torch', 'ray', 'vllm', 'transformers', 'huggingface_hub'}"
+
+
+def exit_status(*arguments):
+    with pytest.raises(SystemExit) as caught:
+        main(arguments)
+    return caught.value.code
+
+
+def test_check_prints_placement_and_memory(tiny_llama, capsys):
+    assert exit_status("check", "configs/local.yaml", f"model={tiny_llama}") == 0
+    output = capsys.readouterr().out
+    assert all(word in output for word in ("rollout (bf16)", "trainer", "GiB", "weight store"))
+
+
+@pytest.mark.parametrize("command", [["run"], ["check", "configs/local.yaml"]])
+def test_a_bad_config_exits_2_with_one_line(command, capsys):
+    assert exit_status(*command, "train.stepz=1") == 2
+    assert capsys.readouterr().err == "error: train.stepz: unknown key. Did you mean: 'steps'?\n"
+
+
+def test_bad_usage_exits_2():
+    assert exit_status("chekc") == 2
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "seed=x"]])
+def test_help_and_schema_errors_import_nothing_slow(arguments):
+    script = (
+        "import atexit, sys, fleet\n"
+        f"atexit.register(lambda: print('heavy:', sorted({HEAVY} & sys.modules.keys())))\n"
+        f"fleet.main({arguments})"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert b"heavy: []" in result.stdout

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did not start
+os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to plant faults in live workers
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.models import save, tiny_model
+
+    return save(tiny_model(), tmp_path_factory.mktemp("llama"))

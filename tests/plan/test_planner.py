@@ -1,0 +1,63 @@
+import pytest
+
+from fleet import ConfigError
+from fleet.config import load_config
+from fleet.model import Shape
+from fleet.plan import make_plan
+from tests.support.models import tiny_model
+
+
+@pytest.fixture
+def plan(tiny_llama):
+    def plan(*overrides):
+        return make_plan(load_config({"model": tiny_llama, "pools": {"a": {}}}, overrides))
+
+    return plan
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoe", "qwen3_moe"])
+def test_the_parameter_estimate_is_close(kind):
+    model = tiny_model(kind)
+    estimate = Shape.of(model.config.to_dict()).parameters
+    assert estimate == pytest.approx(model.num_parameters(), rel=0.01)
+
+
+def test_gpus_are_reserved_for_every_rank_and_trainer(plan):
+    planned = plan("device=cuda", "pools.a.tensor_parallel=4", "train.workers=3")
+    assert planned.pools[0].resources["GPU"] == 4
+    assert (planned.trainer.workers, planned.trainer.resources["GPU"]) == (3, 1)
+
+
+def test_a_cpu_trainer_reserves_its_state_in_host_memory(plan):
+    whole, part = plan("device=cpu").trainer, plan("device=cpu", "train.layers=1").trainer
+    assert "GPU" not in whole.resources
+    assert whole.resources["memory"] > part.resources["memory"] > part.state_bytes
+
+
+def test_a_fleet_for_an_outside_trainer_plans_none(plan):
+    assert plan("train=null").trainer is None
+
+
+def test_a_pool_overrides_the_shared_engine_arguments(plan):
+    planned = plan("engine.max_model_len=64", "pools.b.engine.max_model_len=32")
+    assert [pool.engine["max_model_len"] for pool in planned.pools] == [64, 32]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("pools.a.tensor_parallel=3", "pools.a.tensor_parallel: 3 does not divide .* 1, 2, 4"),
+        ("model=./no/such/folder", "model: cannot use './no/such/folder': no such folder"),
+        ("model=tests", "model: .*no .safetensors"),
+        ("pools.a.engine.max_modle_len=8", "engine.max_modle_len: .*Did you mean 'max_model_len'"),
+        ("engine.enforce_eager=maybe", "engine.enforce_eager: expected bool"),
+        ("engine.max_model_len=9999", "engine.max_model_len: must be from 2 to the model's 512"),
+        ("pools.a.engine.dtype=float16", "pools.a.engine.dtype: cannot be set"),
+        ("engine.logprobs_mode=raw_logprobs", "engine.logprobs_mode: cannot be set"),
+        ("engine.load_format=dummy", "engine.load_format: version 0"),
+        ("train.layers=3", "train.layers: the model has only 2"),
+    ],
+)
+def test_a_plan_that_cannot_work_names_its_key(plan, override, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(override)

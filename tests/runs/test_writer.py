@@ -1,0 +1,81 @@
+import json
+import math
+
+import pyarrow.parquet as pq
+import pytest
+
+from fleet import ConfigError, ErrorKind, Rollout
+from fleet.runs import writer
+from fleet.runs.reader import read_steps
+from fleet.runs.writer import RunWriter
+
+GOOD = Rollout(prompt_ids=[1], token_ids=[2], logprobs=[-1.0], weight_versions=[0], replica="a-0")
+BAD = Rollout(
+    prompt_ids=[1], token_ids=[0], logprobs=[math.nan], replica="a-1", error=ErrorKind.NON_FINITE
+)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return RunWriter(tmp_path, "model: m\n", ["a-0", "a-1"])
+
+
+def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "ROW_GROUP", 2)
+    for rollout in (GOOD, BAD, BAD):
+        run.add(rollout, tag="train")
+    run.add(BAD, tag="eval")
+    run.end_step(0, {})
+    (step,) = read_steps(tmp_path)
+    assert (step["format"], step["step"], step["rollouts"], step["non_finite"]) == (1, 1, 3, 2)
+    assert step["errors"] == {"non_finite": 2}
+    assert {name: r["non_finite"] for name, r in step["replicas"].items()} == {"a-0": 0, "a-1": 2}
+    assert step["tags"]["eval"]["non_finite"] == 1
+    rows = pq.read_table(tmp_path / "rollouts" / "step-000001.parquet").to_pylist()
+    assert [row["error"] for row in rows] == [None, *["non_finite"] * 3]
+    assert math.isnan(rows[1]["logprobs"][0])
+
+
+def test_records_are_strict_json(run, tmp_path):
+    run.log({"loss": math.nan, "reward": 0.5})
+    run.close(0)
+    step = json.loads((tmp_path / "steps.jsonl").read_text(), parse_constant=pytest.fail)
+    assert step["metrics"] == {"loss": None, "reward": 0.5}
+
+
+@pytest.mark.parametrize(("unrecorded", "steps"), [([], [1]), ([GOOD], [1, 2])])
+def test_closing_ends_a_step_only_if_it_holds_something(run, tmp_path, unrecorded, steps):
+    run.end_step(0, {})
+    for rollout in unrecorded:
+        run.add(rollout, tag="train")
+    run.close(1)
+    assert [step["step"] for step in read_steps(tmp_path)] == steps
+
+
+def test_a_reader_ignores_a_torn_last_line(run, tmp_path):
+    run.end_step(0, {})
+    with open(tmp_path / "steps.jsonl", "a") as file:
+        file.write('{"format": 1, "st')
+    assert len(read_steps(tmp_path)) == 1
+
+
+def test_a_second_writer_and_a_used_directory_are_refused(run, tmp_path):
+    with pytest.raises(ConfigError, match="run_dir: another run is writing"):
+        RunWriter(tmp_path, "other", [])
+    run.end_step(0, {})
+    run.close(1)
+    with pytest.raises(ConfigError, match=r"run_dir: .* already holds a run"):
+        RunWriter(tmp_path, "other", [])
+    assert (tmp_path / "config.yaml").read_text() == "model: m\n"
+
+
+def test_a_run_that_never_began_leaves_its_directory_usable(run, tmp_path):
+    run.close(0)
+    assert RunWriter(tmp_path, "other", []).step == 1
+
+
+def test_a_users_own_config_is_not_overwritten(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(ConfigError, match="would overwrite"):
+        RunWriter(tmp_path, "other", [])
+    assert (tmp_path / "config.yaml").read_text() == "mine"

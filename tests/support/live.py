@@ -1,0 +1,47 @@
+"""Reach into live replicas and processes."""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+import ray
+
+from fleet.control.actors import actor_name
+
+
+def in_workers(fleet, replica, function, *args):
+    """Call function(model, *args) in each of a replica's vLLM workers."""
+    actor = ray.get_actor(actor_name(fleet.run_dir, replica))
+    call = actor.collective_rpc.remote(lambda worker: function(worker.get_model(), *args))
+    return ray.get(call, timeout=120)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.2)
+    return result
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def descendants(pid=None):
+    return psutil.Process(pid or os.getpid()).children(recursive=True)
+
+
+def listening_addresses(processes):
+    pids = {process.pid for process in processes}
+    return {
+        connection.laddr.ip.removeprefix("::ffff:")
+        for connection in psutil.net_connections()
+        if connection.pid in pids and connection.status == psutil.CONN_LISTEN
+    }

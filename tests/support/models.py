@@ -1,0 +1,79 @@
+"""Tiny random models, saved as real checkpoints, and transformers as the reference."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 320
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content + '' }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.08,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+EXTRA = {
+    "llama": {"tie_word_embeddings": True},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "head_dim": 32,
+    },
+}
+
+
+def tiny_model(kind="llama", seed=0, **sizes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **{**SIZES, **EXTRA[kind], **sizes})
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    alphabet = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    alphabet += [f"<{index}>" for index in range(len(alphabet), VOCABULARY)]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def load(name, dtype=torch.bfloat16):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+@torch.no_grad()
+def perturbed(model, scale, seed=1):
+    """Add noise to every tensor, in proportion to its size."""
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        parameter += scale * parameter.float().pow(2).mean().sqrt() * torch.randn_like(parameter)
+    return model
+
+
+@torch.no_grad()
+def logprobs_of(model, sequence, temperature=1.0):
+    ids = torch.tensor(sequence)
+    logits = model(ids[None]).logits[0, :-1].float() / temperature
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
+
+
+def distance(first, second):
+    """Mean absolute difference."""
+    return sum(abs(a - b) for a, b in zip(first, second, strict=True)) / len(first)

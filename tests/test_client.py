@@ -1,0 +1,231 @@
+"""The public interface on two real replicas of a real model. The last tests use the fleet up."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from fleet import Fleet, FleetError, PublishRejected, Sampling
+from fleet.config import load_config
+from fleet.model import Model
+from fleet.runs.reader import read_steps
+from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
+from tests.support.models import SMOL, distance, load, logprobs_of, perturbed
+
+pytestmark = pytest.mark.engine
+
+MAX_MODEL_LEN = 384
+CHAT = [{"role": "user", "content": "Tell me about the sea."}]
+NOISE = 0.08  # mean logprob difference between two BF16 implementations, with room to spare
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    config = {
+        "model": SMOL,
+        "run_dir": tmp_path_factory.mktemp("run"),
+        "pools": {"rollout": {"replicas": 2, "engine": {"max_model_len": MAX_MODEL_LEN}}},
+    }
+    with Fleet.start(config) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def original():
+    return load(SMOL)
+
+
+@pytest.fixture(scope="module")
+def text():
+    """Longer than a KV block, so that the prefix cache comes into play."""
+    sentence = "The tide comes in twice a day, and the boats rise with it. "
+    return AutoTokenizer.from_pretrained(SMOL)(sentence * 10).input_ids
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cold(fleet, text):
+    return on_each_replica(fleet, text)
+
+
+@pytest.fixture
+def changed(fleet, original):
+    yield perturbed(load(SMOL), 0.15)
+    fleet.publish(original)
+
+
+def on_each_replica(fleet, sequence):
+    """Lone requests take turns, and are free of the noise that batching adds."""
+    return [fleet.score([sequence])[0] for _ in range(2)]
+
+
+def test_status_names_each_replica(fleet):
+    status = fleet.status()
+    assert [(r.name, r.state, r.version) for r in status.replicas] == [
+        ("rollout-0", "serving", status.version),
+        ("rollout-1", "serving", status.version),
+    ]
+    assert all("ReplicaActor" in psutil.Process(r.pid).cmdline()[0] for r in status.replicas)
+
+
+def test_everything_listens_on_loopback(fleet):
+    assert listening_addresses(descendants()) == {"127.0.0.1"}
+
+
+def test_the_three_forms_of_a_prompt_agree(fleet):
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    written = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
+    ids = tokenizer(written).input_ids
+    rollouts = fleet.generate([CHAT, written, ids], Sampling(temperature=0, max_tokens=3)).rollouts
+    assert [r.prompt_ids for r in rollouts] == [ids] * 3
+    assert {r.text for r in rollouts} == {tokenizer.decode(rollouts[0].token_ids)}
+
+
+def test_a_bad_prompt_fails_alone(fleet):
+    prompts = ["Hello", [5] * MAX_MODEL_LEN, [10**6], [5] * (MAX_MODEL_LEN - 1)]
+    rollouts = fleet.generate(prompts, Sampling(max_tokens=2)).rollouts
+    assert [r.error for r in rollouts] == [None, "prompt_too_long", "invalid_prompt", None]
+    full = rollouts[-1].prompt_ids + rollouts[-1].token_ids
+    assert len(fleet.score([full])[0]) == MAX_MODEL_LEN - 1
+
+
+def test_a_request_that_the_engine_refuses_does_not_cost_the_replica(fleet):
+    (rollout,) = fleet.generate(["Hello"], Sampling(stop_token_ids=[-5], max_tokens=2)).rollouts
+    assert rollout.error in (None, "engine_error")
+    assert {replica.state for replica in fleet.status().replicas} == {"serving"}
+
+
+def test_calls_past_the_limits_are_refused(fleet):
+    with pytest.raises(ValueError, match="limited to 1,048,576"):
+        fleet.generate([[1]] * 257, Sampling(n=4096))
+    with pytest.raises(TypeError, match="list of prompts"):
+        fleet.generate("Hello")
+    with pytest.raises(ValueError, match="sequence 1: token ids must be"):
+        fleet.score([[1, 2], [1, 10**6]])
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
+def test_logprobs_match_the_trainers_at_the_sampling_temperature(fleet, original, temperature):
+    sampling = Sampling(n=4, max_tokens=16, temperature=temperature, seed=0, ignore_eos=True)
+    served, trained = [], []
+    for rollout in fleet.generate([CHAT], sampling).rollouts:
+        served += rollout.logprobs
+        trained += logprobs_of(original, rollout.prompt_ids + rollout.token_ids, temperature)[-16:]
+    assert distance(served, trained) < NOISE
+
+
+def test_logprobs_are_those_of_the_truncated_distribution(fleet):
+    (rollout,) = fleet.generate([CHAT], Sampling(max_tokens=3, top_k=1)).rollouts
+    assert max(rollout.logprobs) == 0
+
+
+def test_samples_differ_unless_the_seed_fixes_the_call(fleet):
+    def draw(**sampling):
+        batch = fleet.generate([CHAT], Sampling(n=2, max_tokens=12, temperature=1.5, **sampling))
+        return [tuple(rollout.token_ids) for rollout in batch.rollouts]
+
+    assert len({*draw(), *draw()}) == 4
+    assert draw(seed=3) == draw(seed=3)
+
+
+def test_scores_follow_published_weights_and_return_to_the_cold_start(fleet, changed, text, cold):
+    expected = logprobs_of(changed, text)
+    assert distance(cold[0], expected) > 3 * NOISE
+    fleet.publish(changed)
+    assert all(distance(scores, expected) < NOISE for scores in on_each_replica(fleet, text))
+    fleet.publish(Model.find(SMOL).fetch())
+    assert on_each_replica(fleet, text) == cold
+
+
+def test_kv_is_not_reused_across_versions(fleet, changed, text):
+    def continued(prompt):
+        sampling = Sampling(n=2, max_tokens=8, temperature=0, ignore_eos=True)
+        return fleet.generate([prompt], sampling).rollouts
+
+    fleet.publish(perturbed(load(SMOL), 1.0))
+    continued(text)
+    version = fleet.publish(changed).version
+    for rollout in continued(text):
+        assert rollout.weight_versions == [version] * 8
+        expected = logprobs_of(changed, text + rollout.token_ids)[-8:]
+        assert distance(rollout.logprobs, expected) < NOISE
+
+
+def test_requests_beside_a_publish_come_from_the_version_that_they_name(fleet, original, changed):
+    def one_call(_):
+        sampling = Sampling(max_tokens=8, temperature=0, ignore_eos=True)
+        return fleet.generate([CHAT], sampling).rollouts[0]
+
+    before = fleet.status().version
+    rollouts = [one_call(0)]
+    with ThreadPoolExecutor(3) as threads:
+        publishing = threads.submit(fleet.publish, changed)
+        while rollouts[-1].weight_versions[0] == before and len(rollouts) < 200:
+            rollouts += threads.map(one_call, range(2))
+    models = {before: original, publishing.result().version: changed}
+    assert {r.weight_versions[0] for r in rollouts} == set(models)
+    for rollout in rollouts:
+        (version,) = set(rollout.weight_versions)
+        expected = logprobs_of(models[version], rollout.prompt_ids + rollout.token_ids)[-8:]
+        assert distance(rollout.logprobs, expected) < 2 * NOISE
+
+
+def test_rejected_weights_change_nothing(fleet, changed, text, cold):
+    before = fleet.status()
+    weights = changed.state_dict()
+    del weights["model.layers.29.self_attn.k_proj.weight"]
+    with pytest.raises(PublishRejected, match=r"missing: model\.layers\.29\.self_attn\.k_proj"):
+        fleet.publish(weights)
+    assert (fleet.status(), on_each_replica(fleet, text)) == (before, cold)
+
+
+def test_a_nan_in_one_replica_is_counted_against_it_and_its_step(fleet, original):
+    def plant(model):
+        model.model.norm.weight.data[0] = torch.nan
+
+    def one_step():
+        rollouts = fleet.generate(["One", "Two"], Sampling(n=5, max_tokens=3)).rollouts
+        return rollouts, fleet.publish(original).step
+
+    fleet.publish(original)
+    in_workers(fleet, "rollout-1", plant)
+    rollouts, step = one_step()
+    one_step()
+    marks = [(r.replica, r.error) for r in rollouts]
+    assert sorted(marks) == [("rollout-0", None)] * 5 + [("rollout-1", "non_finite")] * 5
+    faulty, healed = read_steps(fleet.run_dir)[-2:]
+    assert (faulty["step"], faulty["rollouts"], faulty["errors"]) == (step, 10, {"non_finite": 5})
+    assert [replica["non_finite"] for replica in faulty["replicas"].values()] == [0, 5]
+    assert (healed["rollouts"], healed["non_finite"]) == (10, 0)
+    rows = pq.read_table(fleet.run_dir / "rollouts" / f"step-{step:06d}.parquet").to_pylist()
+    assert sum(math.isnan(row["logprobs"][0]) for row in rows) == 5
+
+
+def test_a_killed_replica_is_counted_and_leaves_no_engine(fleet, original):
+    actor = psutil.Process(fleet.status().replicas[0].pid)
+    engine = descendants(actor.pid)
+    actor.kill()
+    rollouts = fleet.generate(["Hello"], Sampling(n=2, max_tokens=2)).rollouts
+    marks = {(r.replica, r.error) for r in rollouts}
+    assert marks == {("rollout-0", "replica_lost"), ("rollout-1", None)}
+    assert fleet.publish(original).replicas == ["rollout-1"]
+    assert engine
+    eventually(lambda: not running(engine))
+
+
+def test_closing_records_the_last_step_and_ends_every_process(fleet):
+    fleet.generate(["Hello"], Sampling(n=3, max_tokens=2), tag="eval")
+    fleet.log({"accuracy": torch.tensor(0.5)})
+    processes = [p for p in descendants() if "resource_tracker" not in " ".join(p.cmdline())]
+    fleet.close()
+    last = read_steps(fleet.run_dir)[-1]
+    assert (last["rollouts"], last["tags"]["eval"]["rollouts"]) == (0, 3)
+    assert last["metrics"] == {"accuracy": 0.5}
+    assert load_config(fleet.run_dir / "config.yaml").run_dir == str(fleet.run_dir)
+    assert "vLLM" in (fleet.run_dir / "logs" / "rollout-0.log").read_text()
+    assert running(processes) == []
+    with pytest.raises(FleetError, match="closed"):
+        fleet.status()

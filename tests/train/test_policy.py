@@ -1,0 +1,70 @@
+import math
+
+import pytest
+import torch
+
+from fleet import Rollout
+from fleet.config import Train
+from fleet.train.grpo import Example
+from fleet.train.policy import Policy, surrogate_loss
+from tests.support.models import logprobs_of
+
+PAIRS = [([5, 6, 7, 8], [9, 10]), ([11], [12, 13, 14, 15, 16])]
+
+
+def examples_for(policy, advantages=(1.0, -1.0), temperature=1.0):
+    examples = []
+    for (prompt, tokens), advantage in zip(PAIRS, advantages, strict=True):
+        logprobs = logprobs_of(policy.model, prompt + tokens, temperature)[-len(tokens) :]
+        rollout = Rollout(prompt_ids=prompt, token_ids=tokens, logprobs=logprobs)
+        examples.append(Example(rollout, advantage))
+    return examples
+
+
+def test_the_kl_is_zero_against_the_same_model_at_the_same_temperature(tiny_llama):
+    policy = Policy(tiny_llama, Train(temperature=0.5, learning_rate=0), "cpu")
+    assert policy.update(examples_for(policy, temperature=0.5), 7)["mismatch_kl"] < 1e-3
+    assert policy.update(examples_for(policy, temperature=1.0), 7)["mismatch_kl"] > 0.1
+
+
+def test_an_update_favours_the_better_rollout(tiny_llama):
+    policy = Policy(tiny_llama, Train(learning_rate=1e-3), "cpu")
+    before = examples_for(policy)
+    policy.update(before, 7)
+    better, worse = (
+        sum(new.rollout.logprobs) - sum(old.rollout.logprobs)
+        for old, new in zip(before, examples_for(policy), strict=True)
+    )
+    assert better > 0 > worse
+
+
+def test_micro_batches_do_not_change_the_gradient(tiny_llama):
+    policies = [Policy(tiny_llama, Train(micro_batch=size), "cpu") for size in (1, 2)]
+    first, second = (p.update(examples_for(p), 7)["grad_norm"] for p in policies)
+    assert first == pytest.approx(second, rel=0.02)
+
+
+def test_steps_too_small_for_bf16_add_up(tiny_llama):
+    policy = Policy(tiny_llama, Train(learning_rate=5e-4), "cpu")
+    norm = policy.model.model.norm.weight  # all ones, where BF16 moves in steps of 1/256
+    examples = examples_for(policy)
+    policy.update(examples, 7)
+    assert (norm == 1).all()
+    for _ in range(9):
+        policy.update(examples, 7)
+    assert (norm != 1).any()
+
+
+def test_only_the_last_layers_are_trained_when_asked(tiny_llama):
+    policy = Policy(tiny_llama, Train(layers=1, learning_rate=1e-2), "cpu")
+    before = {name: tensor.clone() for name, tensor in policy.model.state_dict().items()}
+    policy.update(examples_for(policy), 7)
+    changed = {n for n, t in policy.model.state_dict().items() if not t.equal(before[n])}
+    assert changed == {name for name in before if ".layers.1." in name}
+
+
+def test_importance_weights_are_truncated():
+    logprobs = torch.tensor([-1.0, -1.0], requires_grad=True)
+    sampled = torch.tensor([-1 + math.log(2), -9.0])
+    surrogate_loss(logprobs, sampled, torch.ones(2), cap=2.0).backward()
+    assert logprobs.grad.tolist() == pytest.approx([-0.5, -2.0])
