@@ -219,7 +219,9 @@ def test_a_killed_replica_is_counted_and_leaves_no_engine(fleet, original):
 def test_closing_records_the_last_step_and_ends_every_process(fleet):
     fleet.generate(["Hello"], Sampling(n=3, max_tokens=2), tag="eval")
     fleet.log({"accuracy": torch.tensor(0.5)})
-    processes = [p for p in descendants() if "resource_tracker" not in " ".join(p.cmdline())]
+    processes = [
+        p for p in running(descendants()) if "resource_tracker" not in " ".join(p.cmdline())
+    ]
     fleet.close()
     last = read_steps(fleet.run_dir)[-1]
     assert (last["rollouts"], last["tags"]["eval"]["rollouts"]) == (0, 3)

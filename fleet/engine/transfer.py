@@ -9,6 +9,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from fleet.engine import compat
+from fleet.engine.tied_head import refresh_tied_heads
 from fleet.weights.image import read_image
 from fleet.weights.manifest import Manifest
 
@@ -39,6 +40,8 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     def finish_weight_update(self) -> None:
         compat.finish_reload(self.model, self.model_config, self.device)
+        if self.device.type == "cpu":
+            refresh_tied_heads(self.model)
 
     def shutdown(self) -> None:
         pass

@@ -20,13 +20,12 @@ Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os
 
 class Exporter:
     def __init__(self, folder: Path) -> None:
-        stored = {
-            name: (_wire_dtype(t.dtype), tuple(t.shape)) for name, t in read_checkpoint(folder)
-        }
-        self._naming = Naming(folder, stored.keys())
+        stored = dict(read_checkpoint(folder))
+        self._naming = Naming(folder, stored)
         self.manifest = lay_out(
-            (name, str(dtype).removeprefix("torch."), dtype.itemsize, shape)
-            for name, (dtype, shape) in stored.items()
+            (name, str(dtype).removeprefix("torch."), dtype.itemsize, tuple(tensor.shape))
+            for name, tensor in stored.items()
+            for dtype in [_wire_dtype(tensor.dtype)]
             if self._naming.is_weight(name) and name not in self._naming.tied
         )
 

@@ -1,7 +1,7 @@
 """From a trainer's tensor names to the checkpoint's, by transformers' own conversions."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 
@@ -15,15 +15,17 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 class Naming:
-    def __init__(self, folder: Path, stored: Collection[str]) -> None:
+    def __init__(self, folder: Path, stored: Mapping[str, torch.Tensor]) -> None:
         with torch.device("meta"):
             self._skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-        self._stored = stored
-        self.tied = {
-            self._as_stored(alias): self._as_stored(source)
-            for alias, source in self._skeleton.all_tied_weights_keys.items()
-        }
+        self._stored = set(stored)
+        self.tied: dict[str, str] = {}
         """Tensors that are another one under a second name, such as a tied output head."""
+        for pair in self._skeleton.all_tied_weights_keys.items():
+            alias, source = map(self._as_stored, pair)
+            # Where a checkpoint holds both and they differ, vLLM ignores the config's tie.
+            if alias not in stored or stored[alias].equal(stored[source]):
+                self.tied[alias] = source
         ignored = self._skeleton._keys_to_ignore_on_load_unexpected or ()
         self._ignored = re.compile("|".join([r"rotary_emb\.inv_freq", *ignored]))
         self._held = {self._as_stored(name) for name in self._skeleton.state_dict()}

@@ -66,6 +66,13 @@ def test_a_checkpoint_with_old_habits_takes_a_trainer(tmp_path):
     assert_same(received(Exporter(tmp_path), model), stored)
 
 
+def test_a_head_that_the_checkpoint_unties_is_sent(tmp_path):
+    model = tiny_model()
+    stored = model.state_dict() | {"lm_head.weight": torch.ones(320, 128, dtype=torch.bfloat16)}
+    save_file(stored, save(model, tmp_path) / "model.safetensors")
+    assert_same(received(Exporter(tmp_path), stored), stored)
+
+
 def test_layers_are_laid_out_in_order():
     names = ["m.layers.10.a", "m.layers.2.b", "m.layers.2.a"]
     assert list(lay_out((name, "uint8", 1, (3,)) for name in names)) == names[::-1]
