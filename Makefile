@@ -17,7 +17,8 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/hadolint Dockerfile
 
 $(UV):
 	python3 -m venv .tools
