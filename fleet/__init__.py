@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fleet.client import Fleet
     from fleet.errors import ConfigError, FleetError, PublishRejected
     from fleet.rollout import Batch, ErrorKind, Rollout, Sampling
-    from fleet.status import PublishReport, ReplicaState, ReplicaStatus, Status
+    from fleet.status import KernelStatus, PublishReport, ReplicaState, ReplicaStatus, Status
 
 __version__ = "0.1.0"
 
@@ -21,6 +21,7 @@ __all__ = [
     "ErrorKind",
     "Fleet",
     "FleetError",
+    "KernelStatus",
     "PublishRejected",
     "PublishReport",
     "ReplicaState",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsFloat, cast
 import ray
 
 from fleet.config.load import Source, load_config
+from fleet.control import cluster, placement
 from fleet.control.calls import while_responsive
 from fleet.control.launch import launch
 from fleet.errors import FleetError, PublishRejected
@@ -41,9 +42,11 @@ class Fleet:
     def start(cls, config: Source, *, overrides: Sequence[str] = ()) -> Self:
         """Start the fleet of a YAML file, or of a mapping of the same shape, and wait for it."""
         plan = make_plan(load_config(config, overrides))
-        resources = ExitStack()
-        fleet = cls(plan, *resources.enter_context(launch(plan)))
-        fleet._resources = resources
+        with ExitStack() as resources:
+            resources.enter_context(cluster.connect(plan))
+            reservations = resources.enter_context(placement.reserve_replicas(plan))
+            fleet = cls(plan, *resources.enter_context(launch(plan, reservations)))
+            fleet._resources = resources.pop_all()
         return fleet
 
     def generate(

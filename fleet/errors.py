@@ -16,6 +16,10 @@ class PublishRejected(FleetError):
     """The weights were refused, and the fleet still serves the previous version."""
 
 
+class RequestRefused(FleetError):
+    """An engine turned one request down, and remains sound."""
+
+
 def describe(error: BaseException) -> str:
     """One line that says what went wrong, for a status or an event."""
     lines = str(error).strip().splitlines()

@@ -1,6 +1,7 @@
 """What can be known of a model from its config.json, without torch and without its weights."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ class Shape:
     vocabulary: int
     tied: bool
     max_positions: int
+    quantized: bool
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -49,6 +51,7 @@ class Shape:
             vocabulary=read("vocab_size"),
             tied=config.get("tie_word_embeddings", True),
             max_positions=read("max_position_embeddings", "n_positions", default=2048),
+            quantized=bool(config.get("quantization_config")),
         )
 
     @property
@@ -79,7 +82,7 @@ class Model:
 
     @classmethod
     def find(cls, name: str) -> "Model":
-        folder = Path(name).expanduser()
+        folder = Path(os.path.expanduser(name))
         try:
             if folder.is_dir():
                 name, revision, file = str(folder.resolve()), None, folder / "config.json"

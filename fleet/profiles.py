@@ -1,5 +1,6 @@
 """What each profile asks of vLLM, as plain data."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 EVERY_PROFILE: dict[str, Any] = {
@@ -11,7 +12,30 @@ EVERY_PROFILE: dict[str, Any] = {
     "worker_extension_cls": "fleet.engine.worker.WorkerExtension",
 }
 
-PROFILES: dict[str, dict[str, Any]] = {"bf16": {"quantization": None}}
+PORTABLE_NVFP4 = "fleet_nvfp4"
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernels: str
+    """For `fleet check`."""
+    fixed: dict[str, Any] = field(default_factory=dict)
+    """Engine arguments that a config may not change."""
+    cuda_defaults: dict[str, Any] = field(default_factory=dict)
+    sm100: dict[str, Any] = field(default_factory=dict)
+    """Replaces the others on a replica that finds itself on Blackwell."""
+
+
+PROFILES = {
+    "bf16": Profile(kernels="the platform's BF16 kernels"),
+    "nvfp4": Profile(
+        kernels="on SM100, vLLM's nvfp4_per_token on FlashInfer TRTLLM; "
+        "elsewhere, experts rounded to NVFP4 on the platform's BF16 kernel",
+        fixed={"quantization": PORTABLE_NVFP4, "enable_expert_parallel": False},
+        cuda_defaults={"compilation_config": {"cudagraph_mode": "PIECEWISE"}},
+        sm100={"quantization": "nvfp4_per_token", "moe_backend": "flashinfer_trtllm"},
+    ),
+}
 
 _OWNED = "the fleet depends on its own value"
 _NOT_RELOADED = "a reload would not reach all of the weights in use"
@@ -40,5 +64,6 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
         ],
         _TOPOLOGY,
     ),
+    **dict.fromkeys(["max_num_queued_reqs", "max_num_queued_tokens"], "the coordinator queues"),
     "seed": "set the top-level `seed`",
 }

@@ -1,7 +1,7 @@
 """From the three forms of a prompt to token ids, so that a bad prompt fails alone."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt) -> list[int] | Rollout:
         """Its token ids, or the failed rollout that stands for each of its samples."""
-        is_chat = isinstance(prompt, Sequence) and any(isinstance(m, Mapping) for m in prompt[:1])
+        is_chat = isinstance(prompt, Collection) and isinstance(_first(prompt), Mapping)
         # Loaded outside the `try`: a missing tokenizer is not this prompt's fault.
         tokenizer = self._tokenizer if is_chat or isinstance(prompt, str) else None
         try:
@@ -40,7 +40,9 @@ class PromptEncoder:
             return Rollout(prompt_ids=[], error=kind, error_detail=ascii(detail)[1:-1])
 
     def token_ids(self, values: Any) -> list[int]:
-        if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+        if isinstance(values, str | bytes | bytearray | Mapping | Set) or not hasattr(
+            values, "__len__"
+        ):
             raise TypeError(f"expected a list of token ids, not {type(values).__name__}")
         if len(values) > MAX_TOKENS:
             raise _TooLong(f"more than {MAX_TOKENS:,} tokens")
@@ -52,12 +54,17 @@ class PromptEncoder:
         return ids
 
 
+def _first(items: Collection[Any]) -> Any:
+    """A scalar array or tensor passes for a collection, and has no items."""
+    return next(iter(items), None) if getattr(items, "ndim", 1) else None
+
+
 def _tokenize(tokenizer: Any, prompt: Prompt) -> Any:
     text = prompt
     if not isinstance(prompt, str):
         if not all(isinstance(m, Mapping) and "role" in m for m in prompt):
             raise ValueError("each chat message is a mapping with a 'role'")
-        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template([*prompt], add_generation_prompt=True, tokenize=False)
     if len(text) > MAX_PROMPT_CHARS:
         raise _TooLong(f"more than {MAX_PROMPT_CHARS:,} characters")
     # A chat template writes its own special tokens.

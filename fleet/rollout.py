@@ -1,6 +1,7 @@
 """What a trainer asks for and what it gets back."""
 
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -64,13 +65,20 @@ class Sampling:
         self._require("top_p", _is_number(self.top_p) and 0 < self.top_p <= 1, "in (0, 1]")
         self._require("seed", self.seed is None or _is_integer(self.seed), "an integer")
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        self._require("stop", all(isinstance(s, str) and s for s in stop), "non-empty strings")
+        self._require("stop", all(map(_is_text, stop)), "non-empty Unicode strings")
         object.__setattr__(self, "stop", stop)
-        object.__setattr__(self, "stop_token_ids", tuple(map(operator.index, self.stop_token_ids)))
+        ids = tuple(map(operator.index, self.stop_token_ids))
+        self._require("stop_token_ids", all(0 <= token < 2**31 for token in ids), "token ids")
+        object.__setattr__(self, "stop_token_ids", ids)
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise ValueError(f"Sampling.{name} must be {expected}, not {getattr(self, name)!r}")
+
+
+def _is_text(value: object) -> bool:
+    """A lone surrogate cannot be sent to an engine."""
+    return isinstance(value, str) and bool(re.fullmatch("[^\ud800-\udfff]+", value))
 
 
 def _is_number(value: object) -> bool:

@@ -14,6 +14,18 @@ class ReplicaState(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KernelStatus:
+    """What computes a replica's experts. The counts include the cold start."""
+
+    method: str
+    experts: str
+    builds: int
+    """The most in any rank and layer."""
+    conversions: int
+    """The fewest in any rank and layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReplicaStatus:
     name: str
     pool: str
@@ -24,6 +36,8 @@ class ReplicaStatus:
     pid: int | None = None
     """Of the replica's actor, on its node."""
     node: str | None = None
+    kernel: KernelStatus | None = None
+    """None for a model without experts."""
     reason: str | None = None
     """Why it is out of service."""
 

@@ -6,6 +6,7 @@ from hypothesis import settings
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did not start
 os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to plant faults in live workers
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,3 +22,10 @@ def tiny_llama(tmp_path_factory):
     from tests.support.models import save, tiny_model
 
     return save(tiny_model(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_moe(tmp_path_factory):
+    from tests.support.models import save, tiny_model
+
+    return save(tiny_model("qwen3_moe", moe_intermediate_size=64), tmp_path_factory.mktemp("moe"))

@@ -93,8 +93,8 @@ def test_a_bad_prompt_fails_alone(fleet):
 
 
 def test_a_request_that_the_engine_refuses_does_not_cost_the_replica(fleet):
-    (rollout,) = fleet.generate(["Hello"], Sampling(stop_token_ids=[-5], max_tokens=2)).rollouts
-    assert rollout.error in (None, "engine_error")
+    (rollout,) = fleet.generate(["Hello"], Sampling(stop_token_ids=[10**6], max_tokens=2)).rollouts
+    assert rollout.error == "engine_error"
     assert {replica.state for replica in fleet.status().replicas} == {"serving"}
 
 

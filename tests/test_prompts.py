@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ def encoder(tiny_llama):
     return PromptEncoder(Model.find(str(tiny_llama)))
 
 
-@pytest.mark.parametrize("container", [list, tuple, np.array, torch.tensor])
+@pytest.mark.parametrize("container", [list, tuple, deque, np.array, torch.tensor])
 def test_token_ids_pass_through(encoder, container):
     assert encoder.encode(container([5, 6])) == [5, 6]
 
@@ -21,7 +23,9 @@ def test_token_ids_pass_through(encoder, container):
 def test_text_and_chat_are_tokenized(encoder, tiny_llama):
     decode = AutoTokenizer.from_pretrained(tiny_llama).decode
     assert decode(encoder.encode("héllo")) == "héllo"
-    assert decode(encoder.encode([{"role": "user", "content": "hi"}])) == "<user>hi<assistant>"
+    chat = [{"role": "user", "content": "hi"}]
+    assert decode(encoder.encode(chat)) == "<user>hi<assistant>"
+    assert encoder.encode(np.array(chat)) == encoder.encode(chat)  # as pandas reads Parquet
 
 
 @pytest.mark.parametrize(
@@ -36,6 +40,9 @@ def test_text_and_chat_are_tokenized(encoder, tiny_llama):
         [320],
         [[1]],
         b"ab",
+        bytearray(b"ab"),
+        frozenset([1]),
+        np.array(3),
         "\ud800",
         [{}],
         [{"role": "user"}],

@@ -20,6 +20,8 @@ from fleet import Sampling
         ("top_k", -1),
         ("seed", "7"),
         ("stop", [""]),
+        ("stop", ["\ud800"]),
+        ("stop_token_ids", [1 << 70]),
     ],
 )
 def test_sampling_names_the_bad_field(name, value):

@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fleet.plan import Plan, memory
+from fleet.profiles import PROFILES
 
 
 def print_plan(plan: Plan) -> None:
@@ -30,6 +31,9 @@ def print_plan(plan: Plan) -> None:
         add("trainer", trainer.workers, 1, trainer.resources, trainer.state_bytes)
     console.print(table)
 
+    console.print()
+    for pool in plan.pools:
+        console.print(f"Kernels of {pool.name}: {PROFILES[pool.profile].kernels}.")
     console.print("\nFigures are estimates for one of each row. A replica lies on one node.")
     if on_gpus:
         console.print("Per GPU counts weights, optimizer state and one full sequence's KV cache.")

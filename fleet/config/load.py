@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,10 +27,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
     merged: Any = OmegaConf.structured(Config)
     for layer in (_read(source), *map(_parse_override, overrides)):
-        # Key by key, since OmegaConf names no key when a whole section has the wrong type.
-        for key, value in layer.items():
-            with _blaming(key):
-                merged = OmegaConf.merge(merged, {key: value})
+        merged = _merge(merged, layer)
     with _blaming("config"):
         config = cast(Config, OmegaConf.to_object(merged))
     _check_ranges(config)
@@ -43,6 +41,20 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
 
 def dump_config(config: Config) -> str:
     return OmegaConf.to_yaml(config)
+
+
+def _merge(merged: Any, layer: dict[Any, Any], path: tuple[Any, ...] = ()) -> Any:
+    """A leaf at a time, since OmegaConf names no key when a whole section has the wrong type."""
+    for key, value in layer.items():
+        if key == "engine" and value is None:  # all its lines are commented out
+            continue
+        if isinstance(value, dict) and value:
+            merged = _merge(merged, value, (*path, key))
+            continue
+        nested = reduce(lambda inner, name: {name: inner}, reversed((*path, key)), value)
+        with _blaming(".".join(map(str, (*path, key)))):
+            merged.merge_with(nested)
+    return merged
 
 
 def _read(source: Source) -> dict[Any, Any]:
@@ -79,6 +91,8 @@ def _blaming(place: str) -> Iterator[None]:
     """Turn what the file system, YAML and OmegaConf raise into one line that names the key."""
     try:
         yield
+    except ConfigError:
+        raise
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key}: is required") from None
     except OmegaConfBaseException as error:
@@ -90,6 +104,8 @@ def _blaming(place: str) -> Iterator[None]:
         raise ConfigError(f"{place}: not UTF-8 text at byte {error.position}") from None
     except OSError as error:
         raise ConfigError(f"{place}: {error.strerror or error}") from None
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{place}: {_reword(str(error))}") from None
 
 
 def _reword(message: str) -> str:
@@ -97,7 +113,9 @@ def _reword(message: str) -> str:
     message = message.splitlines()[0]
     message = re.sub(r"Key '.*?' not in '\w+'\.?", "unknown key.", message)
     return re.sub(
-        r".*(not a subclass of|Cannot assign \w+ to Dict).*", "expected a mapping of keys", message
+        r".*(not a subclass of|Cannot assign \w+ to Dict|incompatible container).*",
+        "expected a mapping of keys",
+        message,
     )
 
 

@@ -16,7 +16,7 @@ def bounded(default: float | None, low: float, high: float) -> Any:
 class Pool:
     """Identical replicas."""
 
-    profile: Literal["bf16"] = "bf16"
+    profile: Literal["bf16", "nvfp4"] = "bf16"
     """Which kernels serve the weights."""
     replicas: int = bounded(1, 1, 4096)
     """How many engines."""
@@ -96,6 +96,8 @@ class Config:
     """auto follows the installed vLLM build."""
     engine: dict[str, Any] = field(default_factory=dict)
     """vLLM engine arguments for every pool. A pool's own take precedence."""
+    guards: Literal["enforce", "record"] = "enforce"
+    """record keeps a replica in service when its audit fails. It is for experiments."""
     weights: Weights = field(default_factory=Weights)
     timeouts: Timeouts = field(default_factory=Timeouts)
     train: Train | None = field(default_factory=Train)

@@ -16,7 +16,9 @@ from fleet.control.placement import Reservation, on_node
 from fleet.control.roster import Member, Store
 from fleet.engine.actor import ReplicaActor
 from fleet.engine.protocol import Replica
+from fleet.errors import FleetError
 from fleet.plan import Plan, PoolPlan, installed
+from fleet.runs.logs import send_output_to
 from fleet.runs.writer import RunWriter
 from fleet.status import ReplicaStatus
 from fleet.weights.store import WeightStore
@@ -39,6 +41,8 @@ class Remote:
             try:
                 return await getattr(self._actor, method).remote(*args)
             except RayTaskError as error:
+                if not isinstance(error.cause, FleetError):
+                    logger.error("%s", error)  # with the actor's traceback
                 raise error.cause from error
 
         return call
@@ -68,6 +72,7 @@ class CoordinatorActor:
     ) -> None:
         self._plan = plan
         self._run = RunWriter(folder, dump_config(plan.config), list(reservations))
+        send_output_to(self._run.log_of("coordinator"))
         self._run.event("run_opened", fleet=installed.fleet_version(), revision=plan.model.revision)
         nodes = {reservation.node for reservation in reservations.values()}
         stores = {node: self._launch_store(node) for node in nodes}

@@ -41,7 +41,8 @@ def connect(plan: Plan) -> Iterator[None]:
     global _users
     with _lock:
         if not ray.is_initialized():
-            _connection.enter_context(_join() if "RAY_ADDRESS" in os.environ else _private(plan))
+            chosen = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+            _connection.enter_context(_join() if chosen else _private(plan))
         _users += 1
     try:
         yield
@@ -76,7 +77,7 @@ def _private(plan: Plan) -> Iterator[None]:
     logger.info("starting a local Ray cluster")
     with ExitStack() as stack:
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        stack.enter_context(patch.dict(os.environ, private_environment()))
+        stack.enter_context(_variables(private_environment()))
         AuthenticationTokenLoader.instance().reset_cache()
         # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER on import, and would leave loopback.
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
@@ -90,6 +91,19 @@ def _private(plan: Plan) -> Iterator[None]:
             yield
         finally:
             _ours = False
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Restores these alone: the user's trainer may set others meanwhile."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def private_environment() -> dict[str, str]:

@@ -12,10 +12,10 @@ from fleet.control.publisher import Publisher
 from fleet.control.roster import Member, Roster, explain
 from fleet.control.router import Pools, Router
 from fleet.engine.protocol import Request
-from fleet.errors import FleetError, suggest
+from fleet.errors import FleetError, RequestRefused, suggest
 from fleet.rollout import Batch, ErrorKind, Rollout, Sampling
 from fleet.runs.writer import RunWriter
-from fleet.status import ReplicaState, Status
+from fleet.status import Status
 
 # A replica times its own requests out. One that cannot even do that is frozen.
 GRACE_SECONDS = 30.0
@@ -25,10 +25,9 @@ class Coordinator:
     def __init__(self, config: Config, members: list[Member], run: RunWriter) -> None:
         self._config = config
         self._run = run
-        self._roster = Roster(members, run.event)
+        self._roster = Roster(members, run.event, enforce=config.guards == "enforce")
         self._router = Router(self._roster)
         self._calls = itertools.count()
-        self._closed = False
         self.publisher = Publisher(self._roster, self._router, run, config.timeouts)
 
     async def start(self) -> None:
@@ -81,7 +80,6 @@ class Coordinator:
         return Status(version=self.publisher.version, step=self._run.step, replicas=replicas)
 
     async def close(self) -> None:
-        self._closed = True
         stopping = asyncio.create_task(self._roster.stop_all())
         try:
             self._run.close(self.publisher.version)  # first: `ray job stop` allows 3 s
@@ -97,10 +95,11 @@ class Coordinator:
             log = self._run.log_of(member.name)
             raise FleetError(f"{member.name}: {reason}. Its log is {log}") from error
         member.max_model_len = info.max_model_len
-        self._roster.update(
-            member, state=ReplicaState.SERVING, version=0, pid=info.pid, node=info.address
-        )
+        self._roster.update(member, pid=info.pid, node=info.address)
         self._run.event("replica_started", replica=member.name, pid=info.pid, node=info.address)
+        self._roster.admit(member, 0, info.findings)
+        if member.failed:
+            raise FleetError(self._roster.failures())
 
     def _choose(self, pool: str | None) -> Pools:
         known = self._config.pools
@@ -145,13 +144,13 @@ class Coordinator:
                 raise FleetError(f"no replica is in service. {self._roster.failures()}")
             try:
                 return await asyncio.wait_for(member.replica.score(sequence), deadline)
+            except RequestRefused:
+                raise
             except Exception as error:
                 self._roster.fail(member, reason := explain(error, "scoring", deadline))
                 raise FleetError(f"{member.name}: {reason}") from error
 
     def _record(self, rollout: Rollout, tag: str, origin: dict[str, int]) -> Rollout:
-        if self._closed:
-            raise FleetError("the fleet is closed")
         self._run.add(rollout, tag=tag, **origin)
         return rollout
 

@@ -1,6 +1,7 @@
 """Bring a fleet up, and take it down in the reverse order."""
 
 import logging
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -23,10 +24,11 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def launch(plan: Plan) -> Iterator[tuple[Any, Path]]:
+def launch(
+    plan: Plan, reservations: dict[str, placement.Reservation]
+) -> Iterator[tuple[Any, Path]]:
     """The coordinator's handle and the run directory, once every replica serves version 0."""
     with ExitStack() as stack:
-        stack.enter_context(cluster.connect(plan))
         folder = _run_folder(plan.config.run_dir)
         plan = replace(plan, config=replace(plan.config, run_dir=str(folder)))
 
@@ -40,15 +42,10 @@ def launch(plan: Plan) -> Iterator[tuple[Any, Path]]:
         def wait(reference: Any) -> Any:
             return while_responsive(reference, coordinator)
 
-        needs = {name: [pool.resources] for pool in plan.pools for name in pool.replicas}
-        groups = stack.enter_context(placement.reserve(needs, plan.config.timeouts.placement))
-        reservations = {name: only for name, (only,) in groups.items()}
-        placement.check_software({each.node for each in reservations.values()}, plan.device)
-
         wait(coordinator.launch.remote(plan, folder, reservations))
         stack.callback(lambda: wait(coordinator.call.remote("close")))
         logger.info("run directory: %s", folder)
-        progress = _Progress(coordinator, list(needs))
+        progress = _Progress(coordinator, list(reservations))
         while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
         progress.report()
         yield coordinator, folder
@@ -56,7 +53,7 @@ def launch(plan: Plan) -> Iterator[tuple[Any, Path]]:
 
 def _run_folder(run_dir: str | None) -> Path:
     default = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    return cluster.lasting_folder() / Path(run_dir or default).expanduser()
+    return cluster.lasting_folder() / os.path.expanduser(run_dir or default)
 
 
 class _Progress:

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import (
 
 from fleet.control import cluster
 from fleet.errors import FleetError, describe
-from fleet.plan import installed
+from fleet.plan import Plan, installed
 from fleet.plan.memory import GIB
 
 Bundle = dict[str, float]
@@ -65,6 +65,16 @@ def reserve(
     finally:
         for group in groups.values():
             remove_placement_group(group)
+
+
+@contextmanager
+def reserve_replicas(plan: Plan) -> Iterator[dict[str, Reservation]]:
+    """By name. The widest go first, before narrower ones can break up the nodes."""
+    pools = sorted(plan.pools, key=lambda pool: -pool.ranks)
+    needs = {name: [pool.resources] for pool in pools for name in pool.replicas}
+    with reserve(needs, plan.config.timeouts.placement) as groups:
+        check_software({only.node for (only,) in groups.values()}, plan.device)
+        yield {name: groups[name][0] for pool in plan.pools for name in pool.replicas}
 
 
 def _reservations(group: PlacementGroup, bundles: list[Bundle]) -> list[Reservation]:

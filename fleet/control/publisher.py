@@ -27,6 +27,7 @@ class Publisher:
     async def begin(self, manifest: Manifest) -> int:
         """Replaces any publish still being staged, so a trainer that died blocks nobody."""
         async with self._turn:
+            self._run.check()
             if not (stores := [member.store for member in self._roster.alive()]):
                 raise FleetError(f"no replica is in service. {self._roster.failures()}")
             self._staging = Staging(next(self._tickets), manifest, stores, self._timeouts)
@@ -79,15 +80,16 @@ class Publisher:
         self._roster.update(member, state=ReplicaState.RELOADING)
         try:
             async with asyncio.timeout(staging.deadline):
-                await member.replica.reload(version, image, staging.manifest)
+                findings = await member.replica.reload(version, image, staging.manifest)
         except Exception as error:
             self._roster.fail(
                 member, explain(error, f"loading version {version}", staging.deadline)
             )
         else:
-            self._roster.update(member, state=ReplicaState.SERVING, version=version)
+            self._roster.admit(member, version, findings)
 
     def _advance(self, nbytes: int, seconds: dict[str, float]) -> PublishReport:
+        self._run.check()
         if not (serving := [member.name for member in self._roster.alive()]):
             raise FleetError(f"no replica is left in service. {self._roster.failures()}")
         # Before anything that can fail: the replicas are on the new version whatever follows.

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
-from fleet.engine.protocol import Replica
+from fleet.engine.protocol import Findings, Replica
 from fleet.errors import describe
 from fleet.status import ReplicaState, ReplicaStatus
 from fleet.weights.buckets import Bucket
+
+VIOLATIONS_RECORDED = 20
 
 
 class Store(Protocol):
@@ -48,6 +50,8 @@ class Member:
 class Roster:
     members: list[Member]
     event: Events
+    enforce: bool
+    """Whether a failed audit takes a replica out of service."""
     on_change: Callable[[], None] = lambda: None
     _stopping: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
@@ -62,6 +66,25 @@ class Roster:
         if not member.failed:
             member.status = replace(member.status, **changes)
             self.on_change()
+
+    def admit(self, member: Member, version: int, findings: Findings) -> None:
+        """Put a replica that has loaded a version into service, if its audit allows."""
+        kernel, violations = findings.kernel, findings.violations
+        self.update(member, version=version, kernel=kernel)
+        if kernel or violations:
+            self.event(
+                "audited",
+                replica=member.name,
+                version=version,
+                kernel=kernel and asdict(kernel),
+                violation_count=len(violations),
+                violations=[asdict(violation) for violation in violations[:VIOLATIONS_RECORDED]],
+            )
+        if violations and self.enforce:
+            more = f" (and {len(violations) - 1} more)" if len(violations) > 1 else ""
+            self.fail(member, f"the audit of version {version} failed: {violations[0]}{more}")
+        else:
+            self.update(member, state=ReplicaState.SERVING)
 
     def fail(self, member: Member, reason: str) -> None:
         """Take a replica out of service, and free its hardware."""

@@ -7,18 +7,11 @@ from typing import Any
 import ray
 
 from fleet.engine import environment
-from fleet.engine.protocol import EngineInfo, Request
+from fleet.engine.protocol import EngineInfo, Findings, Request
 from fleet.plan import Plan, PoolPlan
 from fleet.rollout import Rollout
+from fleet.runs.logs import send_output_to
 from fleet.weights.manifest import Manifest
-
-
-def send_output_to(log: Path) -> None:
-    """At the level of descriptors, so that native code and child processes follow."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with open(log, "ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
 
 
 class ReplicaActor:
@@ -31,8 +24,9 @@ class ReplicaActor:
         environment.configure(self._plan, self._name, eager=eager)
         from fleet.engine.engine import Engine  # vLLM reads its environment on import
 
-        self._engine = await Engine.start(self._plan.model.fetch(), self._pool.engine)
-        return EngineInfo(os.getpid(), ray.util.get_node_ip_address(), self._engine.max_model_len)
+        self._engine = await Engine.start(self._plan.model.fetch(), self._pool)
+        address, findings = ray.util.get_node_ip_address(), await self._engine.watch()
+        return EngineInfo(os.getpid(), address, self._engine.max_model_len, findings)
 
     async def generate(self, request: Request) -> Rollout:
         return await self._engine.generate(request)
@@ -40,8 +34,8 @@ class ReplicaActor:
     async def score(self, token_ids: list[int]) -> list[float]:
         return await self._engine.score(token_ids)
 
-    async def reload(self, version: int, image: str, manifest: Manifest) -> None:
-        await self._engine.reload(version, image, manifest)
+    async def reload(self, version: int, image: str, manifest: Manifest) -> Findings:
+        return await self._engine.reload(version, image, manifest)
 
     async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
         """vLLM's own way into each worker, for tests and debugging."""

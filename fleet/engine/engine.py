@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,21 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferInitRequest,
     WeightTransferUpdateRequest,
 )
-from vllm.exceptions import VLLMClientError
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from fleet.engine import plugin
-from fleet.engine.protocol import Request
-from fleet.errors import describe
+from fleet.engine.protocol import Findings, Request
+from fleet.errors import RequestRefused, describe
+from fleet.plan import PoolPlan
+from fleet.profiles import PROFILES
 from fleet.rollout import ErrorKind, Rollout
 from fleet.weights.manifest import Manifest
+
+REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 
 
 class Engine:
@@ -31,12 +35,17 @@ class Engine:
         self.max_model_len: int = llm.model_config.max_model_len
 
     @classmethod
-    async def start(cls, model: Path, arguments: Mapping[str, Any]) -> "Engine":
+    async def start(cls, model: Path, pool: PoolPlan) -> "Engine":
         plugin.register()
+        arguments = engine_arguments(pool)
         llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(model), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
         return cls(llm)
+
+    async def watch(self) -> Findings:
+        """Begin the lifecycle audit."""
+        return Findings.of_ranks(await self.collective_rpc("fleet_watch"))
 
     async def generate(self, request: Request) -> Rollout:
         sampling = request.sampling
@@ -56,7 +65,7 @@ class Engine:
                 )
         except TimeoutError:
             error, detail = ErrorKind.TIMEOUT, f"unfinished after {request.timeout:g} s"
-        except VLLMClientError as refusal:  # the request's fault, not the replica's
+        except REFUSALS as refusal:
             error, detail = ErrorKind.ENGINE_ERROR, describe(refusal)
         else:
             return to_rollout(request.prompt_ids, output)
@@ -66,20 +75,26 @@ class Engine:
         # vLLM takes no prompt of the full length, so the last token is scored as a candidate
         # for the next one. Greedy sampling leaves its logprob raw.
         *prompt, last = token_ids
-        output = await self._run(
-            prompt, max_tokens=1, temperature=0, prompt_logprobs=0, logprob_token_ids=[last]
-        )
+        try:
+            output = await self._run(
+                prompt, max_tokens=1, temperature=0, prompt_logprobs=0, logprob_token_ids=[last]
+            )
+        except REFUSALS as refusal:
+            raise RequestRefused(f"the engine refused a sequence: {describe(refusal)}") from None
         positions = [*output.prompt_logprobs, *output.outputs[0].logprobs][1:]
         return [at[token].logprob for at, token in zip(positions, token_ids[1:], strict=True)]
 
-    async def reload(self, version: int, image: str, manifest: Manifest) -> None:
+    async def reload(self, version: int, image: str, manifest: Manifest) -> Findings:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
         update = {"image": image, "manifest": {name: [*entry] for name, entry in manifest.items()}}
         await self._llm.pause_generation(mode="abort", clear_cache=True)  # KV is per version
+        await self.collective_rpc("fleet_before_load")
         await self._llm.start_weight_update()
         await self._llm.update_weights(WeightTransferUpdateRequest(update_info=update))
         await self._llm.finish_weight_update(str(version))
+        findings = Findings.of_ranks(await self.collective_rpc("fleet_after_load"))
         await self._llm.resume_generation()
+        return findings
 
     async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
         return list(await self._llm.collective_rpc(method, args=args))
@@ -91,6 +106,12 @@ class Engine:
         params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
         stream = self._llm.generate(tokens_input(prompt_ids), params, next(self._request_ids))
         return [output async for output in stream][-1]
+
+
+def engine_arguments(pool: PoolPlan) -> dict[str, Any]:
+    """The plan's arguments, completed for the hardware that the replica landed on."""
+    on_sm100 = current_platform.is_cuda() and current_platform.is_device_capability_family(100)
+    return pool.engine | (PROFILES[pool.profile].sm100 if on_sm100 else {})
 
 
 def to_rollout(prompt_ids: list[int], output: RequestOutput) -> Rollout:

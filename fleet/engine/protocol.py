@@ -1,9 +1,11 @@
 """What the control plane and a replica say to each other. It imports neither vLLM nor torch."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from fleet.rollout import Rollout, Sampling
+from fleet.status import KernelStatus
 from fleet.weights.manifest import Manifest
 
 
@@ -18,14 +20,51 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Violation:
+    rank: int
+    layer: str
+    attribute: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}, {self.layer or 'the model'}: {self.attribute} {self.problem}"
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The lifecycle audit of one load, over all the ranks."""
+
+    kernel: KernelStatus | None = None
+    violations: tuple[Violation, ...] = ()
+
+    @classmethod
+    def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Findings":
+        violations = tuple(
+            Violation(rank, *violation)
+            for rank, report in enumerate(reports)
+            for violation in report["violations"]
+        )
+        if not (layers := [layer for report in reports for layer in report["kernels"]]):
+            return cls(None, violations)
+        kernel = KernelStatus(
+            method=", ".join(sorted({layer["method"] for layer in layers})),
+            experts=", ".join(sorted({layer["experts"] for layer in layers})),
+            builds=max(layer["builds"] for layer in layers),
+            conversions=min(layer["conversions"] for layer in layers),
+        )
+        return cls(kernel, violations)
+
+
+@dataclass(frozen=True)
 class EngineInfo:
     pid: int
     address: str
     max_model_len: int
+    findings: Findings = Findings()
 
 
 class Replica(Protocol):
-    """An exception from any method means that the replica can no longer be trusted."""
+    """Any exception but RequestRefused means that the replica can no longer be trusted."""
 
     async def start(self) -> EngineInfo:
         """Return once version 0 is loaded."""
@@ -34,7 +73,7 @@ class Replica(Protocol):
 
     async def score(self, token_ids: list[int]) -> list[float]: ...
 
-    async def reload(self, version: int, image: str, manifest: Manifest) -> None:
+    async def reload(self, version: int, image: str, manifest: Manifest) -> Findings:
         """Load an image from the node's weight store. Only called with no request in flight."""
 
     async def stop(self) -> None: ...

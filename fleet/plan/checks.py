@@ -1,14 +1,19 @@
 """Mistakes that vLLM would only report after minutes of starting, or not at all."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from fleet.config import Pool
+from fleet.config import Config, Pool
 from fleet.errors import ConfigError, suggest
 from fleet.model import Shape
 from fleet.plan import installed
-from fleet.profiles import REFUSED_ENGINE_KEYS
+from fleet.profiles import PROFILES, REFUSED_ENGINE_KEYS
 
+NVFP4_BLOCK = 16
+
+# Those that the plan or the router computes with, and the most that each may be.
+_POSITIVE = {"max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**63, "gpu_memory_utilization": 1}
 _SCALARS: dict[str, set[type]] = {
     "int": {int},
     "float": {int, float},
@@ -27,6 +32,9 @@ def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Sha
             raise ConfigError(f"{prefix}.{key}: vLLM has no such argument.{suggest(key, known)}")
         if known and not _matches(value, known[key]):
             raise ConfigError(f"{prefix}.{key}: expected {known[key]}, not {value!r}")
+    for key, highest in _POSITIVE.items():
+        if isinstance(value := arguments.get(key), int | float) and not 0 < value <= highest:
+            raise ConfigError(f"{prefix}.{key}: {value} is out of range")
     if arguments.get("load_format") == "dummy":
         raise ConfigError(f"{prefix}.load_format: version 0 must be the checkpoint, not dummy")
     length = arguments.get("max_model_len", 2)
@@ -42,6 +50,34 @@ def _matches(value: object, annotation: str) -> bool:
     """Only scalar types are judged here; vLLM judges the rest when it starts."""
     options = annotation.split(" | ")
     return any(option not in _SCALARS or type(value) in _SCALARS[option] for option in options)
+
+
+def check_run_dir(run_dir: str | None) -> None:
+    if run_dir and os.path.isfile(os.path.expanduser(run_dir)):
+        raise ConfigError(f"run_dir: {run_dir} is a file")
+
+
+def check_profile(name: str, config: Config, shape: Shape) -> None:
+    pool = config.pools[name]
+    for prefix, arguments in ("engine", config.engine), (f"pools.{name}.engine", pool.engine):
+        for key, value in PROFILES[pool.profile].fixed.items():
+            if arguments.get(key, value) != value:
+                raise ConfigError(f"{prefix}.{key}: the {pool.profile} profile needs {value}")
+    if shape.quantized:
+        raise ConfigError(
+            f"pools.{name}.profile: {pool.profile} needs an unquantized checkpoint, "
+            "since the trainer sends BF16"
+        )
+    if pool.profile != "nvfp4":
+        return
+    if not shape.experts:
+        raise ConfigError(f"pools.{name}.profile: nvfp4 quantizes experts, and the model has none")
+    if shape.hidden % NVFP4_BLOCK or shape.expert_width % (NVFP4_BLOCK * pool.tensor_parallel):
+        raise ConfigError(
+            f"pools.{name}.tensor_parallel: NVFP4 needs the hidden size ({shape.hidden}) and each "
+            f"rank's share of an expert ({shape.expert_width} / {pool.tensor_parallel}) "
+            f"to be multiples of {NVFP4_BLOCK}"
+        )
 
 
 def check_topology(prefix: str, pool: Pool, shape: Shape) -> None:

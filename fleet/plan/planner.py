@@ -1,13 +1,15 @@
 """Combine a config with its model's shape into engine arguments and resource requests."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
+
+from omegaconf import OmegaConf
 
 from fleet.config import Config, Train
 from fleet.errors import ConfigError
 from fleet.model import Model, Shape
 from fleet.plan import installed, memory
-from fleet.plan.checks import check_engine_arguments, check_topology
+from fleet.plan.checks import check_engine_arguments, check_profile, check_run_dir, check_topology
 from fleet.profiles import EVERY_PROFILE, PROFILES
 
 # GPUs and memory are what runs out. A whole CPU per rank would keep the fleet off small machines.
@@ -56,6 +58,7 @@ class Plan:
 
 
 def make_plan(config: Config) -> Plan:
+    check_run_dir(config.run_dir)
     model = Model.find(config.model)
     device = _choose_device(config)
     check_engine_arguments("engine", config.engine, model.shape)
@@ -76,15 +79,16 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
     pool, ranks = config.pools[name], config.pools[name].tensor_parallel
     check_topology(f"pools.{name}", pool, shape)
     check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
+    profile = PROFILES[pool.profile]
+    check_profile(name, config, shape)
     engine = {
+        **_merge(profile.cuda_defaults if device == "cuda" else {}, config.engine, pool.engine),
         **EVERY_PROFILE,
-        **PROFILES[pool.profile],
+        **profile.fixed,
         "seed": config.seed,
         "tensor_parallel_size": ranks,
         # Left unset inside a placement group, vLLM would choose its Ray executor.
         "distributed_executor_backend": "uni" if ranks == 1 else "mp",
-        **config.engine,
-        **pool.engine,
     }
     weight_bytes = memory.weights(shape)
     resources = {"CPU": round(CPU_PER_RANK * ranks, 1), "memory": memory.engine_processes(ranks)}
@@ -101,6 +105,11 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
     return PoolPlan(name, pool.profile, replicas, ranks, engine, weight_bytes, kv_bytes, resources)
+
+
+def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Deeply, so that setting one key of `compilation_config` keeps the profile's others."""
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*layers)))
 
 
 def _plan_trainer(train: Train, shape: Shape, device: str) -> TrainerPlan:

@@ -4,15 +4,15 @@ import fcntl
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fleet.errors import ConfigError
+from fleet.errors import ConfigError, FleetError, describe
 from fleet.rollout import Rollout
 from fleet.runs import records
 
@@ -26,12 +26,13 @@ class RunWriter:
         self.folder = folder
         self.step = 0
         self._replicas = replicas
+        self._stopped: str | None = None
         try:
             with ExitStack() as files:
                 folder.mkdir(parents=True, exist_ok=True)
-                self._steps = files.enter_context(open(folder / records.STEPS, "ab"))
+                self._steps = files.enter_context(open(folder / records.STEPS, "ab", buffering=0))
                 self._claim()
-                self._events = files.enter_context(open(folder / records.EVENTS, "ab"))
+                self._events = files.enter_context(open(folder / records.EVENTS, "ab", buffering=0))
                 (folder / records.CONFIG).write_text(config_yaml, encoding="utf-8")
                 for name in (records.ROLLOUTS, records.CHECKPOINTS, records.LOGS):
                     (folder / name).mkdir(exist_ok=True)
@@ -62,21 +63,22 @@ class RunWriter:
         return records.log_path(self.folder, process)
 
     def event(self, kind: str, /, **details: Any) -> None:
-        _append(self._events, {"time": time.time(), "step": self.step, "event": kind, **details})
+        with self._writing():
+            _append(
+                self._events, {"time": time.time(), "step": self.step, "event": kind, **details}
+            )
 
     def log(self, metrics: Mapping[str, float]) -> None:
         self._metrics |= {name: records.finite_or_null(value) for name, value in metrics.items()}
 
     def add(self, rollout: Rollout, *, tag: str, **origin: int) -> None:
-        self._tallies[tag].add(rollout)
-        self._rows.append({"step": self.step, "tag": tag, **origin, **vars(rollout)})
-        if len(self._rows) >= ROW_GROUP:
-            self._write_rows()
+        with self._writing():
+            self._tallies[tag].add(rollout)
+            self._rows.append({"step": self.step, "tag": tag, **origin, **vars(rollout)})
+            if len(self._rows) >= ROW_GROUP:
+                self._write_rows()
 
     def end_step(self, weight_version: int, seconds: Mapping[str, float]) -> None:
-        # The rollouts go first, so that a step's record implies its file.
-        self._write_rows().close()
-        self._partial.rename(self._partial.with_name(f"{records.step_name(self.step)}.parquet"))
         train = self._tallies.pop(records.TRAIN_TAG, records.Tally())
         record = {
             "step": self.step,
@@ -88,14 +90,36 @@ class RunWriter:
             "time": time.time(),
             "seconds": {"step": time.monotonic() - self._began, **seconds},
         }
-        _append(self._steps, record)
+        with self._writing():
+            # The rollouts go first, so that a step's record implies its file.
+            self._write_rows().close()
+            self._partial.rename(self._partial.with_name(f"{records.step_name(self.step)}.parquet"))
+            _append(self._steps, record)
         self._begin_step()
 
     def close(self, weight_version: int) -> None:
         with self._files:
+            if self._stopped:
+                return
             if self._tallies or self._metrics:
                 self.end_step(weight_version, {})
             self.event("run_closed", version=weight_version)
+            self._stopped = "the fleet is closed"
+
+    def check(self) -> None:
+        """Raise if nothing more can be recorded. The fleet does no work that it cannot count."""
+        if self._stopped:
+            raise FleetError(self._stopped)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A failed write is the last, so that a torn line stays at the end of its file."""
+        self.check()
+        try:
+            yield
+        except OSError as error:
+            self._stopped = f"cannot record step {self.step} in {self.folder}: {describe(error)}"
+            raise FleetError(self._stopped) from error
 
     @property
     def _partial(self) -> Path:
@@ -113,6 +137,7 @@ class RunWriter:
 
 
 def _append(file: BinaryIO, record: Mapping[str, Any]) -> None:
-    file.write(records.json_line(record))
-    file.flush()
+    line = records.json_line(record)
+    while line:  # a full disk first shows as a short write
+        line = line[file.write(line) :]
     os.fsync(file.fileno())

@@ -12,6 +12,7 @@ from fleet.control import placement
 from fleet.control.calls import result_of
 from fleet.errors import describe
 from fleet.plan import Plan
+from fleet.runs import records
 from fleet.train.grpo import Example
 from fleet.train.worker import TrainerWorker
 
@@ -22,6 +23,7 @@ class TrainerGroup:
         self._loading = [worker.load.remote() for worker in workers]  # while the engines start
 
     def attach(self, fleet: Fleet) -> None:
+        self._log = records.log_path(fleet.run_dir, "trainer")
         self._wait(self._loading)
         if len(self._workers) > 1:
             address = self._wait(self._workers[0].listen.remote())
@@ -48,7 +50,9 @@ class TrainerGroup:
         except FleetError:
             raise
         except Exception as error:
-            raise FleetError(f"the trainer failed: {describe(error)}") from error
+            self._log.write_text(str(error.__cause__))  # Ray's wrapper has the actor's traceback
+            reason = describe(error)
+            raise FleetError(f"the trainer failed: {reason}. See {self._log}") from error
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 
 from fleet import ConfigError, Fleet
-from fleet.control import cluster
+from fleet.control import cluster, placement
+from fleet.control.launch import launch
 from fleet.plan import Plan
 from fleet.runs import records
 from fleet.train.group import start_trainer
@@ -18,7 +19,15 @@ def run_job(plan: Plan, on_step: Callable[[Step], None]) -> None:
     config, settings = plan.config, plan.config.train
     if settings is None:
         raise ConfigError("train: is null, so this fleet is for an outside trainer")
-    with cluster.connect(plan), start_trainer(plan) as trainer, Fleet.start(config) as fleet:
+    if settings.pool is None and len({pool.profile for pool in plan.pools}) > 1:
+        raise ConfigError("train.pool: is required, since the pools differ in profile")
+    with (
+        cluster.connect(plan),
+        placement.reserve_replicas(plan) as reservations,  # before the trainer, which fits anywhere
+        start_trainer(plan) as trainer,
+        launch(plan, reservations) as (coordinator, folder),
+    ):
+        fleet = Fleet(plan, coordinator, folder)
         trainer.attach(fleet)
         for step in grpo(fleet, trainer, TASKS[settings.task](config.seed), settings):
             on_step(step)

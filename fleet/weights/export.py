@@ -1,6 +1,7 @@
 """Turn whatever a trainer publishes into exactly the manifest's tensors, or refuse it."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from fleet.weights.manifest import Entry, lay_out, layer_order
 from fleet.weights.naming import NamedTensors, Naming
 
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os.PathLike[str]
+
+# What DDP, torch.compile and activation checkpointing add to names.
+WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Exporter:
@@ -81,7 +85,7 @@ def _named_tensors(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in items:
         if not isinstance(tensor, torch.Tensor):
             raise PublishRejected(f"{name} is a {type(tensor).__name__}, not a tensor")
-        yield name, tensor.detach()
+        yield WRAPPERS.sub("", name), tensor.detach()
 
 
 def _conform(name: str, tensor: torch.Tensor, entry: Entry) -> NDArray[np.uint8]:

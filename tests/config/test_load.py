@@ -32,6 +32,10 @@ def test_a_mapping_equals_a_file(load):
     assert load_config({"model": "m", "pools": {"rollout": {"replicas": 2}}}) == load(CLEAN)
 
 
+def test_an_engine_section_may_be_commented_out(load):
+    assert load(CLEAN + "engine:\n  # max_model_len: 8\n") == load(CLEAN)
+
+
 def test_a_mapping_may_hold_paths():
     config = load_config({"model": Path("m"), "run_dir": Path("r"), "pools": {"a": {}}})
     assert (config.model, config.run_dir) == ("m", "r")
@@ -59,6 +63,9 @@ def test_the_packaged_default_is_the_shipped_one():
         (CLEAN + "    tensor_parallel: 0", "pools.rollout.tensor_parallel: must be from 1"),
         (CLEAN + "    profile: fp8", "pools.rollout.profile: .*bf16"),
         (CLEAN + "    replicas: 3", "line 5: found duplicate key replicas"),
+        (CLEAN + "    engine:\n    - a: 1", "pools.rollout.engine: expected a mapping"),
+        (CLEAN + "seed: !!int x", "invalid literal"),
+        (CLEAN + "trian: {steps: 1}", "trian: unknown key. Did you mean: 'train'"),
         (CLEAN + "train: 3", "train: expected a mapping"),
         (CLEAN + "train: {learning_rate: .nan}", "train.learning_rate: must be from"),
         (CLEAN + "train: {pool: rolout}", "train.pool: .*Did you mean 'rollout'"),
@@ -85,6 +92,7 @@ def test_a_mistake_gets_one_line_that_names_it(load, content, message):
     [
         ("steps", "steps: an override has the form"),
         ("train.step=1", "train.step: unknown key. Did you mean: 'steps'"),
+        ("pools=[1]", "pools: expected a mapping"),
         ("train.steps=[", "train.steps"),
     ],
 )

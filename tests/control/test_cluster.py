@@ -41,7 +41,8 @@ def web_requests(monkeypatch):
         proxy.shutdown()
 
 
-def test_the_cluster_is_private_and_leaves_nothing(config, web_requests):
+def test_the_cluster_is_private_and_leaves_nothing(config, web_requests, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "")
     before, environment = set(descendants()), dict(os.environ)
     with cluster.connect(make_plan(load_config(config))):
         home = ray.remote(lambda: os.environ["HOME"]).remote()

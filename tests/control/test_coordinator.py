@@ -4,6 +4,7 @@ import pytest
 
 from fleet import ErrorKind, FleetError, Rollout
 from fleet.control import coordinator
+from fleet.errors import RequestRefused
 from tests.support.scripted import MAX_MODEL_LEN, Rig, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
@@ -116,3 +117,20 @@ async def test_closing_records_the_open_step_and_stops_every_replica(rig):
     await rig.coordinator.close()
     assert [step["rollouts"] for step in rig.steps()] == [3]
     assert all(replica.stopped for replica in rig.replicas)
+
+
+async def test_a_sequence_that_an_engine_refuses_does_not_cost_the_replica(rig):
+    async def refuse(_):
+        raise RequestRefused("no")
+
+    rig.replicas[0].score = refuse
+    with pytest.raises(FleetError, match="no"):
+        await rig.coordinator.score([[1, 2]], None)
+    assert rig.states() == ["serving", "serving"]
+
+
+async def test_pools_of_different_profiles_are_never_mixed(tmp_path):
+    rig = Rig(tmp_path, "pools.small.profile=nvfp4")
+    await rig.coordinator.start()
+    with pytest.raises(ValueError, match="pools differ in profile"):
+        await rig.generate()

@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from fleet import FleetError, PublishRejected
-from tests.support.scripted import BUCKET, MANIFEST, crash, hang, settle
+from fleet.engine.protocol import Findings, Violation
+from tests.support.scripted import BUCKET, MANIFEST, Rig, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
@@ -70,3 +71,39 @@ async def test_a_newer_publish_replaces_one_that_was_left_unfinished(rig):
     await rig.publisher.reject(abandoned, "superseded")
     await rig.publisher.write(newer, BUCKET)
     assert (await rig.publisher.commit(newer)).version == 1
+
+
+async def test_a_reload_that_finishes_after_close_commits_nothing(rig):
+    finish = asyncio.Event()
+
+    async def slow_reload(*_):
+        await finish.wait()
+        return Findings()
+
+    rig.replicas[0].reload = slow_reload
+    publishing = asyncio.create_task(rig.publish())
+    await settle()
+    await rig.coordinator.close()
+    finish.set()
+    with pytest.raises(FleetError, match="the fleet is closed"):
+        await publishing
+    assert rig.coordinator.status().version == 0
+
+
+STALE = Findings(violations=(Violation(3, "layers.1.experts", "moe_kernel", "was rebuilt"),))
+
+
+async def test_a_failed_audit_is_named_and_takes_the_replica_out(rig):
+    rig.replicas[1].findings = STALE
+    assert (await rig.publish()).replicas == ["r-0"]
+    (event,) = rig.events("replica_failed")
+    assert event["replica"] == "r-1"
+    assert "rank 3, layers.1.experts: moe_kernel was rebuilt" in event["reason"]
+
+
+async def test_guards_that_only_record_leave_the_replica_serving(tmp_path):
+    rig = Rig(tmp_path, "guards=record")
+    await rig.coordinator.start()
+    rig.replicas[1].findings = STALE
+    assert (await rig.publish()).replicas == ["r-0", "r-1"]
+    assert [event["violation_count"] for event in rig.events("audited")] == [1]

@@ -1,12 +1,17 @@
 import math
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from vllm import CompletionOutput
 from vllm.logprobs import Logprob
 from vllm.outputs import WeightVersionSpan
 
-from fleet.engine.engine import to_rollout
+from fleet.config import load_config
+from fleet.engine import engine
+from fleet.plan import make_plan
+
+FIT_TINY_MODEL = ["engine.max_model_len=64", "train.layers=1"]
 
 
 @pytest.mark.parametrize(
@@ -30,5 +35,19 @@ def test_an_output_is_judged_by_flag_logprobs_and_ending(logprob, flagged, finis
         weight_versions=[WeightVersionSpan("2", 0, 1), WeightVersionSpan("3", 1, 2)],
     )
     output = SimpleNamespace(outputs=[completion], metrics=SimpleNamespace(is_corrupted=flagged))
-    rollout = to_rollout([1], output)
+    rollout = engine.to_rollout([1], output)
     assert (rollout.error, rollout.weight_versions) == (error, [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "backend"),
+    [(100, "nvfp4_per_token", "flashinfer_trtllm"), (90, "fleet_nvfp4", None)],
+)
+def test_nvfp4_selects_upstreams_method_on_sm100_only(tiny_moe, family, quantization, backend):
+    config = load_config("configs/nvfp4_etp4.yaml", [f"model={tiny_moe}", *FIT_TINY_MODEL])
+    gpu = SimpleNamespace(is_cuda=lambda: True, is_device_capability_family=family.__eq__)
+    with patch.object(engine, "current_platform", gpu):
+        arguments = engine.engine_arguments(make_plan(config).pools[0])
+    assert (arguments["quantization"], arguments.get("moe_backend")) == (quantization, backend)
+    assert (arguments["tensor_parallel_size"], arguments["enable_expert_parallel"]) == (4, False)
+    assert arguments["compilation_config"] == {"cudagraph_mode": "PIECEWISE"}

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 
 from fleet import ConfigError
@@ -55,9 +58,35 @@ def test_a_pool_overrides_the_shared_engine_arguments(plan):
         ("pools.a.engine.dtype=float16", "pools.a.engine.dtype: cannot be set"),
         ("engine.logprobs_mode=raw_logprobs", "engine.logprobs_mode: cannot be set"),
         ("engine.load_format=dummy", "engine.load_format: version 0"),
+        ("engine.max_num_seqs=-1", "engine.max_num_seqs: -1 is out of range"),
+        ("engine.max_num_queued_reqs=8", "engine.max_num_queued_reqs: cannot be set"),
+        ("run_dir=README.md", "run_dir: README.md is a file"),
+        ("model=~nobody-here/x", "model: cannot use"),
+        ("pools.a.profile=nvfp4", "pools.a.profile: nvfp4 quantizes experts"),
         ("train.layers=3", "train.layers: the model has only 2"),
     ],
 )
 def test_a_plan_that_cannot_work_names_its_key(plan, override, message):
     with pytest.raises(ConfigError, match=message):
         plan(override)
+
+
+@pytest.mark.parametrize(
+    ("edit", "override", "message"),
+    [
+        (
+            {"moe_intermediate_size": 96},
+            "seed=0",
+            r"tensor_parallel: .*\(96 / 4\).* multiples of 16",
+        ),
+        ({"quantization_config": {"quant_method": "fp8"}}, "seed=0", "needs an unquantized"),
+        ({}, "engine.enable_expert_parallel=true", "engine.enable_expert_parallel: the nvfp4"),
+    ],
+)
+def test_nvfp4_refuses_what_it_cannot_serve(tiny_moe, tmp_path, edit, override, message):
+    folder = shutil.copytree(tiny_moe, tmp_path / "model")
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | edit))
+    config = {"model": folder, "pools": {"a": {"profile": "nvfp4", "tensor_parallel": 4}}}
+    with pytest.raises(ConfigError, match=message):
+        make_plan(load_config(config, [override]))

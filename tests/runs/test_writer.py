@@ -4,7 +4,7 @@ import math
 import pyarrow.parquet as pq
 import pytest
 
-from fleet import ConfigError, ErrorKind, Rollout
+from fleet import ConfigError, ErrorKind, FleetError, Rollout
 from fleet.runs import writer
 from fleet.runs.reader import read_steps
 from fleet.runs.writer import RunWriter
@@ -79,3 +79,12 @@ def test_a_users_own_config_is_not_overwritten(tmp_path):
     with pytest.raises(ConfigError, match="would overwrite"):
         RunWriter(tmp_path, "other", [])
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_a_failed_write_stops_the_run_with_its_cause(run, tmp_path):
+    (tmp_path / "rollouts").rmdir()
+    for attempt in (lambda: run.end_step(0, {}), lambda: run.add(GOOD, tag="train")):
+        with pytest.raises(FleetError, match=r"cannot record step 1 in .*FileNotFound"):
+            attempt()
+    run.close(0)
+    assert read_steps(tmp_path) == []

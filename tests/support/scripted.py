@@ -8,7 +8,7 @@ from fleet import ReplicaStatus, Rollout, Sampling
 from fleet.config import load_config
 from fleet.control.coordinator import Coordinator
 from fleet.control.roster import Member
-from fleet.engine.protocol import EngineInfo
+from fleet.engine.protocol import EngineInfo, Findings
 from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
 from fleet.weights.buckets import Bucket
@@ -33,6 +33,7 @@ class ScriptedReplica:
 
     def __init__(self):
         self.version = 0
+        self.findings = Findings()
         self.requests = []
         self.in_flight = self.most_in_flight = 0
         self.unblocked = asyncio.Event()
@@ -64,6 +65,7 @@ class ScriptedReplica:
         assert not self.in_flight
         await asyncio.sleep(0)
         self.version = version
+        return self.findings
 
     async def stop(self):
         self.stopped = True

@@ -47,6 +47,7 @@ def test_a_trainer_exports_what_transformers_would_save(kind, tmp_path):
         lambda model, folder: folder,
         lambda model, folder: str(folder),
         lambda model, folder: model.float(),
+        lambda model, folder: torch.nn.DataParallel(torch.compile(model)),
         lambda model, folder: model.state_dict(),
         lambda model, folder: model.named_parameters(),
         lambda model, folder: reversed(model.state_dict().items()),
@@ -95,7 +96,7 @@ def with_value(value, dtype=torch.bfloat16):
         (K_PROJ, with_value(1, torch.int8), f"{K_PROJ} has dtype torch.int8"),
         (K_PROJ, torch.empty(128, 128, device="meta"), "cannot read the weights"),
         (K_PROJ, [1.0], "is a list, not a tensor"),
-        (f"module.{K_PROJ}", with_value(0), f"no module.{K_PROJ}. Did you mean '{K_PROJ}'"),
+        (f"policy.{K_PROJ}", with_value(0), f"no policy.{K_PROJ}. Did you mean '{K_PROJ}'"),
         ("lm_head.weight", torch.zeros(320, 128), "lm_head.weight differs from model.embed"),
     ],
 )

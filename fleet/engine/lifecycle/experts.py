@@ -1,0 +1,114 @@
+"""Build once, convert every time: what one MoE layer must do at each reload."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+
+POST_LOAD = "process_weights_after_loading"
+
+
+class Promise(NamedTuple):
+    conversion: str
+    """The method's own function that turns fresh weights into the kernel's format."""
+    keeps_kernel: bool
+
+
+# By class name, most derived first. Upstream's other methods rebuild their kernel by design.
+PROMISES = {
+    "Nvfp4OnlineMoEMethod": Promise("_quantize_weights", keeps_kernel=True),
+    "Nvfp4MoEMethod": Promise("round_weights", keeps_kernel=True),
+    "UnquantizedFusedMoEMethod": Promise("_setup_kernel", keeps_kernel=True),
+}
+REBUILDS = Promise(POST_LOAD, keeps_kernel=False)
+
+
+def is_experts_layer(module: torch.nn.Module) -> bool:
+    return hasattr(getattr(module, "quant_method", None), "moe_kernel") and hasattr(
+        module, "w2_weight"
+    )
+
+
+class ExpertsWatch:
+    """Attach it after the cold start, which counts as the first build and the first conversion."""
+
+    _kernel: Any
+    _experts: Any
+    _config: Any
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self.method = layer.quant_method
+        lineage = (cls.__name__ for cls in type(self.method).__mro__)
+        self._promise = next((PROMISES[name] for name in lineage if name in PROMISES), REBUILDS)
+        self.counts = Counter(builds=1, conversions=1, post_loads=1)
+        self._before = self.counts.copy()
+        self._count_calls(self.method, self._promise.conversion, "conversions")
+        self._adopt_kernel()
+
+    @property
+    def experts(self) -> Any:
+        """The kernel's part that computes the experts. None for a method that has no kernel."""
+        return getattr(self.method.moe_kernel, "fused_experts", None)
+
+    def before_load(self) -> None:
+        self._before = self.counts.copy()
+
+    def after_load(self) -> Iterator[tuple[str, str]]:
+        """Each broken promise: the attribute, and what happened to it."""
+        rebuilt = self.method.moe_kernel is not self._kernel or self.experts is not self._experts
+        if self._promise.keeps_kernel:
+            if rebuilt:
+                yield "quant_method.moe_kernel", "was rebuilt"
+            else:
+                yield from self._ran_once(
+                    "post_loads", f"quant_method.moe_kernel.fused_experts.{POST_LOAD}"
+                )
+            if self.method.moe_quant_config is not self._config:
+                yield "quant_method.moe_quant_config", "was rebuilt"
+        yield from self._ran_once("conversions", f"quant_method.{self._promise.conversion}")
+        yield from self._stale_scales()
+        self._config = self.method.moe_quant_config
+        if rebuilt:
+            self.counts["builds"] += 1
+            self._adopt_kernel()
+
+    def _adopt_kernel(self) -> None:
+        self._kernel, self._config = self.method.moe_kernel, self.method.moe_quant_config
+        self._experts = self.experts
+        if self._promise.keeps_kernel:
+            self._count_calls(self._experts, POST_LOAD, "post_loads")
+
+    def _count_calls(self, owner: Any, name: str, counter: str) -> None:
+        function = getattr(owner, name)
+
+        @wraps(function)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            self.counts[counter] += 1
+            return result
+
+        setattr(owner, name, counted)
+
+    def _ran_once(self, counter: str, attribute: str) -> Iterator[tuple[str, str]]:
+        if (runs := self.counts[counter] - self._before[counter]) != 1:
+            yield attribute, f"ran {runs} times" if runs else "did not run"
+
+    def _stale_scales(self) -> Iterator[tuple[str, str]]:
+        if not self._promise.keeps_kernel:
+            return
+        config = self.method.moe_quant_config
+        for derived, source in (
+            ("g1_alphas", "w13_weight_scale_2"),
+            ("g2_alphas", "w2_weight_scale_2"),
+        ):
+            fresh = getattr(self._layer, source, None)
+            if fresh is not None and not getattr(config, derived).equal(fresh):
+                yield f"quant_method.moe_quant_config.{derived}", f"differs from the new {source}"
+        # The config usually shares the layer's storage, which vLLM refreshes only after post-load
+        # processing. A stale scale then survives only in what that processing derived from it.
+        derive = getattr(self.experts, "_compute_g1_scale_c", None)
+        if derive and not self._layer.g1_scale_c.equal(derive()):
+            yield "g1_scale_c", "was derived from stale scales"

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.layers import single_rank, worker_context
+
+
+@pytest.fixture(scope="session")
+def _process_groups():
+    with single_rank():
+        yield
+
+
+@pytest.fixture
+def worker(_process_groups):
+    """The test's process as a vLLM worker of one rank. Gives its VllmConfig."""
+    with worker_context() as config:
+        yield config

@@ -1,0 +1,49 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fleet.engine.lifecycle.addresses import AddressWatch
+
+
+@pytest.fixture
+def model():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    model[0].kernel = SimpleNamespace(tables={"a": [torch.ones(2)]}, alias=model[0].bias.data)
+    model[0].kernel.itself = model[0].kernel
+    return model
+
+
+@pytest.fixture
+def load(model):
+    watch = AddressWatch(model, torch.device("cpu"))
+
+    def load(change):
+        watch.before_load()
+        change(model[0])
+        return dict(watch.after_load())
+
+    return load
+
+
+def test_a_refresh_in_place_passes(load):
+    assert load(lambda layer: layer.weight.data.add_(1)) == {}
+
+
+def test_a_parameter_whose_data_is_repointed_fails(load):
+    found = load(lambda layer: setattr(layer.weight, "data", layer.weight.data.clone()))
+    assert found == {("0", "weight"): "moved to a new address"}
+
+
+def test_a_tensor_deep_in_plain_objects_is_watched(load):
+    found = load(lambda layer: layer.kernel.tables.update(a=[torch.ones(2)]))
+    assert found == {("0", "kernel.tables['a'][0]"): "moved to a new address"}
+    assert list(load(lambda layer: layer.kernel.tables.clear()).values()) == ["was released"]
+
+
+def test_a_copy_passes_only_while_the_captured_original_has_its_values(load):
+    def copy(offset):
+        return lambda layer: setattr(layer.kernel, "alias", layer.bias.data + offset)
+
+    assert [load(copy(0)), load(copy(0))] == [{}, {}]
+    assert list(load(copy(1))) == [("0", "kernel.alias")]

@@ -1,0 +1,122 @@
+"""A small MoE on real replicas: two of NVFP4 and one of BF16 at ETP=4, and NVFP4 at TP=1."""
+
+import pytest
+import torch
+
+from fleet import Fleet, Sampling
+from fleet.runs.reader import read_events, read_steps
+from tests.support import fp4
+from tests.support.live import in_workers
+from tests.support.models import distance, logprobs_of, save, tiny_model
+
+pytestmark = pytest.mark.engine
+
+RELOADS = 5
+SEQUENCE = list(range(10, 300, 3))
+ENGINE = {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
+POOLS = {
+    "nvfp4": {"profile": "nvfp4", "replicas": 2, "tensor_parallel": 4},
+    "bf16": {"profile": "bf16", "tensor_parallel": 4},
+    "single": {"profile": "nvfp4"},
+}
+
+
+@torch.no_grad()
+def version(number):
+    """Unrelated weights for each, with experts that matter and routing that noise cannot flip."""
+    model = tiny_model("qwen3_moe", seed=number, num_experts_per_tok=4)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj *= 4
+    return model
+
+
+@torch.no_grad()
+def with_rounded_experts(model):
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            parameter.copy_(fp4.rounded(parameter))
+    return model
+
+
+def scores(fleet):
+    """From every replica: lone requests take turns."""
+    return {
+        pool: [fleet.score([SEQUENCE], pool=pool)[0] for _ in range(settings.get("replicas", 1))]
+        for pool, settings in POOLS.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """It starts cold on the last version, so that the reloads end where it began."""
+    model = save(version(RELOADS), tmp_path_factory.mktemp("moe"))
+    config = {"model": model, "run_dir": tmp_path_factory.mktemp("run"), "pools": POOLS}
+    with Fleet.start(config | {"engine": ENGINE}) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module", autouse=True)
+def history(fleet):
+    """Every replica's scores at the cold start and after each reload."""
+    history = [scores(fleet)]
+    for number in range(1, RELOADS + 1):
+        for pool in POOLS:
+            fleet.generate([[5, 6, 7]], Sampling(n=4, max_tokens=4), pool=pool)
+        fleet.publish(version(number))
+        history.append(scores(fleet))
+    return history
+
+
+def test_five_reloads_raise_no_error_and_build_no_kernel(fleet):
+    assert [(s["rollouts"], s["errors"]) for s in read_steps(fleet.run_dir)] == [(12, {})] * RELOADS
+    for replica in fleet.status().replicas:
+        method = {"nvfp4": "Nvfp4MoEMethod", "bf16": "Bf16MoEMethod"}[replica.profile]
+        assert (replica.state, replica.kernel.method) == ("serving", method)
+        assert (replica.kernel.builds, replica.kernel.conversions) == (1, RELOADS + 1)
+        assert "CPUUnquantizedExperts" in replica.kernel.experts
+    audits = [event for event in read_events(fleet.run_dir) if event["event"] == "audited"]
+    mine = [event["kernel"]["conversions"] for event in audits if event["replica"] == "nvfp4-1"]
+    assert mine == list(range(1, RELOADS + 2))
+
+
+def test_after_them_every_replica_equals_its_cold_start(history):
+    assert history[-1] == history[0] != history[1]
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_each_version_agrees_with_transformers_on_the_same_weights(history, pool):
+    for number in range(1, RELOADS + 1):
+        plain = logprobs_of(version(number), SEQUENCE)
+        rounded = logprobs_of(with_rounded_experts(version(number)), SEQUENCE)
+        same, other = (plain, rounded) if pool == "bf16" else (rounded, plain)
+        for served in history[number][pool]:
+            assert distance(served, same) < 0.03 < distance(served, other) / 2
+
+
+def test_etp4_and_tp1_round_to_the_same_values(fleet):
+    def values(model):
+        layer = model.model.layers[1].mlp.experts.routed_experts
+        return [
+            weights.flatten(1).float().tolist() for weights in (layer.w13_weight, layer.w2_weight)
+        ]
+
+    # The kernel's layout permutes each expert's values, so compare them sorted.
+    model = with_rounded_experts(version(RELOADS)).model.layers[1].mlp.experts
+    for replica in ("nvfp4-0", "single-0"):
+        ranks = in_workers(fleet, replica, values)
+        for index, expected in enumerate((model.gate_up_proj, model.down_proj)):
+            held = torch.cat([torch.tensor(rank[index]) for rank in ranks], dim=1)
+            assert held.sort().values.equal(expected.flatten(1).float().sort().values)
+
+
+def test_a_kernel_rebuilt_in_one_rank_takes_its_replica_out(fleet):
+    def forget_kernel(model):
+        if torch.distributed.get_rank() == 2:
+            model.model.layers[1].mlp.experts.routed_experts.quant_method.moe_kernel = None
+
+    in_workers(fleet, "nvfp4-1", forget_kernel)
+    assert fleet.publish(version(1)).replicas == ["nvfp4-0", "bf16-0", "single-0"]
+    reason = fleet.status().replicas[1].reason
+    assert "rank 2, model.layers.1.mlp.experts.routed_experts: quant_method.moe_kernel" in reason
+    rollouts = fleet.generate([[5]], Sampling(n=4, max_tokens=2), pool="nvfp4").rollouts
+    assert {(r.replica, r.error) for r in rollouts} == {("nvfp4-0", None)}

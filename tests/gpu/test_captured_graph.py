@@ -1,0 +1,84 @@
+"""Rule 1 on a small stand-in layer: a graph keeps the kernel that it captured.
+
+On a GPU the graph is a real CUDA graph. The CPU case replays a bound callable instead.
+"""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fleet.engine.lifecycle.audit import Audit
+from fleet.quant import nvfp4
+from tests.support import fp4
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Nvfp4MoEMethod:
+    """Named for the promise that the audit holds it to. Its kernel owns the global scales."""
+
+    moe_kernel = moe_quant_config = None
+
+    def round_weights(self, layer, weights):
+        encoded = nvfp4.quantize(weights)
+        unscaled = encoded._replace(global_scales=torch.ones_like(encoded.global_scales))
+        nvfp4.dequantize(unscaled, out=layer.w2_weight)
+        return encoded.global_scales
+
+    def load(self, layer, weights, rebuild=False):
+        scales = self.round_weights(layer, weights)
+        if rebuild or self.moe_kernel is None:
+            self.moe_quant_config = config = SimpleNamespace(scales=scales)
+            self.moe_kernel = SimpleNamespace(
+                fused_experts=SimpleNamespace(process_weights_after_loading=lambda layer: None),
+                apply=lambda x: layer.w2_weight.float() @ x * config.scales[:, None],
+            )
+        else:
+            self.moe_quant_config.scales.copy_(scales)
+        self.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def capture(apply, x):
+    if not x.is_cuda:
+        return lambda: apply(x)
+    apply(x)  # cuBLAS cannot start up inside a capture
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = apply(x)
+
+    def replay():
+        graph.replay()
+        return output
+
+    return replay
+
+
+@pytest.mark.parametrize("rebuild", [False, True])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+)
+def test_a_graph_follows_a_refresh_and_not_a_rebuild(device, rebuild):
+    torch.manual_seed(0)
+    first, second = (torch.randn(4, 32, 64, device=device).bfloat16() * size for size in (1, 3))
+    x = torch.randn(64, device=device)
+    layer = torch.nn.Module()
+    layer.register_buffer("w2_weight", torch.empty_like(first))
+    layer.quant_method = method = Nvfp4MoEMethod()
+    method.load(layer, first)
+    captured_kernel = method.moe_kernel  # held, so that the graph reads stale memory and not freed
+    replay = capture(captured_kernel.apply, x)
+
+    audit = Audit(layer, torch.device(device))
+    audit.before_load()
+    method.load(layer, second, rebuild)
+    flagged = {attribute for _, attribute, _ in audit.after_load()}
+
+    expected = fp4.rounded(second).float() @ x.cpu()
+    error = (replay().cpu() - expected).norm() / expected.norm()
+    if rebuild:
+        assert 0.3 < error < 1
+        assert {"quant_method.moe_kernel", "quant_method.moe_quant_config.scales"} <= flagged
+    else:
+        assert (error < 0.01, flagged) == (True, set())
