@@ -12,6 +12,9 @@ engine:
   max_model_len: 256
   kv_cache_memory_bytes: 33554432  # per rank
 
+weights:
+  store_dir: /var/tmp  # two copies of the model would take 5 GiB of memory
+
 train:
   steps: 5
   prompts: 4

@@ -32,6 +32,8 @@ class Weights:
     """How a publish reaches each node."""
     bucket_mib: int = bounded(64, 1, 4096)
     """The largest piece of a publish that travels at once."""
+    store_dir: str | None = None
+    """An existing folder on each node, to keep the weight store on disk. Default: in memory."""
 
 
 @dataclass

@@ -101,8 +101,8 @@ class CoordinatorActor:
         pass
 
     def _launch_store(self, node: str) -> Store:
-        actor = ray.remote(WeightStore).options(num_cpus=0, **on_node(node)).remote()
-        return cast(Store, Remote(actor))
+        actor = ray.remote(WeightStore).options(num_cpus=0, **on_node(node))
+        return cast(Store, Remote(actor.remote(self._plan.config.weights.store_dir)))
 
     def _launch_replica(self, name: str, pool: PoolPlan, reservation: Reservation) -> Replica:
         actor = ray.remote(ReplicaActor).options(

@@ -1,6 +1,7 @@
 """A node's copy of the weights: the committed version and the staged one."""
 
 import os
+import tempfile
 from typing import BinaryIO
 
 from fleet.errors import FleetError
@@ -8,9 +9,10 @@ from fleet.weights.buckets import Bucket
 
 
 class WeightStore:
-    """Images are anonymous shared memory, so the kernel frees them however the store ends."""
+    """Images are files without names, so the kernel frees them however the store ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str | None = None) -> None:
+        self._folder = folder and os.path.expanduser(folder)
         self._committed: BinaryIO | None = None
         self._staged: BinaryIO | None = None
         self._ticket: int | None = None
@@ -19,7 +21,10 @@ class WeightStore:
     def begin(self, ticket: int, nbytes: int) -> None:
         """Start to stage a publish, in place of any that was left unfinished."""
         self.discard()
-        self._staged = os.fdopen(os.memfd_create("fleet-weights"), "wb")
+        if self._folder:
+            self._staged = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        else:
+            self._staged = os.fdopen(os.memfd_create("fleet-weights"), "wb")
         self._ticket, self._missing = ticket, nbytes
 
     def write(self, ticket: int, bucket: Bucket) -> None:

@@ -27,6 +27,13 @@ def test_tensors_in_any_order_and_buckets_of_any_size_give_the_image(tensors, si
     store.discard()
 
 
+def test_a_store_on_disk_leaves_no_file(tmp_path):
+    image = stage(store := WeightStore(str(tmp_path)), 1, [(0, b"bytes")])
+    assert (image.read_bytes(), image.readlink().parent) == (b"bytes", tmp_path)
+    assert not list(tmp_path.iterdir())
+    store.discard()
+
+
 def test_the_committed_image_outlives_a_discarded_one_but_not_the_next_commit():
     store = WeightStore()
     first = stage(store, 1, [(0, b"first")])

@@ -23,6 +23,9 @@ _OPAQUE = (
     MethodType,
 )
 
+# torch's own bookkeeping, and attention's host-side copies of its scales, which are read by value.
+_NOT_CAPTURED = {*vars(torch.nn.Module()), "_k_scale_cpu", "_v_scale_cpu"}
+
 Place = tuple[str, str]
 """A module's name, and the path from that module to a tensor."""
 
@@ -88,12 +91,9 @@ def _contents(owner: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(owner, torch.nn.Module):
         attributes |= attributes.pop("_parameters") | attributes.pop("_buffers")
         attributes = {
-            name: value for name, value in attributes.items() if name not in _MODULE_STATE
+            name: value for name, value in attributes.items() if name not in _NOT_CAPTURED
         }
     return ((f".{name}", value) for name, value in attributes.items())
-
-
-_MODULE_STATE = frozenset(vars(torch.nn.Module()))
 
 
 def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
