@@ -2,7 +2,7 @@ EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cu13 || echo cpu)
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: install run test lint
+.PHONY: install run test contract lint
 
 install: $(UV)
 	$(UV) sync --quiet --extra $(EXTRA)
@@ -12,6 +12,11 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# Our use of vLLM, against the makers' 0.35 wheel in a second environment. It needs no GPU.
+contract: $(UV)
+	UV_PROJECT_ENVIRONMENT=.venv-cu13 $(UV) sync --quiet --extra cu13
+	VLLM_TARGET_DEVICE=cpu .venv-cu13/bin/pytest -m contract tests/engine $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

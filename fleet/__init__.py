@@ -11,13 +11,21 @@ if TYPE_CHECKING:
     from fleet.client import Fleet
     from fleet.errors import ConfigError, FleetError, PublishRejected
     from fleet.rollout import Batch, ErrorKind, Rollout, Sampling
-    from fleet.status import KernelStatus, PublishReport, ReplicaState, ReplicaStatus, Status
+    from fleet.status import (
+        DeferralStatus,
+        KernelStatus,
+        PublishReport,
+        ReplicaState,
+        ReplicaStatus,
+        Status,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
     "ConfigError",
+    "DeferralStatus",
     "ErrorKind",
     "Fleet",
     "FleetError",

@@ -15,6 +15,7 @@ from fleet.control import cluster, placement
 from fleet.control.calls import while_responsive
 from fleet.control.launch import launch
 from fleet.errors import FleetError, PublishRejected
+from fleet.fetch import fetch
 from fleet.plan import Plan, make_plan
 from fleet.prompts import Prompt, PromptEncoder
 from fleet.rollout import MAX_ROLLOUTS, Batch, Sampling
@@ -35,7 +36,7 @@ class Fleet:
         self.run_dir = run_dir
         self._plan = plan
         self._coordinator = coordinator
-        self._encoder = PromptEncoder(plan.model)
+        self._encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
 
     @classmethod
@@ -125,7 +126,7 @@ class Fleet:
     def _exporter(self) -> "Exporter":
         from fleet.weights.export import Exporter  # only a process that publishes needs torch
 
-        return Exporter(self._plan.model.fetch())
+        return Exporter(fetch(self._plan.model))
 
     def _broadcast(self, ticket: int, weights: "Weights") -> None:
         in_flight: deque[Any] = deque()

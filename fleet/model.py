@@ -1,4 +1,4 @@
-"""What can be known of a model from its config.json, without torch and without its weights."""
+"""Find the model that a config names."""
 
 import json
 import os
@@ -8,105 +8,61 @@ from typing import Any
 
 import huggingface_hub
 
+from fleet import miniature
 from fleet.errors import ConfigError, describe
+from fleet.shape import PACKED_MXFP4, Shape
 
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_width: int
-    experts: int
-    expert_width: int
-    vocabulary: int
-    tied: bool
-    max_positions: int
-    quantized: bool
-
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> "Shape":
-        config = {**config, **config.get("text_config", {})}
-
-        def read(*names: str, default: int | None = None) -> int:
-            value = next((config[n] for n in names if isinstance(config.get(n), int)), default)
-            if value is None:
-                raise ValueError(f"config.json has no {names[0]}")
-            return int(value)
-
-        hidden = read("hidden_size", "n_embd")
-        heads = read("num_attention_heads", "n_head")
-        mlp_width = read("intermediate_size", "n_inner", default=4 * hidden)
-        return cls(
-            layers=read("num_hidden_layers", "n_layer"),
-            hidden=hidden,
-            heads=heads,
-            kv_heads=read("num_key_value_heads", default=heads),
-            head_dim=read("head_dim", default=hidden // heads),
-            mlp_width=mlp_width,
-            experts=read("num_experts", "num_local_experts", "n_routed_experts", default=0),
-            expert_width=read("moe_intermediate_size", default=mlp_width),
-            vocabulary=read("vocab_size"),
-            tied=config.get("tie_word_embeddings", True),
-            max_positions=read("max_position_embeddings", "n_positions", default=2048),
-            quantized=bool(config.get("quantization_config")),
-        )
-
-    @property
-    def expert_parameters(self) -> int:
-        return self.layers * self.experts * 3 * self.hidden * self.expert_width
-
-    @property
-    def layer_parameters(self) -> int:
-        """An estimate, for a decoder with grouped-query attention and gated MLPs."""
-        attention = 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
-        return attention + (
-            self.expert_parameters // self.layers or 3 * self.hidden * self.mlp_width
-        )
-
-    @property
-    def parameters(self) -> int:
-        embeddings = self.vocabulary * self.hidden * (1 if self.tied else 2)
-        return embeddings + self.layers * self.layer_parameters
+# From Moonshot's README and vLLM's source, so that K3 can be planned before it is downloaded.
+PUBLISHED: dict[str, dict[str, Any]] = {
+    "moonshotai/Kimi-K3": {
+        "num_hidden_layers": 93,
+        "first_k_dense_replace": 1,
+        "hidden_size": 7168,
+        "intermediate_size": 33792,
+        "num_attention_heads": 96,
+        "head_dim": 128,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "linear_attn_config": {"full_attn_layers": [*range(3, 92, 4), 92]},
+        "num_experts": 896,
+        "num_shared_experts": 2,
+        "moe_intermediate_size": 3072,
+        "routed_expert_hidden_size": 3584,
+        "vocab_size": 163_840,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 1 << 20,
+        "quantization_config": {"format": PACKED_MXFP4},
+    }
+}
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    """A hub name, or an absolute path."""
+    """A hub name, an absolute path, or the miniature's name."""
     revision: str | None
-    """The hub commit, pinned so that every node starts from the same weights. None for a folder."""
+    """The hub commit, pinned so that every node starts from the same weights. None off the hub."""
     shape: Shape
 
     @classmethod
-    def find(cls, name: str) -> "Model":
-        folder = Path(os.path.expanduser(name))
+    def find(cls, name: str, *, for_planning: bool = False) -> "Model":
+        """A model found for planning may be one that cannot be fetched."""
+        folder, revision = Path(os.path.expanduser(name)), None
         try:
             if folder.is_dir():
-                name, revision, file = str(folder.resolve()), None, folder / "config.json"
+                name, file = str(folder.resolve()), folder / "config.json"
                 if not any(folder.glob("*.safetensors")):
                     raise ValueError("the folder holds no .safetensors file")
+            elif name == miniature.NAME:
+                file = miniature.CONFIG_FILE
+            elif for_planning and name in PUBLISHED:
+                return cls(name, None, Shape.of(PUBLISHED[name]))
             else:
                 file = _download_config(name)
                 revision = file.parent.name
             return cls(name, revision, Shape.of(json.loads(file.read_bytes())))
         except (OSError, ValueError) as error:
             raise ConfigError(f"model: cannot use '{name}': {error}") from None
-
-    def fetch(self, *, weights: bool = True) -> Path:
-        """The model's folder on this node, downloaded if need be."""
-        if self.revision is None:
-            return Path(self.name)
-        patterns = ["*.json", "*.txt", "*.model", "*.jinja"] + (
-            ["*.safetensors"] if weights else []
-        )
-        with huggingface_hub.utils.disable_progress_bars():  # drawn even when all is cached
-            folder = huggingface_hub.snapshot_download(
-                self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-        return Path(folder)
 
 
 def _download_config(name: str) -> Path:

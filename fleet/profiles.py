@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from packaging.version import Version
+
 EVERY_PROFILE: dict[str, Any] = {
     "dtype": "bfloat16",
     "logprobs_mode": "processed_logprobs",
@@ -22,6 +24,7 @@ class Profile:
     fixed: dict[str, Any] = field(default_factory=dict)
     """Engine arguments that a config may not change."""
     cuda_defaults: dict[str, Any] = field(default_factory=dict)
+    cuda_environment: dict[str, str] = field(default_factory=dict)
     sm100: dict[str, Any] = field(default_factory=dict)
     """Replaces the others on a replica that finds itself on Blackwell."""
 
@@ -35,7 +38,36 @@ PROFILES = {
         cuda_defaults={"compilation_config": {"cudagraph_mode": "PIECEWISE"}},
         sm100={"quantization": "nvfp4_per_token", "moe_backend": "flashinfer_trtllm"},
     ),
+    "kimi_k3": Profile(
+        kernels="on SM100, MXFP4 experts on FlashInfer TRTLLM; for the miniature, plain torch",
+        # vLLM's recipe for Blackwell. Left unset, moe_backend selects TRTLLM.
+        cuda_defaults={
+            "language_model_only": True,
+            "load_format": "fastsafetensors",
+            "enable_flashinfer_autotune": False,
+            "kv_cache_dtype": "fp8",
+            "attention_backend": "TOKENSPEED_MLA",
+            "attention_config": {
+                "use_prefill_query_quantization": True,
+                "mla_prefill_backend": "TOKENSPEED_MLA",
+            },
+            "enable_prefix_caching": True,
+            "prefix_match_unit": 128,
+        },
+        cuda_environment={"VLLM_ALLREDUCE_USE_FLASHINFER": "1"},
+    ),
 }
+
+
+def vllm_objection(profile: str, version: str) -> str | None:
+    """Why this build of vLLM cannot serve the profile, if it cannot."""
+    if profile == "kimi_k3" and not version.endswith("+cpu") and Version(version).release < (0, 35):
+        return (
+            f"kimi_k3 on a GPU needs vLLM 0.35, not {version}, whose source appears to drop the "
+            "MXFP4 kernel's constants at a reload while captured graphs still read them"
+        )
+    return None
+
 
 _OWNED = "the fleet depends on its own value"
 _NOT_RELOADED = "a reload would not reach all of the weights in use"

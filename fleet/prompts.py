@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from fleet.errors import describe
+from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.rollout import MAX_PROMPT_CHARS, MAX_TOKENS, ErrorKind, Rollout
 
@@ -17,14 +18,15 @@ class _TooLong(ValueError):
 
 
 class PromptEncoder:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, *, trust_remote_code: bool = False) -> None:
+        self._model, self._trust_remote_code = model, trust_remote_code
 
     @cached_property
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer  # slow to import, and token ids do not need it
 
-        return AutoTokenizer.from_pretrained(self._model.fetch(weights=False))
+        folder = fetch(self._model, weights=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
 
     def encode(self, prompt: Prompt) -> list[int] | Rollout:
         """Its token ids, or the failed rollout that stands for each of its samples."""

@@ -14,6 +14,17 @@ class ReplicaState(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeferralStatus:
+    """Whether Kimi K3's tail finalizes the experts' output, and why."""
+
+    on: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{'on' if self.on else 'off'} ({self.reason})"
+
+
+@dataclass(frozen=True, kw_only=True)
 class KernelStatus:
     """What computes a replica's experts. The counts include the cold start."""
 
@@ -23,6 +34,8 @@ class KernelStatus:
     """The most in any rank and layer."""
     conversions: int
     """The fewest in any rank and layer."""
+    deferral: DeferralStatus | None = None
+    """On only if it is on in every rank and layer. None for a model without K3's tail."""
 
 
 @dataclass(frozen=True, kw_only=True)

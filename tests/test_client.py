@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from fleet import Fleet, FleetError, PublishRejected, Sampling
 from fleet.config import load_config
+from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.runs.reader import read_steps
 from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
@@ -136,7 +137,7 @@ def test_scores_follow_published_weights_and_return_to_the_cold_start(fleet, cha
     assert distance(cold[0], expected) > 3 * NOISE
     fleet.publish(changed)
     assert all(distance(scores, expected) < NOISE for scores in on_each_replica(fleet, text))
-    fleet.publish(Model.find(SMOL).fetch())
+    fleet.publish(fetch(Model.find(SMOL)))
     assert on_each_replica(fleet, text) == cold
 
 

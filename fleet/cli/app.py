@@ -47,13 +47,13 @@ def check(
     config: Annotated[str, typer.Argument(help="A YAML file.")], overrides: Overrides = None
 ) -> None:
     """Validate a config and print its plan, starting nothing."""
-    plan = _plan(config, overrides)
+    plan = _plan(config, overrides, to_start=False)
     from fleet.cli.plan import print_plan
 
     print_plan(plan)
 
 
-def _plan(config: str | None, overrides: list[str] | None) -> "Plan":
+def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = True) -> "Plan":
     from fleet.config import DEFAULT_CONFIG, load_config
 
     overrides = overrides or []
@@ -62,7 +62,7 @@ def _plan(config: str | None, overrides: list[str] | None) -> "Plan":
     loaded = load_config(config or DEFAULT_CONFIG, overrides)
     from fleet.plan import make_plan
 
-    return make_plan(loaded)
+    return make_plan(loaded, to_start=to_start)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

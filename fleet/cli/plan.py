@@ -1,16 +1,18 @@
 """What `fleet check` prints."""
 
+from collections.abc import Iterator
+
 from rich.console import Console
 from rich.table import Table
 
-from fleet.plan import Plan, memory
+from fleet.plan import Plan, PoolPlan, kimi_k3, memory
 from fleet.profiles import PROFILES
 
 
 def print_plan(plan: Plan) -> None:
     shape, on_gpus = plan.model.shape, plan.device == "cuda"
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"Model: {plan.model.name}, about {shape.parameters / 1e9:.2f} B parameters")
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(f"Model: {plan.model.name}, about {shape.parameters / 1e9:,.4g} B parameters")
     console.print(f"Device: {plan.device}\n")
 
     table = Table("Placement", "Count", "Ranks", "GPUs", "Per GPU", "Host memory", box=None)
@@ -34,6 +36,8 @@ def print_plan(plan: Plan) -> None:
     console.print()
     for pool in plan.pools:
         console.print(f"Kernels of {pool.name}: {PROFILES[pool.profile].kernels}.")
+        if pool.profile == "kimi_k3":
+            console.print("\n".join(_about_kimi_k3(plan, pool)))
     console.print("\nFigures are estimates for one of each row. A replica lies on one node.")
     if on_gpus:
         console.print("Per GPU counts weights, optimizer state and one full sequence's KV cache.")
@@ -41,6 +45,25 @@ def print_plan(plan: Plan) -> None:
         f"In all: {total_gpus:g} GPUs and {_gib(total_memory)} of host memory, plus a weight store "
         f"of {_gib(memory.weight_store(shape))} on each node that has a replica."
     )
+
+
+def _about_kimi_k3(plan: Plan, pool: PoolPlan) -> Iterator[str]:
+    deferral = kimi_k3.predict_deferral(plan.model.shape, pool.engine)
+    if plan.device == "cpu":
+        yield f"Deferred finalization will be {deferral}."
+        return
+    yield f"On SM100 (B200, B300), deferred finalization will be {deferral}."
+    weights, kv = (nbytes / pool.ranks / 1e9 for nbytes in (pool.weight_bytes, pool.kv_bytes))
+    yield f"Each GPU holds {weights:.0f} GB of weights, and {kv:.1f} GB of KV per full sequence."
+    share = pool.engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION
+    for gpu, nbytes in memory.GPUS.items():
+        spare = share * nbytes / 1e9 - weights - kv
+        verdict = (
+            f"fits, {spare:.0f} GB to spare"
+            if spare > 0
+            else f"does not fit, {-spare:.0f} GB short"
+        )
+        yield f"  {pool.ranks} x {gpu}, at {share:.0%} of {nbytes / 1e9:.0f} GB each: {verdict}"
 
 
 def _gib(nbytes: float) -> str:

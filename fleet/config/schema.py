@@ -16,7 +16,7 @@ def bounded(default: float | None, low: float, high: float) -> Any:
 class Pool:
     """Identical replicas."""
 
-    profile: Literal["bf16", "nvfp4"] = "bf16"
+    profile: Literal["bf16", "nvfp4", "kimi_k3"] = "bf16"
     """Which kernels serve the weights."""
     replicas: int = bounded(1, 1, 4096)
     """How many engines."""
@@ -24,6 +24,8 @@ class Pool:
     """Ranks in each engine, all on one node."""
     engine: dict[str, Any] = field(default_factory=dict)
     """vLLM engine arguments for this pool."""
+    waive_deferral: bool = False
+    """Serve even if K3's deferred finalization is off where it should be on."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from fleet.control import cluster, placement
 from fleet.control.actors import UNLIMITED_CALLS, CoordinatorActor
 from fleet.control.calls import while_responsive
 from fleet.plan import Plan
-from fleet.status import ReplicaState
+from fleet.status import DeferralStatus, ReplicaState, ReplicaStatus
 
 PROGRESS_EVERY_SECONDS = 15
 
@@ -60,6 +60,7 @@ class _Progress:
     def __init__(self, coordinator: Any, replicas: list[str]) -> None:
         self._coordinator = coordinator
         self._starting = replicas
+        self._deferrals: set[tuple[str, DeferralStatus]] = set()
         self._began = self._reported = time.monotonic()
         logger.info("starting %d engine(s); their logs are in its logs/", len(replicas))
 
@@ -70,6 +71,13 @@ class _Progress:
             if replica.name in self._starting and replica.state is ReplicaState.SERVING:
                 self._starting.remove(replica.name)
                 logger.info("%s is serving (%.0f s)", replica.name, now - self._began)
+                self._report_deferral(replica)
         if self._starting and now - self._reported >= PROGRESS_EVERY_SECONDS:
             self._reported = now
             logger.info("%d still starting (%.0f s)", len(self._starting), now - self._began)
+
+    def _report_deferral(self, replica: ReplicaStatus) -> None:
+        deferral = replica.kernel.deferral if replica.kernel else None
+        if deferral and (replica.pool, deferral) not in self._deferrals:
+            self._deferrals.add((replica.pool, deferral))
+            logger.info("%s: deferred finalization is %s", replica.pool, deferral)

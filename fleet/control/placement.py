@@ -18,6 +18,7 @@ from fleet.control import cluster
 from fleet.errors import FleetError, describe
 from fleet.plan import Plan, installed
 from fleet.plan.memory import GIB
+from fleet.profiles import vllm_objection
 
 Bundle = dict[str, float]
 
@@ -73,7 +74,7 @@ def reserve_replicas(plan: Plan) -> Iterator[dict[str, Reservation]]:
     pools = sorted(plan.pools, key=lambda pool: -pool.ranks)
     needs = {name: [pool.resources] for pool in pools for name in pool.replicas}
     with reserve(needs, plan.config.timeouts.placement) as groups:
-        check_software({only.node for (only,) in groups.values()}, plan.device)
+        check_software({only.node for (only,) in groups.values()}, plan)
         yield {name: groups[name][0] for pool in plan.pools for name in pool.replicas}
 
 
@@ -109,8 +110,8 @@ def _amount(kind: str, amount: float) -> str:
     return f"{amount / GIB:.1f} GiB of memory" if kind == "memory" else f"{amount:g} {kind}"
 
 
-def check_software(nodes: set[str], device: str | None = None) -> None:
-    """Every node needs the driver's fleet. With a device, all need one vLLM, built for it."""
+def check_software(nodes: set[str], plan: Plan | None = None) -> None:
+    """Every node needs the driver's fleet. With a plan, all need one vLLM that suits it."""
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     probe = ray.remote(_versions)
     probes = {node: probe.options(num_cpus=0, **on_node(node)).remote() for node in nodes}
@@ -122,7 +123,8 @@ def check_software(nodes: set[str], device: str | None = None) -> None:
         except RayError as error:
             cause = describe(getattr(error, "cause", error))
             raise FleetError(f"{label} cannot run fleet: {cause}") from error
-    compare_software(found, installed.fleet_version(), device)
+    profiles = [pool.profile for pool in plan.pools] if plan else []
+    compare_software(found, installed.fleet_version(), plan.device if plan else None, profiles)
 
 
 def _versions() -> tuple[str, str | None]:
@@ -130,7 +132,7 @@ def _versions() -> tuple[str, str | None]:
 
 
 def compare_software(
-    found: Mapping[str, tuple[str, str | None]], ours: str, device: str | None
+    found: Mapping[str, tuple[str, str | None]], ours: str, device: str | None, profiles: list[str]
 ) -> None:
     first, (_, first_vllm) = next(iter(found.items()))
     for node, (fleet, vllm) in found.items():
@@ -142,3 +144,6 @@ def compare_software(
             raise FleetError(f"{node} needs a {device} build of vLLM, and has {vllm or 'none'}")
         if vllm != first_vllm:
             raise FleetError(f"{node} has vLLM {vllm}, but {first} has {first_vllm}")
+        for profile in profiles:
+            if objection := vllm_objection(profile, vllm):
+                raise FleetError(f"{node}: {objection}")

@@ -8,6 +8,7 @@ import ray
 
 from fleet.engine import environment
 from fleet.engine.protocol import EngineInfo, Findings, Request
+from fleet.fetch import fetch
 from fleet.plan import Plan, PoolPlan
 from fleet.rollout import Rollout
 from fleet.runs.logs import send_output_to
@@ -20,12 +21,13 @@ class ReplicaActor:
 
     async def start(self) -> EngineInfo:
         send_output_to(self._log)
-        eager = self._pool.engine.get("enforce_eager", False)
-        environment.configure(self._plan, self._name, eager=eager)
+        environment.configure(self._plan, self._pool, self._name)
         from fleet.engine.engine import Engine  # vLLM reads its environment on import
 
-        self._engine = await Engine.start(self._plan.model.fetch(), self._pool)
-        address, findings = ray.util.get_node_ip_address(), await self._engine.watch()
+        self._engine = await Engine.start(fetch(self._plan.model), self._pool)
+        waived = self._plan.config.pools[self._pool.name].waive_deferral
+        findings = await self._engine.watch(waive_deferral=waived)
+        address = ray.util.get_node_ip_address()
         return EngineInfo(os.getpid(), address, self._engine.max_model_len, findings)
 
     async def generate(self, request: Request) -> Rollout:

@@ -13,11 +13,11 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from fleet.engine import plugin
+from fleet.engine.hardware import on_sm100
 from fleet.engine.protocol import Findings, Request
 from fleet.errors import RequestRefused, describe
 from fleet.plan import PoolPlan
@@ -43,9 +43,9 @@ class Engine:
         await llm.update_weight_version("0")
         return cls(llm)
 
-    async def watch(self) -> Findings:
+    async def watch(self, *, waive_deferral: bool) -> Findings:
         """Begin the lifecycle audit."""
-        return Findings.of_ranks(await self.collective_rpc("fleet_watch"))
+        return Findings.of_ranks(await self.collective_rpc("fleet_watch", waive_deferral))
 
     async def generate(self, request: Request) -> Rollout:
         sampling = request.sampling
@@ -110,8 +110,7 @@ class Engine:
 
 def engine_arguments(pool: PoolPlan) -> dict[str, Any]:
     """The plan's arguments, completed for the hardware that the replica landed on."""
-    on_sm100 = current_platform.is_cuda() and current_platform.is_device_capability_family(100)
-    return pool.engine | (PROFILES[pool.profile].sm100 if on_sm100 else {})
+    return pool.engine | (PROFILES[pool.profile].sm100 if on_sm100() else {})
 
 
 def to_rollout(prompt_ids: list[int], output: RequestOutput) -> Rollout:

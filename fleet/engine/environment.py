@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from fleet.plan import Plan
+from fleet.plan import Plan, PoolPlan
 from fleet.plan.installed import threads_each
+from fleet.profiles import PROFILES
 
 
 def required_variables(plan: Plan) -> dict[str, str]:
@@ -27,11 +28,13 @@ def required_variables(plan: Plan) -> dict[str, str]:
     return variables
 
 
-def configure(plan: Plan, replica: str, *, eager: bool) -> None:
+def configure(plan: Plan, pool: PoolPlan, replica: str) -> None:
     """Call before vLLM is imported. Its processes inherit what is set here."""
     os.environ.update(required_variables(plan))
-    if plan.device == "cuda":  # vLLM writes its compile cache's index without a lock
+    if plan.device == "cuda":
+        os.environ.update(PROFILES[pool.profile].cuda_environment)
+        # vLLM writes its compile cache's index without a lock.
         root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
         os.environ["VLLM_CACHE_ROOT"] = str(root / "fleet" / replica)
-    elif eager:  # the CPU sampler would still compile, for half a minute
+    elif pool.engine["enforce_eager"]:  # the CPU sampler would still compile, for half a minute
         os.environ["TORCHDYNAMO_DISABLE"] = "1"

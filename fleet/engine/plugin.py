@@ -9,9 +9,11 @@ def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from fleet.engine.moe import Nvfp4Config
+    from fleet.miniature import plugin as miniature
     from fleet.profiles import PORTABLE_NVFP4
 
     WeightTransferEngineFactory.register_engine(
         "fleet", "fleet.engine.transfer", "StoreTransferEngine"
     )
     register_quantization_config(PORTABLE_NVFP4)(Nvfp4Config)
+    miniature.register()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fleet.rollout import Rollout, Sampling
-from fleet.status import KernelStatus
+from fleet.status import DeferralStatus, KernelStatus
 from fleet.weights.manifest import Manifest
 
 
@@ -46,11 +46,13 @@ class Findings:
         )
         if not (layers := [layer for report in reports for layer in report["kernels"]]):
             return cls(None, violations)
+        deferrals = (DeferralStatus(**one) for report in reports for one in report["deferrals"])
         kernel = KernelStatus(
             method=", ".join(sorted({layer["method"] for layer in layers})),
             experts=", ".join(sorted({layer["experts"] for layer in layers})),
             builds=max(layer["builds"] for layer in layers),
             conversions=min(layer["conversions"] for layer in layers),
+            deferral=min(deferrals, key=lambda deferral: deferral.on, default=None),
         )
         return cls(kernel, violations)
 

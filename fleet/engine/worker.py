@@ -5,6 +5,7 @@ from typing import Any
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from fleet.engine import plugin
+from fleet.engine.hardware import on_sm100
 from fleet.engine.lifecycle.audit import Audit
 from fleet.engine.moe import Bf16MoEMethod
 
@@ -21,14 +22,22 @@ class WorkerExtension:
     device: Any
     model_runner: Any
 
-    def fleet_watch(self) -> dict[str, Any]:
+    def fleet_watch(self, waive_deferral: bool) -> dict[str, Any]:
         """Call once the engine has warmed up and captured its graphs."""
         self._fleet_audit = Audit(self.model_runner.get_model(), self.device)
-        return {"kernels": self._fleet_audit.kernels(), "violations": []}
+        self._fleet_waived = waive_deferral
+        return self._fleet_report([])
 
     def fleet_before_load(self) -> None:
         self._fleet_audit.before_load()
 
     def fleet_after_load(self) -> dict[str, Any]:
-        violations = self._fleet_audit.after_load()
-        return {"kernels": self._fleet_audit.kernels(), "violations": violations}
+        return self._fleet_report(self._fleet_audit.after_load())
+
+    def _fleet_report(self, violations: list[tuple[str, str, str]]) -> dict[str, Any]:
+        deferrals, wrong = self._fleet_audit.deferral(sm100=on_sm100(), waived=self._fleet_waived)
+        return {
+            "kernels": self._fleet_audit.kernels(),
+            "deferrals": list(map(vars, deferrals)),
+            "violations": violations + wrong,
+        }

@@ -6,9 +6,9 @@ from typing import Any
 
 from fleet.config import Config, Pool
 from fleet.errors import ConfigError, suggest
-from fleet.model import Shape
-from fleet.plan import installed
-from fleet.profiles import PROFILES, REFUSED_ENGINE_KEYS
+from fleet.plan import installed, kimi_k3
+from fleet.profiles import PROFILES, REFUSED_ENGINE_KEYS, vllm_objection
+from fleet.shape import Shape
 
 NVFP4_BLOCK = 16
 
@@ -57,19 +57,28 @@ def check_run_dir(run_dir: str | None) -> None:
         raise ConfigError(f"run_dir: {run_dir} is a file")
 
 
-def check_profile(name: str, config: Config, shape: Shape) -> None:
-    pool = config.pools[name]
+def check_profile(name: str, config: Config, shape: Shape, device: str) -> None:
+    pool, version = config.pools[name], installed.vllm_version()
+    if version and (objection := vllm_objection(pool.profile, version)):
+        raise ConfigError(f"pools.{name}.profile: {objection}")
     for prefix, arguments in ("engine", config.engine), (f"pools.{name}.engine", pool.engine):
         for key, value in PROFILES[pool.profile].fixed.items():
             if arguments.get(key, value) != value:
                 raise ConfigError(f"{prefix}.{key}: the {pool.profile} profile needs {value}")
-    if shape.quantized:
+        if pool.profile == "kimi_k3":
+            kimi_k3.check_engine_arguments(prefix, arguments, shape)
+    if pool.profile == "kimi_k3":
+        kimi_k3.check_model(f"pools.{name}", shape, pool.tensor_parallel, device)
+    elif shape.quantization:
         raise ConfigError(
-            f"pools.{name}.profile: {pool.profile} needs an unquantized checkpoint, "
-            "since the trainer sends BF16"
+            f"pools.{name}.profile: {pool.profile} needs an unquantized checkpoint, since the "
+            f"trainer sends BF16.{' Use kimi_k3.' if shape.latent else ''}"
         )
-    if pool.profile != "nvfp4":
-        return
+    elif pool.profile == "nvfp4":
+        _check_nvfp4(name, pool, shape)
+
+
+def _check_nvfp4(name: str, pool: Pool, shape: Shape) -> None:
     if not shape.experts:
         raise ConfigError(f"pools.{name}.profile: nvfp4 quantizes experts, and the model has none")
     if shape.hidden % NVFP4_BLOCK or shape.expert_width % (NVFP4_BLOCK * pool.tensor_parallel):

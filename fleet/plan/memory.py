@@ -1,6 +1,6 @@
 """Memory estimates, in bytes. They size Ray's reservations, and are not limits."""
 
-from fleet.model import Shape
+from fleet.shape import PACKED_MXFP4, Shape
 
 GIB = 1 << 30
 
@@ -9,12 +9,18 @@ PROCESS = 3 * GIB // 4
 # A CPU engine has no device to fill, so its KV cache is sized for this many tokens.
 CPU_KV_TOKENS = 16_384
 
+GPUS = {"B300": 288 * 10**9, "B200": 180 * 10**9, "H200": 141 * 10**9}
+GPU_UTILIZATION = 0.92  # the share of a GPU that vLLM takes by default
+
 
 def weights(shape: Shape) -> int:
-    return 2 * shape.parameters
+    packed = shape.expert_parameters if shape.quantization == PACKED_MXFP4 else 0
+    return 2 * (shape.parameters - packed) + packed * 17 // 32  # 16 bytes and a scale per 32
 
 
 def kv_per_rank(shape: Shape, ranks: int, tokens: int) -> int:
+    if shape.latent_kv:  # every rank holds all of it
+        return tokens * shape.latent_kv * 2
     heads = max(1, shape.kv_heads // ranks)
     return tokens * shape.layers * heads * shape.head_dim * 2 * 2  # K and V, in BF16
 
@@ -25,9 +31,11 @@ def engine_processes(ranks: int) -> int:
 
 
 def trainer_state(shape: Shape, layers: int | None) -> int:
-    trained = shape.parameters if layers is None else layers * shape.layer_parameters
+    trained = (
+        shape.parameters if layers is None else shape.decoder_parameters * layers // shape.layers
+    )
     # Per trained value: a BF16 gradient, and in FP32 the master, its gradient and two moments.
-    return weights(shape) + 18 * trained
+    return 2 * shape.parameters + 18 * trained
 
 
 def weight_store(shape: Shape) -> int:

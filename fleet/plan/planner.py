@@ -5,16 +5,19 @@ from typing import Any, cast
 
 from omegaconf import OmegaConf
 
+from fleet import miniature
 from fleet.config import Config, Train
 from fleet.errors import ConfigError
-from fleet.model import Model, Shape
+from fleet.model import Model
 from fleet.plan import installed, memory
 from fleet.plan.checks import check_engine_arguments, check_profile, check_run_dir, check_topology
 from fleet.profiles import EVERY_PROFILE, PROFILES
+from fleet.shape import Shape
 
 # GPUs and memory are what runs out. A whole CPU per rank would keep the fleet off small machines.
 CPU_PER_RANK = 0.1
 CPU_MAX_MODEL_LEN = 4096
+EXECUTORS = {"cuda": "mp", "cpu": "fleet.engine.executor.ForkingExecutor"}
 
 
 @dataclass(frozen=True)
@@ -53,13 +56,17 @@ class Plan:
         return sum(len(pool.replicas) * pool.ranks for pool in self.pools)
 
     @property
+    def trusts_remote_code(self) -> bool:
+        return any(pool.engine.get("trust_remote_code") for pool in self.pools)
+
+    @property
     def cpus(self) -> float:
         return CPU_PER_RANK * (self.ranks + (self.trainer.workers if self.trainer else 0))
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     check_run_dir(config.run_dir)
-    model = Model.find(config.model)
+    model = Model.find(config.model, for_planning=not to_start)
     device = _choose_device(config)
     check_engine_arguments("engine", config.engine, model.shape)
     pools = [_plan_pool(config, name, model.shape, device) for name in config.pools]
@@ -80,7 +87,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
     check_topology(f"pools.{name}", pool, shape)
     check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
     profile = PROFILES[pool.profile]
-    check_profile(name, config, shape)
+    check_profile(name, config, shape, device)
     engine = {
         **_merge(profile.cuda_defaults if device == "cuda" else {}, config.engine, pool.engine),
         **EVERY_PROFILE,
@@ -88,7 +95,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         "seed": config.seed,
         "tensor_parallel_size": ranks,
         # Left unset inside a placement group, vLLM would choose its Ray executor.
-        "distributed_executor_backend": "uni" if ranks == 1 else "mp",
+        "distributed_executor_backend": "uni" if ranks == 1 else EXECUTORS[device],
     }
     weight_bytes = memory.weights(shape)
     resources = {"CPU": round(CPU_PER_RANK * ranks, 1), "memory": memory.engine_processes(ranks)}
@@ -113,6 +120,8 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plan_trainer(train: Train, shape: Shape, device: str) -> TrainerPlan:
+    if shape.quantization and shape.model_type != miniature.MODEL_TYPE:
+        raise ConfigError("train: the built-in trainer cannot hold this model. Set train: null")
     if train.layers is not None and train.layers > shape.layers:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")
     state_bytes = memory.trainer_state(shape, train.layers)

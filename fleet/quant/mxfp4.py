@@ -3,11 +3,11 @@
 It rounds exactly as compressed-tensors does, which wrote Kimi K3's checkpoint.
 """
 
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
-
-from fleet.quant import cpu_kernels
 
 BLOCK = 32
 
@@ -28,7 +28,7 @@ def quantize(weights: torch.Tensor) -> Mxfp4:
     *rows, columns = weights.shape
     packed = torch.empty((*rows, columns // 2), dtype=torch.uint8)
     scales = torch.empty((*rows, columns // BLOCK), dtype=torch.uint8)
-    if not cpu_kernels.encode_mxfp4(weights.detach().cpu().contiguous(), packed, scales):
+    if not _kernels().encode_mxfp4(weights.detach().cpu().contiguous(), packed, scales):
         raise ValueError("cannot quantize weights that are non-finite, or would round to infinity")
     return Mxfp4(packed, scales)
 
@@ -39,5 +39,10 @@ def dequantize(encoded: Mxfp4) -> torch.Tensor:
     if packed.numel() * 2 != scales.numel() * BLOCK:
         raise ValueError(f"{tuple(scales.shape)} scales do not fit {tuple(packed.shape)} bytes")
     out = torch.empty((*packed.shape[:-1], 2 * packed.shape[-1]), dtype=torch.bfloat16)
-    cpu_kernels.decode_mxfp4(packed, scales, out)
+    _kernels().decode_mxfp4(packed, scales, out)
     return out
+
+
+def _kernels() -> ModuleType:
+    """Imported late: a vLLM CPU worker fails to start if numba is already loaded."""
+    return import_module("fleet.quant.cpu_kernels")

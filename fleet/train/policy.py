@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from fleet import Rollout
 from fleet.config import Train
 from fleet.train.grpo import Example
+from fleet.train.matmul import fast_products
 
 MAX_GRAD_NORM = 1.0
 
@@ -60,7 +61,8 @@ class Policy:
         starts = torch.tensor([len(r.prompt_ids) - 1 for r in rollouts])[:, None]
         ends = torch.tensor([len(row) for row in rows])[:, None]
         kept = torch.arange(int(starts.min()), inputs.shape[1])
-        logits = self.model(inputs, logits_to_keep=len(kept), use_cache=False).logits
+        with fast_products(self.model.device):
+            logits = self.model(inputs, logits_to_keep=len(kept), use_cache=False).logits
         logits = logits[(starts <= kept) & (kept < ends)].float() / self._settings.temperature
         sampled = torch.tensor([t for r in rollouts for t in r.token_ids], device=logits.device)
         return -torch.nn.functional.cross_entropy(logits, sampled, reduction="none")

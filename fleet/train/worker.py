@@ -10,6 +10,7 @@ import ray
 
 from fleet import Fleet, PublishReport
 from fleet.config import Train
+from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.plan.installed import threads_each
 from fleet.train.grpo import Example
@@ -29,7 +30,7 @@ class TrainerWorker:
 
         # Training and generation take turns, so the trainer may use every core.
         torch.set_num_threads(threads_each(self._settings.workers))
-        self._policy = Policy(self._model.fetch(), self._settings, self._device)
+        self._policy = Policy(fetch(self._model), self._settings, self._device)
 
     def listen(self) -> tuple[str, int]:
         """Open the workers' rendezvous, on a port that stays held."""
@@ -65,5 +66,5 @@ class TrainerWorker:
 
         partial = folder.with_name(f".{folder.name}")
         self._policy.model.save_pretrained(partial)
-        AutoTokenizer.from_pretrained(self._model.fetch()).save_pretrained(partial)
+        AutoTokenizer.from_pretrained(fetch(self._model)).save_pretrained(partial)
         partial.rename(folder)

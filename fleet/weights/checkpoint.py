@@ -7,9 +7,31 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+def read_headers(folder: Path) -> Iterator[tuple[str, tuple[tuple[int, ...], torch.dtype]]]:
+    """Each tensor's shape and dtype."""
+    for file in _shards(folder):
+        with safe_open(file, framework="numpy") as shard:  # for torch it would reserve the file
+            for name in shard.offset_keys():
+                header = shard.get_slice(name)
+                yield name, (tuple(header.get_shape()), DTYPES[header.get_dtype()])
+
 
 def read_checkpoint(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its tensors, memory-mapped: looking at a shape reads no weights."""
+    """Its tensors, memory-mapped."""
     for file in _shards(folder):
         with safe_open(file, framework="pt") as shard:
             for name in shard.offset_keys():

@@ -11,10 +11,12 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from fleet.errors import PublishRejected, describe, suggest
-from fleet.weights.checkpoint import read_checkpoint
-from fleet.weights.manifest import Entry, lay_out, layer_order
-from fleet.weights.naming import NamedTensors, Naming
+from fleet.errors import PublishRejected, describe
+from fleet.weights.checklist import Checklist, is_plain_float
+from fleet.weights.checkpoint import read_checkpoint, read_headers
+from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
+from fleet.weights.manifest import lay_out, layer_order
+from fleet.weights.naming import NamedTensors, TransformersNaming
 
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os.PathLike[str]
 
@@ -24,12 +26,13 @@ WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_mod
 
 class Exporter:
     def __init__(self, folder: Path) -> None:
-        stored = dict(read_checkpoint(folder))
-        self._naming = Naming(folder, stored)
+        stored = dict(read_headers(folder))
+        packed = any(name.endswith(PACKED) for name in stored)
+        self._naming = KimiK3Naming(stored.keys()) if packed else TransformersNaming(folder)
         self.manifest = lay_out(
-            (name, str(dtype).removeprefix("torch."), dtype.itemsize, tuple(tensor.shape))
-            for name, tensor in stored.items()
-            for dtype in [_wire_dtype(tensor.dtype)]
+            (name, str(wire).removeprefix("torch."), wire.itemsize, shape)
+            for name, (shape, dtype) in stored.items()
+            for wire in [_wire_dtype(dtype)]
             if self._naming.is_weight(name) and name not in self._naming.tied
         )
 
@@ -44,26 +47,18 @@ class Exporter:
 
     def _export(self, weights: Weights) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         tied = self._naming.tied
-        seen: set[str] = set()
+        checklist = Checklist(self.manifest, tied)
         digests: dict[str, int] = {}
         for name, tensor in self._naming.to_checkpoint(_named_tensors(weights)):
             if not self._naming.is_weight(name):
                 continue
-            if name in seen:
-                raise PublishRejected(f"{name} was sent twice")
-            seen.add(name)
-            if (entry := self.manifest.get(tied.get(name, name))) is None:
-                raise PublishRejected(f"the model has no {name}.{suggest(name, self.manifest)}")
-            data = _conform(name, tensor, entry)
+            entry = checklist.tick(name, tuple(tensor.shape), tensor.dtype)
+            data = _bytes_of(name, tensor.to(getattr(torch, entry.dtype)))
             if name in tied or name in tied.values():
                 digests[name] = xxhash.xxh3_64_intdigest(data.data)
             if name not in tied:
                 yield entry.offset, data
-        if missing := [name for name in self.manifest if name not in seen]:
-            raise PublishRejected(
-                f"{len(missing)} of {len(self.manifest)} tensors are missing: "
-                + ", ".join(missing[:3] + ["..."] * (len(missing) > 3))
-            )
+        checklist.finish()
         for alias, source in tied.items():
             if alias in digests and digests[alias] != digests[source]:
                 raise PublishRejected(f"{alias} differs from {source}, but the model ties them")
@@ -88,26 +83,16 @@ def _named_tensors(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         yield WRAPPERS.sub("", name), tensor.detach()
 
 
-def _conform(name: str, tensor: torch.Tensor, entry: Entry) -> NDArray[np.uint8]:
-    if tuple(tensor.shape) != entry.shape:
-        raise PublishRejected(f"{name} has shape {list(tensor.shape)}, not {list(entry.shape)}")
-    dtype: torch.dtype = getattr(torch, entry.dtype)
-    if tensor.dtype != dtype and not (_is_plain_float(tensor.dtype) and _is_plain_float(dtype)):
-        raise PublishRejected(f"{name} has dtype {tensor.dtype}, not {dtype}")
-    tensor = tensor.to(dtype).contiguous()  # before the check, since a cast can overflow
+def _bytes_of(name: str, tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """Call it after the cast, which can overflow."""
     if not _is_finite(tensor):
         raise PublishRejected(f"{name} holds non-finite values")
-    return tensor.reshape(-1).view(torch.uint8).cpu().numpy()
-
-
-def _is_plain_float(dtype: torch.dtype) -> bool:
-    """FP8 values mean nothing without their scales, so they are never cast."""
-    return dtype.is_floating_point and dtype.itemsize > 1
+    return tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy()
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.numel() == 0:
         return True
     # The extremes carry any NaN or infinity, in one pass and without a mask the tensor's size.
-    extremes = torch.aminmax(tensor if _is_plain_float(tensor.dtype) else tensor.bfloat16())
+    extremes = torch.aminmax(tensor if is_plain_float(tensor.dtype) else tensor.bfloat16())
     return bool(torch.stack(extremes).isfinite().all())

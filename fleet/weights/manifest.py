@@ -37,9 +37,9 @@ def payload_bytes(manifest: Manifest) -> int:
     return sum(entry.nbytes for entry in manifest.values())
 
 
-def layer_order(name: str) -> list[str]:
+def layer_order(name: str) -> str:
     """Sort key: layer 2 before layer 10. vLLM buffers a layer until it is whole."""
-    return [part.zfill(9) if part.isdigit() else part for part in name.split(".")]
+    return ".".join([part.zfill(9) if part.isdigit() else part for part in name.split(".")])
 
 
 def layer_of(name: str) -> str:

@@ -1,7 +1,7 @@
 """From a trainer's tensor names to the checkpoint's, by transformers' own conversions."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -9,13 +9,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from fleet.weights.checkpoint import read_checkpoint
 from fleet.weights.manifest import layer_of
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
-class Naming:
-    def __init__(self, folder: Path, stored: Mapping[str, torch.Tensor]) -> None:
+class TransformersNaming:
+    def __init__(self, folder: Path) -> None:
+        stored = dict(read_checkpoint(folder))
         with torch.device("meta"):
             self._skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
         self._stored = set(stored)

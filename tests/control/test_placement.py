@@ -30,4 +30,10 @@ def test_a_shortfall_says_what_is_missing(gpus, free, message):
 )
 def test_nodes_with_different_software_are_refused(other, message):
     with pytest.raises(FleetError, match=message):
-        compare_software({"node a": ("1", "0.35.0"), "node b": other}, "1", "cuda")
+        compare_software({"node a": ("1", "0.35.0"), "node b": other}, "1", "cuda", ["bf16"])
+
+
+def test_kimi_k3_refuses_a_gpu_node_with_the_older_vllm():
+    compare_software({"node a": ("1", "0.35.0")}, "1", "cuda", ["kimi_k3"])
+    with pytest.raises(FleetError, match=r"node a: .*needs vLLM 0\.35, not 0\.32.*constants"):
+        compare_software({"node a": ("1", "0.32.0+cu129")}, "1", "cuda", ["kimi_k3"])

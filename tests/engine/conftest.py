@@ -1,11 +1,11 @@
 import pytest
 
-from tests.support.layers import single_rank, worker_context
+from tests.support.layers import cpu_backend, single_rank, worker_context
 
 
 @pytest.fixture(scope="session")
 def _process_groups():
-    with single_rank():
+    with cpu_backend(), single_rank():
         yield
 
 

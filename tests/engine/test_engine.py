@@ -8,7 +8,7 @@ from vllm.logprobs import Logprob
 from vllm.outputs import WeightVersionSpan
 
 from fleet.config import load_config
-from fleet.engine import engine
+from fleet.engine import engine, hardware
 from fleet.plan import make_plan
 
 FIT_TINY_MODEL = ["engine.max_model_len=64", "train.layers=1"]
@@ -46,7 +46,7 @@ def test_an_output_is_judged_by_flag_logprobs_and_ending(logprob, flagged, finis
 def test_nvfp4_selects_upstreams_method_on_sm100_only(tiny_moe, family, quantization, backend):
     config = load_config("configs/nvfp4_etp4.yaml", [f"model={tiny_moe}", *FIT_TINY_MODEL])
     gpu = SimpleNamespace(is_cuda=lambda: True, is_device_capability_family=family.__eq__)
-    with patch.object(engine, "current_platform", gpu):
+    with patch.object(hardware, "current_platform", gpu):
         arguments = engine.engine_arguments(make_plan(config).pools[0])
     assert (arguments["quantization"], arguments.get("moe_backend")) == (quantization, backend)
     assert (arguments["tensor_parallel_size"], arguments["enable_expert_parallel"]) == (4, False)

@@ -5,8 +5,8 @@ import pytest
 
 from fleet import ConfigError
 from fleet.config import load_config
-from fleet.model import Shape
 from fleet.plan import make_plan
+from fleet.shape import Shape
 from tests.support.models import tiny_model
 
 

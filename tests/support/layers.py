@@ -9,6 +9,7 @@ import torch
 from vllm import distributed
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.fused_moe.experts.trtllm_nvfp4_moe import (
     TrtLlmNvFp4ExpertsMonolithic,
 )
@@ -16,14 +17,30 @@ from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.quantization.online import nvfp4 as upstream
 from vllm.model_executor.layers.quantization.utils import flashinfer_fp4_moe
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fleet.engine import compat
 from fleet.engine.moe import Nvfp4Config
+from fleet.plan import installed
 from fleet.quant import nvfp4
 
 CPU = torch.device("cpu")
 EXPERTS, HIDDEN, WIDTH = 4, 512, 64
+
+
+@contextmanager
+def cpu_backend():
+    """The makers' wheel has no CPU kernels. It needs only these in order to load a model."""
+    if installed.vllm_version().endswith("+cpu"):
+        yield
+        return
+    check = patch("vllm.triton_utils.HAS_TRITON", True)(CpuPlatform.check_and_update_config)
+    with (
+        patch.object(CpuPlatform, "check_and_update_config", staticmethod(check)),
+        patch.object(cpu_moe, "cpu_prepack_moe_weight", lambda weights, isa: weights.flip(-1)),
+    ):
+        yield
 
 
 @contextmanager
@@ -40,8 +57,8 @@ def single_rank():
 
 
 @contextmanager
-def worker_context():
-    config = VllmConfig(device_config=DeviceConfig("cpu"))
+def worker_context(config=None):
+    config = config or VllmConfig(device_config=DeviceConfig("cpu"))
     with set_current_vllm_config(config), torch.no_grad():
         yield config
 

@@ -10,11 +10,15 @@ import ray
 from fleet.control.actors import actor_name
 
 
-def in_workers(fleet, replica, function, *args):
-    """Call function(model, *args) in each of a replica's vLLM workers."""
+def on_workers(fleet, replica, function):
+    """Call function(worker) in each of a replica's vLLM workers."""
     actor = ray.get_actor(actor_name(fleet.run_dir, replica))
-    call = actor.collective_rpc.remote(lambda worker: function(worker.get_model(), *args))
-    return ray.get(call, timeout=120)
+    return ray.get(actor.collective_rpc.remote(function), timeout=120)
+
+
+def in_workers(fleet, replica, function, *args):
+    """Call function(model, *args) in each of them."""
+    return on_workers(fleet, replica, lambda worker: function(worker.get_model(), *args))
 
 
 def eventually(condition, seconds=60):

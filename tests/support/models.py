@@ -1,15 +1,13 @@
 """Tiny random models, saved as real checkpoints, and transformers as the reference."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.train.matmul import fast_products
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 320
-CHAT_TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content + '' }}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -43,14 +41,7 @@ def tiny_model(kind="llama", seed=0, **sizes):
 
 def save(model, folder):
     model.save_pretrained(folder)
-    alphabet = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    alphabet += [f"<{index}>" for index in range(len(alphabet), VOCABULARY)]
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
-    tokenizer.chat_template = CHAT_TEMPLATE
-    tokenizer.save_pretrained(folder)
+    byte_tokenizer(VOCABULARY).save_pretrained(folder)
     return folder
 
 
@@ -70,7 +61,8 @@ def perturbed(model, scale, seed=1):
 @torch.no_grad()
 def logprobs_of(model, sequence, temperature=1.0):
     ids = torch.tensor(sequence)
-    logits = model(ids[None]).logits[0, :-1].float() / temperature
+    with fast_products(ids.device):
+        logits = model(ids[None]).logits[0, :-1].float() / temperature
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
 
 

@@ -6,8 +6,9 @@ import torch
 from fleet import Rollout
 from fleet.config import Train
 from fleet.train.grpo import Example
+from fleet.train.matmul import ThroughFloat32
 from fleet.train.policy import Policy, surrogate_loss
-from tests.support.models import logprobs_of
+from tests.support.models import logprobs_of, tiny_model
 
 PAIRS = [([5, 6, 7, 8], [9, 10]), ([11], [12, 13, 14, 15, 16])]
 
@@ -68,3 +69,13 @@ def test_importance_weights_are_truncated():
     sampled = torch.tensor([-1 + math.log(2), -9.0])
     surrogate_loss(logprobs, sampled, torch.ones(2), cap=2.0).backward()
     assert logprobs.grad.tolist() == pytest.approx([-0.5, -2.0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoe"])
+def test_products_through_float32_are_bf16_arithmetic(kind):
+    model, ids = tiny_model(kind), torch.arange(10, 40)[None]
+    native = model(ids).logits
+    with ThroughFloat32():
+        widened = model(ids).logits
+    assert widened.dtype == torch.bfloat16
+    assert (widened - native).abs().median() < 0.01

@@ -3,29 +3,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fleet import PublishRejected
-from fleet.weights.buckets import pack
 from fleet.weights.export import Exporter
-from fleet.weights.image import read_image
-from fleet.weights.manifest import lay_out, payload_bytes
-from fleet.weights.store import WeightStore
+from fleet.weights.manifest import lay_out
 from tests.support.models import load, save, tiny_model
+from tests.support.weights import assert_same, received
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
-
-
-def received(exporter, weights):
-    """What a worker would read after this publish."""
-    store = WeightStore()
-    store.begin(1, payload_bytes(exporter.manifest))
-    for bucket in pack(exporter.export(weights), 10_000):
-        store.write(1, bucket)
-    tensors = dict(read_image(store.seal(1), exporter.manifest))
-    store.discard()
-    return tensors
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +79,6 @@ def with_value(value, dtype=torch.bfloat16):
         (K_PROJ, with_value(1, torch.int8), f"{K_PROJ} has dtype torch.int8"),
         (K_PROJ, torch.empty(128, 128, device="meta"), "cannot read the weights"),
         (K_PROJ, [1.0], "is a list, not a tensor"),
-        (f"policy.{K_PROJ}", with_value(0), f"no policy.{K_PROJ}. Did you mean '{K_PROJ}'"),
         ("lm_head.weight", torch.zeros(320, 128), "lm_head.weight differs from model.embed"),
     ],
 )
@@ -105,6 +87,13 @@ def test_bad_weights_are_refused_by_name(exporter, name, tensor, message):
         k: v for k, v in (tiny_model().state_dict() | {name: tensor}).items() if v is not None
     }
     with pytest.raises(PublishRejected, match=message):
+        received(exporter, weights)
+
+
+def test_an_unknown_name_is_refused_with_the_nearest_that_is_missing(exporter):
+    weights = tiny_model().state_dict()
+    weights[f"policy.{K_PROJ}"] = weights.pop(K_PROJ)
+    with pytest.raises(PublishRejected, match=f"no policy.{K_PROJ}. Did you mean '{K_PROJ}'"):
         received(exporter, weights)
 
 

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from fleet.engine.lifecycle.addresses import AddressWatch
+from fleet.engine.lifecycle.deferral import audit_deferral, is_latent_runner
 from fleet.engine.lifecycle.experts import ExpertsWatch, is_experts_layer
+from fleet.status import DeferralStatus
 
 
 class Audit:
@@ -16,6 +18,19 @@ class Audit:
             for name, module in model.named_modules()
             if is_experts_layer(module)
         }
+
+        self._runners = {name: m for name, m in model.named_modules() if is_latent_runner(m)}
+
+    def deferral(
+        self, *, sm100: bool, waived: bool
+    ) -> tuple[list[DeferralStatus], list[tuple[str, str, str]]]:
+        """What each of K3's runners chose, and the violations. Only being off can be waived."""
+        chosen, violations = [], []
+        for name, runner in self._runners.items():
+            status, problems = audit_deferral(runner, sm100=sm100)
+            chosen.append(status)
+            violations += [(name, *problem) for problem in problems if status.on or not waived]
+        return chosen, violations
 
     def before_load(self) -> None:
         self._addresses.before_load()

@@ -20,6 +20,7 @@ class Promise(NamedTuple):
 PROMISES = {
     "Nvfp4OnlineMoEMethod": Promise("_quantize_weights", keeps_kernel=True),
     "Nvfp4MoEMethod": Promise("round_weights", keeps_kernel=True),
+    "MiniatureMoEMethod": Promise(POST_LOAD, keeps_kernel=True),
     "UnquantizedFusedMoEMethod": Promise("_setup_kernel", keeps_kernel=True),
 }
 REBUILDS = Promise(POST_LOAD, keeps_kernel=False)

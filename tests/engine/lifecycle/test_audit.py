@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.online.nvfp4 import Nvfp4OnlineMoEMethod
 
@@ -11,6 +12,8 @@ from fleet.engine import compat
 from fleet.engine.lifecycle.audit import Audit
 from fleet.engine.moe import Bf16MoEMethod, Nvfp4MoEMethod
 from tests.support.layers import CPU, MoEBlock, blackwell
+
+pytestmark = pytest.mark.contract
 
 CONVERSIONS = {
     Bf16MoEMethod: "_setup_kernel",
@@ -118,6 +121,7 @@ def test_scales_that_are_never_refreshed_fail():
 
 def test_upstreams_bf16_method_still_skips_post_load_processing():
     """When this fails, upstream is mended, and Bf16MoEMethod can go."""
-    found = audited_reload(*started(UnquantizedFusedMoEMethod))
+    with patch.dict(op_registry_oot, clear=True):  # where a worker puts ours in its place
+        found = audited_reload(*started(UnquantizedFusedMoEMethod))
     attribute = "quant_method.moe_kernel.fused_experts.process_weights_after_loading"
     assert found == {attribute: "did not run"}

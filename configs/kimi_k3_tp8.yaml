@@ -1,0 +1,23 @@
+# Kimi K3 on one node of 8 x B300, as a fleet for a trainer of your own. It has never run:
+# docs/kimi-k3.md says what to try first.
+model: moonshotai/Kimi-K3
+device: cuda
+
+pools:
+  rollout:
+    profile: kimi_k3
+    replicas: 1
+    tensor_parallel: 8
+
+engine:
+  trust_remote_code: true  # runs Moonshot's tokenizer code
+  max_model_len: 131072
+
+weights:
+  store_dir: /var/tmp  # name a disk with 3.2 TB free
+  bucket_mib: 1024
+
+timeouts:
+  start: 14400  # with the download
+
+train: null

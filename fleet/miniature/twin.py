@@ -1,0 +1,129 @@
+"""The miniature for transformers: the trainer's model, and the reference for the served one.
+
+It holds its experts in BF16 and rounds them to MXFP4 in the forward pass. It shares no code with
+the served model but the codec.
+"""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from fleet.miniature import config as configuration
+from fleet.miniature.config import MiniatureConfig
+from fleet.quant import mxfp4
+
+PREFIX = "language_model."
+
+
+def situ(gate: torch.Tensor, up: torch.Tensor, config: MiniatureConfig) -> torch.Tensor:
+    beta, limit = config.activation_situ_beta, config.activation_situ_linear_beta
+    g, u = gate.float(), up.float()
+    product: torch.Tensor = beta * (g / beta).tanh() * g.sigmoid() * limit * (u / limit).tanh()
+    return product.to(gate.dtype)
+
+
+class RoundedLinear(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rounded = mxfp4.dequantize(mxfp4.quantize(self.weight.bfloat16())).to(self.weight)
+        straight_through = self.weight - self.weight.detach()
+        return nn.functional.linear(x, rounded + straight_through)
+
+
+class Expert(nn.Module):
+    def __init__(self, config: MiniatureConfig) -> None:
+        super().__init__()
+        self.config = config
+        latent, width = config.routed_expert_hidden_size, config.moe_intermediate_size
+        self.w1 = RoundedLinear(latent, width, bias=False)
+        self.w3 = RoundedLinear(latent, width, bias=False)
+        self.w2 = RoundedLinear(width, latent, bias=False)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.w2(situ(self.w1(x), self.w3(x), self.config))
+
+
+class SharedExperts(nn.Module):
+    def __init__(self, config: MiniatureConfig) -> None:
+        super().__init__()
+        self.config = config
+        hidden, width = config.hidden_size, config.num_shared_experts * config.moe_intermediate_size
+        self.gate_proj = nn.Linear(hidden, width, bias=False)
+        self.up_proj = nn.Linear(hidden, width, bias=False)
+        self.down_proj = nn.Linear(width, hidden, bias=False)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.down_proj(situ(self.gate_proj(x), self.up_proj(x), self.config))
+
+
+class Router(nn.Linear):
+    def __init__(self, config: MiniatureConfig) -> None:
+        super().__init__(config.hidden_size, config.num_experts, bias=False)
+        self.top_k = config.num_experts_per_token
+        self.e_score_correction_bias = nn.Buffer(0.1 * torch.randn(config.num_experts).float())
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Each expert's weight for each token. The bias only chooses the experts."""
+        scores = super().forward(x).float().sigmoid()
+        chosen = (scores + self.e_score_correction_bias).topk(self.top_k).indices
+        weights = torch.zeros_like(scores).scatter(-1, chosen, scores.gather(-1, chosen))
+        return weights / weights.sum(-1, keepdim=True)
+
+
+class LatentMoE(nn.Module):
+    def __init__(self, config: MiniatureConfig) -> None:
+        super().__init__()
+        hidden, latent = config.hidden_size, config.routed_expert_hidden_size
+        self.gate = Router(config)
+        self.routed_expert_down_proj = nn.Linear(hidden, latent, bias=False)
+        self.experts = nn.ModuleList(Expert(config) for _ in range(config.num_experts))
+        self.routed_expert_norm = LlamaRMSNorm(latent, config.rms_norm_eps)
+        self.routed_expert_up_proj = nn.Linear(latent, hidden, bias=False)
+        self.shared_experts = SharedExperts(config)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        latent = self.routed_expert_down_proj(x)
+        outputs = torch.stack([expert(latent) for expert in self.experts], dim=-1)
+        routed = (outputs * self.gate(x)[..., None, :]).sum(-1).to(x.dtype)
+        return self.routed_expert_up_proj(self.routed_expert_norm(routed)) + self.shared_experts(x)
+
+
+class KimiK3MiniatureForCausalLM(LlamaForCausalLM):
+    """It saves and loads a checkpoint like K3's, in which the experts are packed."""
+
+    config_class = MiniatureConfig
+
+    def __init__(self, config: MiniatureConfig) -> None:
+        super().__init__(config)
+        for layer in self.model.layers[config.first_k_dense_replace :]:
+            del layer.mlp
+            layer.block_sparse_moe = LatentMoE(config)
+            # Llama looks for it there. A plain assignment would make it a second submodule.
+            object.__setattr__(layer, "mlp", layer.block_sparse_moe)
+
+    @classmethod
+    def from_pretrained(cls, folder: Path, *, dtype: Any = torch.bfloat16, **_: Any) -> Self:
+        stored = load_file(Path(folder, "model.safetensors"))
+        for name in [name for name in stored if name.endswith("_packed")]:
+            name = name.removesuffix("_packed")
+            encoded = mxfp4.Mxfp4(stored.pop(f"{name}_packed"), stored.pop(f"{name}_scale"))
+            stored[name] = mxfp4.dequantize(encoded)
+        model: Self = cls._from_config(MiniatureConfig.from_pretrained(folder), dtype=dtype)
+        model.load_state_dict({name.removeprefix(PREFIX): t for name, t in stored.items()})
+        model.eval()
+        return model
+
+    def save_pretrained(self, folder: Path) -> None:
+        stored = {PREFIX + name: tensor for name, tensor in self.state_dict().items()}
+        for name in [name for name in stored if ".experts." in name]:
+            encoded = mxfp4.quantize(stored.pop(name).bfloat16())
+            stored[f"{name}_packed"], stored[f"{name}_scale"] = encoded
+        super().save_pretrained(folder, state_dict=stored)
+
+
+configuration.register()
+AutoModelForCausalLM.register(MiniatureConfig, KimiK3MiniatureForCausalLM)

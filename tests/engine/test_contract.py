@@ -1,0 +1,142 @@
+"""What the fleet assumes of vLLM, checked against the installed one without starting an engine."""
+
+import ast
+import inspect
+from dataclasses import fields, is_dataclass
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+from vllm import AsyncEngineArgs, CompletionOutput, RequestOutput, envs
+from vllm.config import AttentionConfig, CompilationConfig
+from vllm.logprobs import Logprob
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as LOADERS
+from vllm.model_executor.model_loader import get_model
+from vllm.outputs import WeightVersionSpan
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.stats import RequestStateStats
+from vllm.v1.worker.gpu_worker import Worker
+
+from fleet import Sampling
+from fleet.config import load_config
+from fleet.engine import engine, environment, plugin
+from fleet.engine.lifecycle.audit import Audit
+from fleet.engine.protocol import Request
+from fleet.engine.transfer import StoreTransferEngine
+from fleet.engine.worker import WorkerExtension
+from fleet.plan import make_plan
+from fleet.profiles import EVERY_PROFILE, PROFILES, REFUSED_ENGINE_KEYS
+from fleet.weights.export import Exporter
+from tests.support.layers import CPU, worker_context
+from tests.support.models import save, tiny_model
+from tests.support.weights import staged
+
+pytestmark = pytest.mark.contract
+
+SOURCES = sorted(file for top in ("fleet", "jobs") for file in Path(top).rglob("*.py"))
+GPU_CONFIGS = [f for f in sorted(Path("configs").glob("*")) if load_config(f).device == "cuda"]
+
+
+@pytest.mark.parametrize("file", [f for f in SOURCES if "from vllm" in f.read_text()], ids=str)
+def test_every_name_that_we_import_exists(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("vllm"):
+            module = import_module(node.module)
+            for alias in node.names:
+                assert hasattr(module, alias.name) or import_module(f"{node.module}.{alias.name}")
+
+
+def test_our_worker_methods_collide_with_none_of_vllms():
+    ours = {name for name in vars(WorkerExtension) if not name.startswith("__")}
+    assert ours and not ours & set(dir(Worker))
+
+
+def test_the_arguments_that_we_refuse_exist():
+    assert REFUSED_ENGINE_KEYS.keys() <= {field.name for field in fields(AsyncEngineArgs)}
+
+
+@pytest.fixture
+def llm():
+    """It takes only the calls that AsyncLLM's signatures take."""
+
+    async def stream(*_):
+        logprobs = [{7: Logprob(-1.0)}]
+        spans = [WeightVersionSpan(version="3", start=0, end=1)]
+        completion = CompletionOutput(0, "", [7], None, logprobs, finish_reason="length")
+        completion.weight_versions = spans
+        yield RequestOutput("", None, [5], [None], [completion], True, metrics=RequestStateStats())
+
+    llm = create_autospec(AsyncLLM, instance=True)
+    llm.model_config = SimpleNamespace(max_model_len=8)
+    llm.generate.side_effect = stream
+    llm.collective_rpc.return_value = []
+    return llm
+
+
+@pytest.mark.anyio
+async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch):
+    assert "weight_versions" in {field.name for field in fields(CompletionOutput)}
+    inspect.signature(AsyncLLM.from_engine_args).bind(engine_args=None)
+    monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda _: llm)
+    pool = SimpleNamespace(profile="bf16", engine=EVERY_PROFILE)
+    ours = await engine.Engine.start(Path("model"), pool)
+    rollout = await ours.generate(Request([5], Sampling(), seed=1, timeout=10))
+    assert (rollout.error, rollout.weight_versions) == (None, [3])
+    assert await ours.score([5, 7]) == [-1.0]
+    await ours.reload(4, "image", {})
+    llm.finish_weight_update.assert_awaited_once_with("4")
+    ours.stop()
+
+
+@pytest.mark.parametrize("sm100", [False, True])
+@pytest.mark.parametrize("file", GPU_CONFIGS, ids=str)
+def test_every_gpu_config_is_valid_for_vllm(file, sm100, tiny_moe, monkeypatch):
+    plugin.register()
+    monkeypatch.setattr(engine, "on_sm100", lambda: sm100)
+    config = load_config(file)
+    if config.train:  # its model is on the hub; this one stands in for its shape
+        config.model, config.train, config.engine["max_model_len"] = str(tiny_moe), None, 512
+    plan = make_plan(config, to_start=False)
+    for pool in plan.pools:
+        arguments = AsyncEngineArgs(model=str(tiny_moe), **engine.engine_arguments(pool))
+        # These hold what arrived as dictionaries and strings, and refuse what they do not know.
+        assert isinstance(arguments.compilation_config, CompilationConfig)
+        assert is_dataclass(arguments.attention_config)
+        AttentionConfig(backend=arguments.attention_backend)
+        assert arguments.quantization in (None, *QUANTIZATION_METHODS)
+        assert arguments.load_format in LOADERS
+        variables = environment.required_variables(plan) | PROFILES[pool.profile].cuda_environment
+        assert {name for name in variables if "VLLM" in name} <= envs.environment_variables.keys()
+
+
+@pytest.mark.parametrize("mode", ["layerwise", "auto"])  # on 0.35, auto reloads directly
+@pytest.mark.parametrize("profile", ["bf16", "nvfp4"])
+def test_our_reload_hooks_give_a_real_model_its_cold_start(
+    _process_groups, tmp_path, monkeypatch, profile, mode
+):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    first, second = (save(tiny_model("qwen3_moe", n), tmp_path / str(n)) for n in (0, 1))
+
+    def cold_start(folder):
+        arguments = AsyncEngineArgs(
+            model=str(folder), enforce_eager=True, **EVERY_PROFILE, **PROFILES[profile].fixed
+        )
+        with worker_context(arguments.create_engine_config()) as config:
+            return get_model(vllm_config=config), config
+
+    model, config = cold_start(first)
+    audit, exporter = Audit(model, CPU), Exporter(first)
+    transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
+    with worker_context(config), staged(exporter, second) as image:
+        audit.before_load()
+        transfer.start_weight_update()
+        transfer.receive_weights(transfer.update_info_cls(image, exporter.manifest))
+        transfer.finish_weight_update()
+    assert audit.after_load() == []
+    assert [(k["builds"], k["conversions"]) for k in audit.kernels()] == [(1, 2)] * 2
+    expected = cold_start(second)[0].state_dict()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)

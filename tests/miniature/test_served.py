@@ -1,0 +1,116 @@
+"""The miniature on eight real vLLM workers, trained by its twin."""
+
+import logging
+from statistics import median
+
+import pytest
+import torch
+from vllm.forward_context import set_forward_context
+
+from fleet import Fleet, Sampling
+from fleet.config import Train
+from fleet.miniature import checkpoint
+from fleet.runs.reader import read_events, read_steps
+from fleet.train.grpo import Example, advantages
+from fleet.train.policy import Policy
+from tests.support.live import in_workers, on_workers
+from tests.support.models import logprobs_of
+
+pytestmark = pytest.mark.engine
+
+RELOADS = 5
+SEQUENCE = list(range(10, 300, 3))
+LONG = SEQUENCE * 2  # past the tail's token limit
+
+
+@pytest.fixture(scope="module")
+def log():
+    lines, logger = [], logging.getLogger("fleet")
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield lines
+    logger.removeHandler(handler)
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, log):
+    run_dir = f"run_dir={tmp_path_factory.mktemp('run')}"
+    with Fleet.start("configs/kimi_k3_tp8_cpu.yaml", overrides=[run_dir]) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module", autouse=True)
+def trained(fleet):
+    """Five RL steps of 40 requests. Rewarding large tokens gives every step a gradient."""
+    policy = Policy(checkpoint.cached(), Train(learning_rate=3e-3), "cpu")
+    for _ in range(RELOADS):
+        rollouts = fleet.generate(["What is 3 + 4?"], Sampling(n=40, max_tokens=4)).rollouts
+        scores = advantages([sum(rollout.token_ids) for rollout in rollouts])
+        policy.update(list(map(Example, rollouts, scores)), 160)
+        fleet.publish(policy.model)
+    return policy.model
+
+
+def typical_gap(first, second):
+    """The median, since rounding can send a token to another expert."""
+    return median(abs(a - b) for a, b in zip(first, second, strict=True))
+
+
+def test_it_serves_40_of_40_at_each_step_and_builds_one_kernel(fleet):
+    assert [(s["rollouts"], s["errors"]) for s in read_steps(fleet.run_dir)] == [(40, {})] * RELOADS
+    (replica,) = fleet.status().replicas
+    assert (replica.state, replica.version) == ("serving", RELOADS)
+    assert (replica.kernel.builds, replica.kernel.conversions) == (1, RELOADS + 1)
+
+
+@pytest.mark.parametrize("sequence", [SEQUENCE, LONG], ids=["deferred", "finalized"])
+def test_it_then_agrees_with_its_twin(fleet, trained, sequence):
+    (served,) = fleet.score([sequence])
+    untrained = logprobs_of(checkpoint.random_twin(seed=0), sequence)
+    assert typical_gap(served, logprobs_of(trained, sequence)) < 0.03
+    assert typical_gap(served, untrained) > 0.3
+
+
+def test_deferral_shows_in_the_status_the_events_and_once_in_the_log(fleet, log):
+    deferral = fleet.status().replicas[0].kernel.deferral
+    assert deferral.on
+    audit = next(event for event in read_events(fleet.run_dir) if event["event"] == "audited")
+    assert audit["kernel"]["deferral"] == {"on": True, "reason": deferral.reason}
+    assert [line for line in log if "deferred" in line] == [
+        f"rollout: deferred finalization is on ({deferral.reason})"
+    ]
+
+
+def test_serving_takes_the_deferred_path_in_every_rank_and_layer(fleet):
+    def counts(model):
+        runners = [layer.block_sparse_moe.experts for layer in model.model.layers[1:]]
+        return [runner._k3_latent_moe_tail_op.deferred_calls for runner in runners]
+
+    before = torch.tensor(in_workers(fleet, "rollout-0", counts))
+    fleet.generate([[5, 6, 7]], Sampling(max_tokens=3, ignore_eos=True))
+    assert (torch.tensor(in_workers(fleet, "rollout-0", counts)) - before).tolist() == [[3, 3]] * 8
+
+
+def test_deferred_and_finalized_outputs_agree_across_eight_ranks(fleet):
+    @torch.no_grad()
+    def both(worker):
+        block = worker.get_model().model.layers[1].block_sparse_moe
+        moe, tail = block.experts.moe_config, block.experts._k3_latent_moe_tail_op
+        hidden = torch.randn(16, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+        results = []
+        for limit in (0, 128):  # no batch is deferred, then this one is
+            moe.defer_moe_finalize_max_num_tokens, calls = limit, tail.deferred_calls
+            with set_forward_context(None, worker.vllm_config):
+                results.append([block(hidden).float().tolist(), tail.deferred_calls - calls])
+        return results
+
+    ranks = on_workers(fleet, "rollout-0", both)
+    assert len(ranks) == 8
+    for (finalized, none), (deferred, one) in ranks:
+        assert (none, one, deferred) == (0, 1, ranks[0][1][0])
+        ulp = torch.finfo(torch.bfloat16).eps
+        torch.testing.assert_close(
+            torch.tensor(deferred), torch.tensor(finalized), rtol=ulp, atol=ulp
+        )
