@@ -40,7 +40,7 @@ def print_plan(plan: Plan) -> None:
             console.print("\n".join(_about_kimi_k3(plan, pool)))
     console.print("\nFigures are estimates for one of each row. A replica lies on one node.")
     if on_gpus:
-        console.print("Per GPU counts weights, optimizer state and one full sequence's KV cache.")
+        console.print("Per GPU counts weights, optimizer state and KV: by default, one sequence's.")
     console.print(
         f"In all: {total_gpus:g} GPUs and {_gib(total_memory)} of host memory, plus a weight store "
         f"of {_gib(memory.weight_store(shape))} on each node that has a replica."
@@ -54,7 +54,7 @@ def _about_kimi_k3(plan: Plan, pool: PoolPlan) -> Iterator[str]:
         return
     yield f"On SM100 (B200, B300), deferred finalization will be {deferral}."
     weights, kv = (nbytes / pool.ranks / 1e9 for nbytes in (pool.weight_bytes, pool.kv_bytes))
-    yield f"Each GPU holds {weights:.0f} GB of weights, and {kv:.1f} GB of KV per full sequence."
+    yield f"Each GPU holds {weights:.0f} GB of weights, and {kv:.1f} GB of KV cache."
     share = pool.engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION
     for gpu, nbytes in memory.GPUS.items():
         spare = share * nbytes / 1e9 - weights - kv

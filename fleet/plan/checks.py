@@ -14,6 +14,7 @@ NVFP4_BLOCK = 16
 
 # Those that the plan or the router computes with, and the most that each may be.
 _POSITIVE = {"max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**63, "gpu_memory_utilization": 1}
+_SECTIONS = {"attention_config", "compilation_config", "kernel_config"}
 _SCALARS: dict[str, set[type]] = {
     "int": {int},
     "float": {int, float},
@@ -32,6 +33,11 @@ def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Sha
             raise ConfigError(f"{prefix}.{key}: vLLM has no such argument.{suggest(key, known)}")
         if known and not _matches(value, known[key]):
             raise ConfigError(f"{prefix}.{key}: expected {known[key]}, not {value!r}")
+        if key in _SECTIONS and not isinstance(value, dict):
+            raise ConfigError(f"{prefix}.{key}: expected a mapping of keys, not {value!r}")
+    for key, holder in ("", arguments), ("kernel_config.", arguments.get("kernel_config", {})):
+        if not isinstance(backend := holder.get("moe_backend", ""), str):
+            raise ConfigError(f"{prefix}.{key}moe_backend: expected a name, not {backend!r}")
     for key, highest in _POSITIVE.items():
         if isinstance(value := arguments.get(key), int | float) and not 0 < value <= highest:
             raise ConfigError(f"{prefix}.{key}: {value} is out of range")

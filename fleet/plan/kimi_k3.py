@@ -41,6 +41,16 @@ def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Sha
             arguments.get("enable_expert_parallel") and _is_miniature(shape),
             "the miniature's kernel holds every expert",
         ),
+        (
+            "language_model_only",
+            not arguments.get("language_model_only", True),
+            "a publish does not carry the vision tower",
+        ),
+        (
+            "attention_config.backend",
+            "backend" in arguments.get("attention_config", {}),
+            "vLLM refuses it beside the profile's attention_backend. Set that instead",
+        ),
     ):
         if refused:
             raise ConfigError(f"{prefix}.{key}: cannot be set: {reason}")
@@ -51,6 +61,7 @@ def predict_deferral(shape: Shape, engine: Mapping[str, Any]) -> DeferralStatus:
     backend = engine.get("kernel_config", {}).get("moe_backend", "auto")
     if engine.get("moe_backend", "auto") != "auto":
         backend = engine["moe_backend"]
+    backend = backend.lower().replace("-", "_")  # as vLLM reads it
     experts = deferral.TRTLLM_MXFP4 if backend in ("auto", "flashinfer_trtllm") else backend
     return deferral.Conditions(
         experts=deferral.MINIATURE if _is_miniature(shape) else experts,

@@ -30,7 +30,7 @@ class PoolPlan:
     """vLLM's arguments, but for the model's path."""
     weight_bytes: int
     kv_bytes: int
-    """Per replica, as are the weights. On GPUs, the least that one full sequence needs."""
+    """Per replica, as are the weights. On GPUs, by default what one full sequence needs."""
     resources: dict[str, float]
     """What Ray reserves for each replica."""
 
@@ -108,7 +108,9 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         resources["memory"] += weight_bytes + kv_bytes
     else:
         length = engine.get("max_model_len", shape.max_positions)
-        kv_bytes = ranks * memory.kv_per_rank(shape, ranks, length)
+        kv = memory.kv_per_rank(shape, ranks, length)
+        kv //= 2 if str(engine.get("kv_cache_dtype")).startswith("fp8") else 1
+        kv_bytes = ranks * (engine.get("kv_cache_memory_bytes") or kv)
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
     return PoolPlan(name, pool.profile, replicas, ranks, engine, weight_bytes, kv_bytes, resources)

@@ -1,15 +1,19 @@
 """A worker's view of an image in its node's weight store."""
 
-import os
+import mmap
 from collections.abc import Iterator
 
 import torch
 
 from fleet.weights.manifest import Manifest
 
+MAP_NORESERVE = 0x4000  # or the kernel refuses to map an image that is larger than memory
+
 
 def read_image(path: str, manifest: Manifest) -> Iterator[tuple[str, torch.Tensor]]:
     """In layer order, without copying. The mapping is private, so no rank can alter another's."""
-    image = torch.from_file(path, shared=False, size=os.path.getsize(path), dtype=torch.uint8)
+    with open(path, "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+    image = torch.frombuffer(mapping, dtype=torch.uint8)
     for name, (dtype, shape, offset, nbytes) in manifest.items():
         yield name, image[offset : offset + nbytes].view(getattr(torch, dtype)).view(shape)

@@ -4,6 +4,7 @@ import pytest
 
 from fleet import ErrorKind, FleetError, Rollout
 from fleet.control import coordinator
+from fleet.engine.protocol import Findings, Violation
 from fleet.errors import RequestRefused
 from tests.support.scripted import MAX_MODEL_LEN, Rig, crash, hang, settle
 
@@ -104,6 +105,15 @@ async def test_a_replica_that_does_not_start_is_named_with_its_log(tmp_path, fau
     rig = Rig(tmp_path, "timeouts.start=0.1")
     rig.replicas[1].start = fault
     with pytest.raises(FleetError, match=rf"r-1: .*{reason}.*logs/r-1\.log"):
+        await rig.coordinator.start()
+
+
+async def test_a_failed_audit_stops_the_start_up(tmp_path):
+    rig = Rig(tmp_path)
+    rig.replicas[1].findings = Findings(
+        violations=(Violation(0, "layers.1", "deferral", "is off"),)
+    )
+    with pytest.raises(FleetError, match=r"r-1: .*layers\.1: deferral is off"):
         await rig.coordinator.start()
 
 

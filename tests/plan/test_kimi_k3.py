@@ -25,12 +25,18 @@ def test_check_says_where_it_fits(capsys):
     assert any("8 x B200" in line and "does not fit" in line for line in lines)
 
 
+def test_a_kv_cache_of_a_set_size_counts(capsys):
+    print_plan(plan(K3, "engine.kv_cache_memory_bytes=200000000000"))
+    assert ": fits" not in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("config", "override", "outcome"),
     [
         (K3, "seed=0", "on (TrtLlmMxfp4ExpertsMonolithic at TP8"),
         (K3, "pools.rollout.tensor_parallel=4", "off (the fused tail needs TP 8 or 16, not 4)"),
         (K3, "engine.moe_backend=marlin", "off (the experts (marlin) always finalize)"),
+        (K3, "engine.moe_backend=FlashInfer-TRTLLM", "on (TrtLlmMxfp4ExpertsMonolithic"),
         (K3, "engine.kernel_config.moe_backend=marlin", "off (the experts (marlin)"),
         (K3, "engine.enable_expert_parallel=true", "off (expert, data"),
         (MINIATURE, "seed=0", "on (MiniatureExpertsMonolithic at TP8"),
@@ -48,6 +54,12 @@ def test_check_predicts_deferral_and_names_the_guard(capsys, config, override, o
         (K3, "engine.enable_dbo=true", "engine.enable_dbo: .*micro-batching"),
         (K3, "pools.rollout.engine.ubatch_size=2", "rollout.engine.ubatch_size: .*micro-batching"),
         (K3, "engine.enable_sleep_mode=true", "engine.enable_sleep_mode: .*0.32 refuses"),
+        (K3, "engine.language_model_only=false", "engine.language_model_only: .*vision tower"),
+        (K3, "engine.attention_config.backend=FLASHMLA", "attention_config.backend: .*instead"),
+        (K3, "engine.kernel_config=null", "engine.kernel_config: expected a mapping"),
+        (K3, "engine.attention_config=[1]", "engine.attention_config: expected a mapping"),
+        (K3, "engine.moe_backend=[1]", "engine.moe_backend: expected a name"),
+        (K3, "engine.kernel_config.moe_backend=null", "kernel_config.moe_backend: expected a name"),
         (K3, "device=cpu", "device: Kimi K3 has no CPU path.*kimi-k3-miniature"),
         (K3, "train.steps=1", "train: the built-in trainer cannot hold"),
         (K3, "pools.rollout.profile=bf16", "profile: bf16 needs an unquantized.*Use kimi_k3"),

@@ -41,7 +41,7 @@ class ScriptedReplica:
         self.stopped = False
 
     async def start(self):
-        return EngineInfo(pid=1, address="127.0.0.1", max_model_len=MAX_MODEL_LEN)
+        return EngineInfo(1, "127.0.0.1", MAX_MODEL_LEN, self.findings)
 
     async def generate(self, request):
         self.requests.append(request)

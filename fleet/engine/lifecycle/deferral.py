@@ -30,7 +30,8 @@ def audit_deferral(runner: Any, *, sm100: bool) -> tuple[DeferralStatus, list[tu
 
 def _conditions(runner: Any, sm100: bool) -> Conditions:
     moe, experts = runner.moe_config, getattr(runner._quant_method, "experts_cls", None)
-    up_projection = runner.routed_output_transform.up_proj
+    # On Blackwell, K3 gives this layer a low-latency subclass of the unquantized method.
+    up_projection = type(runner.routed_output_transform.up_proj.quant_method).__mro__
     return Conditions(
         experts=getattr(experts, "__name__", "none"),
         ranks=moe.tp_size,
@@ -38,7 +39,6 @@ def _conditions(runner: Any, sm100: bool) -> Conditions:
         other_parallelism=max(moe.dp_size, moe.ep_size, moe.pcp_size, moe.sp_size) > 1,
         shared_experts=runner.shared_experts is not None,
         reduced_output=runner._fused_output_is_reduced,
-        quantized_up_projection=type(up_projection.quant_method).__name__
-        != "UnquantizedLinearMethod",
+        quantized_up_projection=all(c.__name__ != "UnquantizedLinearMethod" for c in up_projection),
         padded=moe.hidden_dim != moe.hidden_dim_unpadded,
     )

@@ -21,6 +21,7 @@ PROMISES = {
     "Nvfp4OnlineMoEMethod": Promise("_quantize_weights", keeps_kernel=True),
     "Nvfp4MoEMethod": Promise("round_weights", keeps_kernel=True),
     "MiniatureMoEMethod": Promise(POST_LOAD, keeps_kernel=True),
+    "Mxfp4MoEMethod": Promise("_setup_kernel", keeps_kernel=False),
     "UnquantizedFusedMoEMethod": Promise("_setup_kernel", keeps_kernel=True),
 }
 REBUILDS = Promise(POST_LOAD, keeps_kernel=False)

@@ -7,19 +7,23 @@ from unittest.mock import PropertyMock, patch
 
 import pytest
 import torch
+import vllm
 from vllm.model_executor import custom_op
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.experts import trtllm_mxfp4_moe as trtllm
+from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as mxfp4_oracle
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import mxfp4
 from vllm.models.kimi_k3.nvidia import latent_moe_runner as upstream
+from vllm.models.kimi_k3.nvidia import low_latency_gemm
 from vllm.models.kimi_k3.nvidia.model import KimiRoutedOutputTransform
 from vllm.models.kimi_k3.nvidia.ops.latent_moe_tail import KimiK3LatentMoETailOp
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fleet.engine.lifecycle.audit import Audit
+from fleet.engine.lifecycle.experts import ExpertsWatch
 from fleet.miniature.experts import MiniatureMoEMethod, MiniatureQuantization
 from fleet.miniature.runner import MiniatureRunner
 from tests.support.layers import CPU
@@ -198,4 +202,33 @@ def test_a_quantized_up_projection_calls_for_no_deferral(build):
     layer.routed_output_transform.up_proj.quant_method = object()
     status, violations = audited(layer)
     assert "the up-projection is quantized" in status.reason
-    assert bool(violations) == defers(layer)
+    assert defers(layer) == bool(violations) == vllm.__version__.startswith("0.32")
+
+
+def test_k3s_low_latency_up_projection_is_not_a_quantized_one(build):
+    layer = build(upstream.LatentMoERunner)
+    method = low_latency_gemm.KimiK3LowLatencyLinearMethod
+    layer.routed_output_transform.up_proj.quant_method = object.__new__(method)
+    status, violations = audited(layer)
+    assert (defers(layer), status.on, violations) == (True, True, [])
+
+
+def test_the_audit_of_k3s_own_method_sees_a_skipped_conversion(build):
+    def shuffled(**given):
+        names = "w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale"
+        return *(given[name].flip(-1) for name in names), None, None
+
+    layer = build(upstream.LatentMoERunner).routed_experts
+    with (
+        patch.object(mxfp4_oracle, "_validate_mxfp4_experts_config", create=True),
+        patch.object(mxfp4, "convert_weight_to_mxfp4_moe_kernel_format", shuffled),
+        patch.object(torch.accelerator, "current_device_index", lambda: "cpu"),
+    ):
+        layer.quant_method.process_weights_after_loading(layer)
+        watch = ExpertsWatch(layer)
+        layer.quant_method.process_weights_after_loading(layer)
+        assert list(watch.after_load()) == []
+        watch.before_load()
+        with patch.object(layer.quant_method, "_setup_kernel"):
+            layer.quant_method.process_weights_after_loading(layer)
+    assert list(watch.after_load()) == [("quant_method._setup_kernel", "did not run")]
