@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, SupportsFloat, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, cast
 
 import ray
 
@@ -14,14 +14,16 @@ from fleet.config.load import Source, load_config
 from fleet.control import cluster, placement
 from fleet.control.calls import while_responsive
 from fleet.control.launch import launch
-from fleet.errors import FleetError, PublishRejected
+from fleet.errors import FleetError, PublishRejected, describe
 from fleet.fetch import fetch
 from fleet.plan import Plan, make_plan
 from fleet.prompts import Prompt, PromptEncoder
+from fleet.reference import Reference, ask, of_weights
 from fleet.rollout import MAX_ROLLOUTS, Batch, Sampling
 from fleet.runs.records import TRAIN_TAG
 from fleet.status import PublishReport, Status
 from fleet.weights.buckets import pack
+from fleet.weights.digests import Digests
 
 if TYPE_CHECKING:
     from fleet.weights.export import Exporter, Weights
@@ -81,20 +83,33 @@ class Fleet:
                 raise ValueError(f"sequence {index}: {error}") from None
         return cast(list[list[float]], self._call("score", checked, pool))
 
-    def publish(self, weights: "Weights") -> PublishReport:
-        """Reload every replica, and end the step.
+    def publish(
+        self, weights: "Weights", *, reference: Reference | Literal[False] | None = None
+    ) -> PublishReport:
+        """Reload and verify every replica, and end the step.
 
         `weights` is a module, a mapping or iterable of (name, tensor), or a checkpoint directory.
-        Raises PublishRejected if the fleet stays on the previous version.
+        `reference` scores token-id lists on the trainer, for the canary. A module is its own,
+        unless this is False. Raises PublishRejected if the fleet stays on the previous version.
         """
+        if not (reference is None or reference is False or callable(reference)):
+            raise TypeError(f"reference must be a function or False, not {reference!r}")
+        score = of_weights(weights) if reference is None else reference or None
         ticket = None
         try:
-            ticket = self._call("publisher.begin", self._exporter.manifest)
-            self._broadcast(ticket, weights)
-            return cast(PublishReport, self._call("publisher.commit", ticket))
+            ticket = self._call("publisher.begin", self._exporter.manifest, score is not None)
+            digests = self._broadcast(ticket, weights)
+            committing = self._actor.call.remote("publisher.commit", ticket, digests)
+            if score:
+                self._referee(ticket, score)
+            return cast(PublishReport, self._wait(committing))
         except PublishRejected as rejection:
             self._call("publisher.reject", ticket, str(rejection))
             raise
+
+    def scale(self, replicas: int, *, pool: str | None = None) -> Status:
+        """Resize a pool. Returns once new replicas serve, or surplus ones have drained."""
+        return cast(Status, self._call("scale", replicas, pool))
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Add the trainer's numbers to the record of the step in progress."""
@@ -128,16 +143,27 @@ class Fleet:
 
         return Exporter(fetch(self._plan.model))
 
-    def _broadcast(self, ticket: int, weights: "Weights") -> None:
+    def _broadcast(self, ticket: int, weights: "Weights") -> Digests:
+        digests: Digests = {}
         in_flight: deque[Any] = deque()
-        for bucket in pack(
-            self._exporter.export(weights), self._plan.config.weights.bucket_mib << 20
-        ):
+        size = self._plan.config.weights.bucket_mib << 20
+        for bucket in pack(self._exporter.export(weights, digests), size):
             if len(in_flight) == BUCKETS_IN_FLIGHT:
                 self._wait(in_flight.popleft())
             in_flight.append(self._actor.broadcast.remote(ticket, [ray.put(bucket)]))
         for reference in in_flight:
             self._wait(reference)
+        return digests
+
+    def _referee(self, ticket: int, score: Reference) -> None:
+        """On the caller's thread, which is where its model expects to run."""
+        while question := self._call("publisher.question", ticket):
+            try:
+                scores = ask(score, question)
+            except BaseException as error:  # the fleet must not wait for an answer
+                self._call("publisher.answer", ticket, describe(error))
+                raise
+            self._call("publisher.answer", ticket, scores)
 
     @property
     def _actor(self) -> Any:

@@ -21,6 +21,10 @@ PORTABLE_NVFP4 = "fleet_nvfp4"
 class Profile:
     kernels: str
     """For `fleet check`."""
+    peer_gap: float
+    """How far the canary's logprobs may lie from those of like replicas."""
+    trainer_gap: float
+    """And from the trainer's. docs/verification.md has the noise that both allow for."""
     fixed: dict[str, Any] = field(default_factory=dict)
     """Engine arguments that a config may not change."""
     cuda_defaults: dict[str, Any] = field(default_factory=dict)
@@ -30,16 +34,20 @@ class Profile:
 
 
 PROFILES = {
-    "bf16": Profile(kernels="the platform's BF16 kernels"),
+    "bf16": Profile(kernels="the platform's BF16 kernels", peer_gap=0.25, trainer_gap=0.3),
     "nvfp4": Profile(
         kernels="on SM100, vLLM's nvfp4_per_token on FlashInfer TRTLLM; "
         "elsewhere, experts rounded to NVFP4 on the platform's BF16 kernel",
+        peer_gap=0.25,
+        trainer_gap=1.0,
         fixed={"quantization": PORTABLE_NVFP4, "enable_expert_parallel": False},
         cuda_defaults={"compilation_config": {"cudagraph_mode": "PIECEWISE"}},
         sm100={"quantization": "nvfp4_per_token", "moe_backend": "flashinfer_trtllm"},
     ),
     "kimi_k3": Profile(
         kernels="on SM100, MXFP4 experts on FlashInfer TRTLLM; for the miniature, plain torch",
+        peer_gap=0.25,
+        trainer_gap=1.0,
         # vLLM's recipe for Blackwell. Left unset, moe_backend selects TRTLLM.
         cuda_defaults={
             "language_model_only": True,
@@ -97,5 +105,6 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
         _TOPOLOGY,
     ),
     **dict.fromkeys(["max_num_queued_reqs", "max_num_queued_tokens"], "the coordinator queues"),
+    "max_logprobs": "the canary needs the default",
     "seed": "set the top-level `seed`",
 }

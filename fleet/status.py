@@ -8,9 +8,13 @@ class ReplicaState(StrEnum):
     """Later releases may add states."""
 
     STARTING = "starting"
-    SERVING = "serving"
+    STALE = "stale"
     RELOADING = "reloading"
+    SERVING = "serving"
+    QUARANTINED = "quarantined"
+    DRAINING = "draining"
     FAILED = "failed"
+    REMOVED = "removed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +49,13 @@ class ReplicaStatus:
     profile: str
     state: ReplicaState = ReplicaState.STARTING
     version: int | None = None
-    """The last version that it loaded whole."""
+    """The version that it holds. None while that is in doubt."""
     pid: int | None = None
     """Of the replica's actor, on its node."""
     node: str | None = None
     kernel: KernelStatus | None = None
     """None for a model without experts."""
+    restarts: int = 0
     reason: str | None = None
     """Why it is out of service."""
 
@@ -67,7 +72,7 @@ class Status:
 class PublishReport:
     version: int
     step: int
-    """The step that this publish ended."""
+    """The step that this publish ended. The first of a resumed run begins it instead."""
     replicas: list[str]
     """Those that now serve the version."""
     bytes: int

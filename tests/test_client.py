@@ -1,4 +1,4 @@
-"""The public interface on two real replicas of a real model. The last tests use the fleet up."""
+"""The public interface on two real replicas of a real model. The last test closes it."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ from fleet.config import load_config
 from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.runs.reader import read_steps
-from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
+from tests.support.live import descendants, in_workers, listening_addresses, running
 from tests.support.models import SMOL, distance, load, logprobs_of, perturbed
 
 pytestmark = pytest.mark.engine
@@ -203,18 +203,6 @@ def test_a_nan_in_one_replica_is_counted_against_it_and_its_step(fleet, original
     assert (healed["rollouts"], healed["non_finite"]) == (10, 0)
     rows = pq.read_table(fleet.run_dir / "rollouts" / f"step-{step:06d}.parquet").to_pylist()
     assert sum(math.isnan(row["logprobs"][0]) for row in rows) == 5
-
-
-def test_a_killed_replica_is_counted_and_leaves_no_engine(fleet, original):
-    actor = psutil.Process(fleet.status().replicas[0].pid)
-    engine = descendants(actor.pid)
-    actor.kill()
-    rollouts = fleet.generate(["Hello"], Sampling(n=2, max_tokens=2)).rollouts
-    marks = {(r.replica, r.error) for r in rollouts}
-    assert marks == {("rollout-0", "replica_lost"), ("rollout-1", None)}
-    assert fleet.publish(original).replicas == ["rollout-1"]
-    assert engine
-    eventually(lambda: not running(engine))
 
 
 def test_closing_records_the_last_step_and_ends_every_process(fleet):

@@ -1,9 +1,11 @@
 """Commands and exit statuses. Each command imports what it needs, so that --help is quick."""
 
 import logging
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+RunDir = Annotated[Path, typer.Argument(help="The run's directory.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as pools.rollout.replicas=4."),
@@ -36,10 +39,10 @@ def run(
 ) -> None:
     """Run the RL loop."""
     plan = _plan(config, overrides)
-    from fleet.cli.steps import StepPrinter
+    from fleet.cli.steps import print_step
     from fleet.train.job import run_job
 
-    run_job(plan, StepPrinter(plan))
+    run_job(plan, partial(print_step, of=plan.config.train.steps if plan.config.train else 0))
 
 
 @app.command()
@@ -51,6 +54,45 @@ def check(
     from fleet.cli.plan import print_plan
 
     print_plan(plan)
+
+
+@app.command()
+def drill(
+    config: Annotated[str, typer.Argument(help="A YAML file.")], overrides: Overrides = None
+) -> None:
+    """Prove that this model reloads correctly on this hardware."""
+    plan = _plan(config, overrides)
+    from fleet.cli.tables import print_verdicts
+    from fleet.drill.run import drill
+
+    print_verdicts(verdicts := drill(plan.config))
+    if failed := sum(not verdict.passed for verdict in verdicts):
+        raise FleetError(f"{failed} of {len(verdicts)} checks failed")
+
+
+@app.command()
+def status(run_dir: RunDir) -> None:
+    """Show the replicas of a running fleet."""
+    from fleet.cli.tables import print_status
+    from fleet.runs import live
+
+    print_status(live.read_status(run_dir.expanduser()))
+
+
+@app.command()
+def scale(
+    run_dir: RunDir,
+    replicas: Annotated[int, typer.Argument(min=0, help="How many the pool should have.")],
+    pool: Annotated[str | None, typer.Option(help="Required if there are several.")] = None,
+) -> None:
+    """Add or drain replicas of a running fleet, and wait until that is done."""
+    from fleet.cli.tables import print_status
+    from fleet.config.load import POOL_NAME
+    from fleet.runs import live
+
+    if pool is not None and not re.fullmatch(POOL_NAME, pool):
+        raise ConfigError(f"no pool is named {pool!r}")
+    print_status(live.order_scale(run_dir.expanduser(), replicas, pool))
 
 
 def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = True) -> "Plan":

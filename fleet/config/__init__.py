@@ -1,6 +1,15 @@
 """The YAML schema, and reading it."""
 
 from fleet.config.load import DEFAULT_CONFIG, dump_config, load_config
-from fleet.config.schema import Config, Pool, Timeouts, Train
+from fleet.config.schema import Config, Pool, Recovery, Timeouts, Train
 
-__all__ = ["DEFAULT_CONFIG", "Config", "Pool", "Timeouts", "Train", "dump_config", "load_config"]
+__all__ = [
+    "DEFAULT_CONFIG",
+    "Config",
+    "Pool",
+    "Recovery",
+    "Timeouts",
+    "Train",
+    "dump_config",
+    "load_config",
+]

@@ -20,6 +20,7 @@ from fleet.rollout import MAX_ROLLOUTS
 
 DEFAULT_CONFIG = Path(__file__).with_name("local.yaml")
 MAX_FILE_BYTES = 1 << 20
+POOL_NAME = r"\w[\w-]{0,63}"  # it becomes part of file names
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -34,6 +35,8 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
     _check_pools(config)
     if not config.model.strip():
         raise ConfigError("model: is required")
+    if config.resume and not config.run_dir:
+        raise ConfigError("resume: needs the run_dir of the run to continue")
     if config.train and config.train.prompts * config.train.samples > MAX_ROLLOUTS:
         raise ConfigError(f"train.prompts: prompts x samples is limited to {MAX_ROLLOUTS:,}")
     return config
@@ -136,9 +139,11 @@ def _check_pools(config: Config) -> None:
     if not config.pools:
         raise ConfigError("pools: at least one pool is required")
     for name, pool in config.pools.items():
-        if not re.fullmatch(r"\w[\w-]{0,63}", name):  # it becomes a file name
+        if not re.fullmatch(POOL_NAME, name):
             raise ConfigError(f"pools.{name}: a name is up to 64 letters, digits, '_' or '-'")
         _check_ranges(pool, f"pools.{name}.")
+    if config.recovery.min_replicas > (total := sum(p.replicas for p in config.pools.values())):
+        raise ConfigError(f"recovery.min_replicas: the pools have only {total} in all")
     if config.train and (chosen := config.train.pool) is not None and chosen not in config.pools:
         raise ConfigError(
             f"train.pool: no pool is named '{chosen}'.{suggest(chosen, config.pools)}"

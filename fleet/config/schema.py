@@ -6,6 +6,7 @@ from typing import Any, Literal
 from omegaconf import MISSING
 
 DAY = 86_400
+MAX_REPLICAS = 4096
 
 
 def bounded(default: float | None, low: float, high: float) -> Any:
@@ -18,7 +19,7 @@ class Pool:
 
     profile: Literal["bf16", "nvfp4", "kimi_k3"] = "bf16"
     """Which kernels serve the weights."""
-    replicas: int = bounded(1, 1, 4096)
+    replicas: int = bounded(1, 1, MAX_REPLICAS)
     """How many engines."""
     tensor_parallel: int = bounded(1, 1, 256)
     """Ranks in each engine, all on one node."""
@@ -26,6 +27,8 @@ class Pool:
     """vLLM engine arguments for this pool."""
     waive_deferral: bool = False
     """Serve even if K3's deferred finalization is off where it should be on."""
+    canary_slack: float = bounded(1.0, 0.01, 1000)
+    """Multiplies the profile's tolerances for the canary."""
 
 
 @dataclass
@@ -36,6 +39,18 @@ class Weights:
     """The largest piece of a publish that travels at once."""
     store_dir: str | None = None
     """An existing folder on each node, to keep the weight store on disk. Default: in memory."""
+    verify_first: bool = False
+    """Verify each publish on one replica of every pool before touching the rest."""
+
+
+@dataclass
+class Recovery:
+    max_restarts: int = bounded(3, 0, 10**6)
+    """For each replica, over the whole run."""
+    min_replicas: int = bounded(1, 1, 10**6)
+    """The fleet stops when fewer than this serve or can be brought back."""
+    max_non_finite: int = bounded(8, 0, 10**9)
+    """Non-finite rollouts since its last load, beyond which a replica is quarantined."""
 
 
 @dataclass
@@ -50,6 +65,8 @@ class Timeouts:
     """For one sample, from when it reaches a replica."""
     reload: float = bounded(120.0, 0.1, DAY)
     """For each stage of a publish, plus 10 s per GB."""
+    heartbeat: float = bounded(300.0, 0.1, DAY)
+    """For a replica to show that it is alive. It must outlast the slowest forward pass."""
     train: float = bounded(3600.0, 0.1, DAY)
     """For the built-in trainer to load, update or save."""
 
@@ -78,6 +95,10 @@ class Train:
     """Train only the last so many layers. Default: the whole model."""
     micro_batch: int = bounded(16, 1, 65_536)
     """Rollouts per forward pass."""
+    checkpoint_every: int = bounded(1, 1, 10**7)
+    """Steps between checkpoints. The first and the last step always have one."""
+    keep_checkpoints: int = bounded(2, 1, 10**7)
+    """Older ones are deleted."""
     pool: str | None = None
     """The pool to draw rollouts from, where pools differ in profile."""
     workers: int = bounded(1, 1, 4096)
@@ -94,6 +115,8 @@ class Config:
     """By name. A pool's replicas are called name-0, name-1, ..."""
     run_dir: str | None = None
     """Default: a new timestamped folder under runs/."""
+    resume: bool = False
+    """Continue the run in run_dir, if there is one."""
     seed: int = bounded(0, 0, 2**32 - 1)
     """Every sample's seed derives from it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -101,8 +124,9 @@ class Config:
     engine: dict[str, Any] = field(default_factory=dict)
     """vLLM engine arguments for every pool. A pool's own take precedence."""
     guards: Literal["enforce", "record"] = "enforce"
-    """record keeps a replica in service when its audit fails. It is for experiments."""
+    """record keeps a replica in service when a check fails. It is for experiments."""
     weights: Weights = field(default_factory=Weights)
+    recovery: Recovery = field(default_factory=Recovery)
     timeouts: Timeouts = field(default_factory=Timeouts)
     train: Train | None = field(default_factory=Train)
     """null for a fleet that only an outside trainer uses."""

@@ -1,164 +1,175 @@
-"""Serves requests from the replicas and accounts for every result. It knows nothing of Ray."""
+"""Puts the control plane together, and decides which replicas exist. It knows nothing of Ray."""
 
 import asyncio
-import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-
-import xxhash
+import logging
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any
 
 from fleet.config import Config
+from fleet.config.schema import MAX_REPLICAS
+from fleet.control.guards import Guards
+from fleet.control.healer import Healer
+from fleet.control.health import GONE, Event
+from fleet.control.keeper import Keeper
+from fleet.control.member import Member
+from fleet.control.protocol import Hardware
 from fleet.control.publisher import Publisher
-from fleet.control.roster import Member, Roster, explain
-from fleet.control.router import Pools, Router
-from fleet.engine.protocol import Request
-from fleet.errors import FleetError, RequestRefused, suggest
-from fleet.rollout import Batch, ErrorKind, Rollout, Sampling
+from fleet.control.release import Release
+from fleet.control.requests import Requests
+from fleet.control.roster import Roster
+from fleet.control.router import Router
+from fleet.control.stores import Stores
+from fleet.control.trial import Court
+from fleet.errors import FleetError, describe, suggest
+from fleet.rollout import Batch, Rollout, Sampling
 from fleet.runs.writer import RunWriter
-from fleet.status import Status
+from fleet.status import ReplicaState, Status
 
-# A replica times its own requests out. One that cannot even do that is frozen.
-GRACE_SECONDS = 30.0
+SECONDS_PER_GB = 10
+
+logger = logging.getLogger(__name__)
 
 
 class Coordinator:
-    def __init__(self, config: Config, members: list[Member], run: RunWriter) -> None:
-        self._config = config
-        self._run = run
-        self._roster = Roster(members, run.event, enforce=config.guards == "enforce")
-        self._router = Router(self._roster)
-        self._calls = itertools.count()
-        self.publisher = Publisher(self._roster, self._router, run, config.timeouts)
+    def __init__(self, config: Config, hardware: Hardware, run: RunWriter, nbytes: int) -> None:
+        self._config, self._hardware, self._run = config, hardware, run
+        deadline = config.timeouts.reload + SECONDS_PER_GB * nbytes / 1e9
+        self._roster = roster = Roster(config.recovery, run.event)
+        guards, router = Guards(config, roster, run.event), Router(roster)
+        court = Court(config, roster, guards, run.event, deadline)
+        self._stores = Stores(hardware, run.event, deadline)
+        self._keeper = Keeper(roster, guards, hardware, run, config.timeouts)
+        self._healer = Healer(court, self._stores, None if run.last_version else Release(0))
+        self._requests = Requests(court, router, run)
+        self.publisher = Publisher(court, router, self._stores, self._healer, run)
+        self._scaling = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         """Start every replica at once. The first failure ends the wait."""
-        await asyncio.gather(*map(self._start, self._roster))
+        await self._stores.check(self._hardware.nodes())
+        for name, pool in self._config.pools.items():
+            self._add(name, self._new_names(name, pool.replicas))
+        roster = self._roster
+        try:
+            await roster.until(lambda: roster.reasons() or not self._any(ReplicaState.STARTING))
+            if not roster.reasons():
+                await self._healer.heal()
+        finally:
+            self._require_started(roster.members)
+        self.spawn(self._healer.run())
 
     async def generate(
         self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
     ) -> Batch:
-        """A prompt that could not be encoded arrives as its failed rollout, to be counted."""
-        pools = self._choose(pool)
-        limit = self._max_model_len(pools)
-        call = next(self._calls)
-        root = (self._config.seed, call) if sampling.seed is None else (int(sampling.seed),)
-
-        async def sample(prompt: list[int] | Rollout, prompt_index: int, index: int) -> Rollout:
-            seed = derive_seed(*root, prompt_index, index)
-            origin = {
-                "call": call,
-                "prompt_index": prompt_index,
-                "sample_index": index,
-                "seed": seed,
-            }
-            if isinstance(prompt, Rollout):
-                return self._record(prompt, tag, origin)
-            if len(prompt) >= limit:
-                detail = f"{len(prompt):,} tokens leave no room within max_model_len={limit:,}"
-                return self._record(_failed(prompt, ErrorKind.PROMPT_TOO_LONG, detail), tag, origin)
-            request = Request(prompt, sampling, seed, self._config.timeouts.rollout)
-            async with self._router.admit(pools) as member:
-                # Recorded before the slot is freed, so that it counts in its version's step.
-                return self._record(await self._attempt(member, request), tag, origin)
-
-        samples = (sample(p, i, j) for i, p in enumerate(prompts) for j in range(sampling.n))
-        return Batch(rollouts=await asyncio.gather(*samples))
+        self._require_service()
+        return await self._requests.generate(prompts, sampling, pool, tag)
 
     async def score(self, sequences: Sequence[list[int]], pool: str | None) -> list[list[float]]:
-        pools = self._choose(pool)
-        limit = self._max_model_len(pools)
-        for index, sequence in enumerate(sequences):
-            if len(sequence) > limit:
-                raise ValueError(f"sequence {index} is longer than max_model_len={limit:,}")
-        return await asyncio.gather(*(self._score(sequence, pools) for sequence in sequences))
+        self._require_service()
+        return await self._requests.score(sequences, pool)
+
+    async def scale(self, replicas: int, pool: str | None) -> Status:
+        """Returns once new replicas serve, or surplus ones have finished their requests."""
+        pool = self._pool_to_scale(replicas, pool)
+        async with self._scaling:
+            self._roster.check()
+            staying = self._roster.staying()
+            members = [member for member in staying if member.pool == pool]
+            minimum = self._config.recovery.min_replicas
+            if len(staying) - len(members) + replicas < minimum:
+                raise ValueError(f"that would leave fewer than recovery.min_replicas ({minimum})")
+            self._run.event("scaling", pool=pool, replicas=replicas)
+            if replicas > len(members):
+                await self._grow(pool, replicas - len(members))
+            else:
+                await self._shrink(members, replicas)
+        return self.status()
 
     def log(self, metrics: Mapping[str, float]) -> None:
         self._run.log(metrics)
 
     def status(self) -> Status:
-        replicas = [member.status for member in self._roster]
+        replicas = [m.status for m in self._roster if m.state is not ReplicaState.REMOVED]
         return Status(version=self.publisher.version, step=self._run.step, replicas=replicas)
 
     async def close(self) -> None:
-        stopping = asyncio.create_task(self._roster.stop_all())
+        self._roster.halt("the fleet is closed")
+        for task in self._tasks:
+            task.cancel()
+        sound = {ReplicaState.SERVING, ReplicaState.STALE}
+        stops = [self._hardware.release(m.name, gently=m.state in sound) for m in self._roster]
+        stopping = asyncio.gather(*stops)
         try:
             self._run.close(self.publisher.version)  # first: `ray job stop` allows 3 s
         finally:
             await stopping
+            await asyncio.gather(*self._tasks, return_exceptions=True)  # `spawn` reports theirs
 
-    async def _start(self, member: Member) -> None:
-        deadline = self._config.timeouts.start
-        try:
-            info = await asyncio.wait_for(member.replica.start(), deadline)
-        except Exception as error:
-            self._roster.fail(member, reason := explain(error, "starting", deadline))
-            log = self._run.log_of(member.name)
-            raise FleetError(f"{member.name}: {reason}. Its log is {log}") from error
-        member.max_model_len = info.max_model_len
-        self._roster.update(member, pid=info.pid, node=info.address)
-        self._run.event("replica_started", replica=member.name, pid=info.pid, node=info.address)
-        self._roster.admit(member, 0, info.findings)
-        if member.failed:
-            raise FleetError(self._roster.failures())
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run until the fleet closes. A failure halts the fleet, since callers may wait on it."""
 
-    def _choose(self, pool: str | None) -> Pools:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not self._roster.halted:
+                logger.error("the coordinator failed", exc_info=error)
+                self._roster.halt(f"the coordinator failed: {describe(error)}")
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(finished)
+
+    async def _grow(self, pool: str, count: int) -> None:
+        await self._hardware.reserve(pool, names := self._new_names(pool, count))
+        added = self._add(pool, names)
+
+        def settled(member: Member) -> bool:
+            if self._healer.release is None and member.state is ReplicaState.STALE:
+                return True
+            return member.health.proven or not member.health.may_serve
+
+        await self._roster.until(lambda: all(map(settled, added)))
+        self._require_started([member for member in added if not member.health.proven])
+
+    async def _shrink(self, members: list[Member], replicas: int) -> None:
+        surplus = sorted(members, key=lambda m: m.state is not ReplicaState.SERVING)[replicas:]
+        for member in surplus:
+            self._roster.report(member, Event.DISMISSED, "the pool was scaled down")
+        await self._roster.until(lambda: all(member.state in GONE for member in surplus))
+        self._run.replicas -= {member.name for member in surplus}
+
+    def _add(self, pool: str, names: list[str]) -> list[Member]:
+        added = [Member(name, pool, self._config.pools[pool].profile) for name in names]
+        self._roster.members += added
+        self._run.replicas |= set(names)
+        for member in added:
+            self.spawn(self._keeper.keep(member))
+        return added
+
+    def _new_names(self, pool: str, count: int) -> list[str]:
+        """Never one that was used before, so that its counts and its log are its own."""
+        used = sum(member.pool == pool for member in self._roster)
+        return [f"{pool}-{index}" for index in range(used, used + count)]
+
+    def _pool_to_scale(self, replicas: int, pool: str | None) -> str:
         known = self._config.pools
-        if pool is None and len({settings.profile for settings in known.values()}) > 1:
-            raise ValueError(f"the pools differ in profile, so pass pool= one of {list(known)}")
+        if type(replicas) is not int or not 0 <= replicas <= MAX_REPLICAS:
+            raise ValueError(f"replicas must be from 0 to {MAX_REPLICAS:,}, not {replicas!r}")
+        if pool is None and len(known) > 1:
+            raise ValueError(f"name the pool to scale: one of {list(known)}")
         if pool is not None and pool not in known:
             raise ValueError(f"no pool is named {pool!r}.{suggest(str(pool), known)}")
-        pools = frozenset(known if pool is None else [pool])
-        if not any(member.status.pool in pools for member in self._roster.alive()):
-            raise FleetError(f"no replica is in service. {self._roster.failures()}")
-        return pools
+        return pool or next(iter(known))
 
-    def _max_model_len(self, pools: Pools) -> int:
-        return min(m.max_model_len for m in self._roster if m.status.pool in pools)
+    def _any(self, state: ReplicaState) -> bool:
+        return any(member.state is state for member in self._roster)
 
-    async def _attempt(self, member: Member | None, request: Request) -> Rollout:
-        prompt = request.prompt_ids
-        if member is None:
-            return _failed(prompt, ErrorKind.REPLICA_LOST, "no replica is in service")
-        version, deadline = self.publisher.version, request.timeout + GRACE_SECONDS
-        try:
-            async with asyncio.timeout(deadline):
-                rollout = await member.replica.generate(request)
-        except Exception as error:
-            self._roster.fail(member, reason := explain(error, "generating", deadline))
-            kind = ErrorKind.TIMEOUT if isinstance(error, TimeoutError) else ErrorKind.REPLICA_LOST
-            rollout = _failed(prompt, kind, reason)
-        if rollout.weight_versions != [version] * len(rollout.token_ids):
-            labels = sorted(set(rollout.weight_versions))
-            reason = f"the engine labelled tokens {labels} while version {version} was in service"
-            self._roster.fail(member, reason)
-            if rollout.error is None:
-                rollout = replace(rollout, error=ErrorKind.WRONG_VERSION, error_detail=reason)
-        return replace(rollout, replica=member.name)
+    def _require_started(self, members: list[Member]) -> None:
+        if member := next((member for member in members if member.reason), None):
+            log = self._run.log_of(member.name)
+            raise FleetError(f"{member.name}: {member.reason}. Its log is {log}")
 
-    async def _score(self, sequence: list[int], pools: Pools) -> list[float]:
-        if len(sequence) == 1:
-            return []
-        deadline = self._config.timeouts.rollout + GRACE_SECONDS
-        async with self._router.admit(pools) as member:
-            if member is None:
-                raise FleetError(f"no replica is in service. {self._roster.failures()}")
-            try:
-                return await asyncio.wait_for(member.replica.score(sequence), deadline)
-            except RequestRefused:
-                raise
-            except Exception as error:
-                self._roster.fail(member, reason := explain(error, "scoring", deadline))
-                raise FleetError(f"{member.name}: {reason}") from error
-
-    def _record(self, rollout: Rollout, tag: str, origin: dict[str, int]) -> Rollout:
-        self._run.add(rollout, tag=tag, **origin)
-        return rollout
-
-
-def derive_seed(*parts: int) -> int:
-    """Non-negative and within int64, as vLLM needs."""
-    return xxhash.xxh3_64_intdigest(",".join(map(str, parts)).encode()) >> 1
-
-
-def _failed(prompt_ids: list[int], kind: ErrorKind, detail: str) -> Rollout:
-    return Rollout(prompt_ids=prompt_ids, error=kind, error_detail=detail)
+    def _require_service(self) -> None:
+        self._run.check()
+        self._roster.check()
+        if self._healer.release is None:
+            raise FleetError("a resumed run has no weights yet: publish your checkpoint first")

@@ -13,10 +13,11 @@ from typing import Any
 import ray
 
 from fleet.control import cluster, placement
-from fleet.control.actors import UNLIMITED_CALLS, CoordinatorActor
+from fleet.control.actors import CoordinatorActor
 from fleet.control.calls import while_responsive
+from fleet.control.remote import UNLIMITED_CALLS
 from fleet.plan import Plan
-from fleet.status import DeferralStatus, ReplicaState, ReplicaStatus
+from fleet.status import DeferralStatus, ReplicaStatus
 
 PROGRESS_EVERY_SECONDS = 15
 
@@ -27,9 +28,9 @@ logger = logging.getLogger(__name__)
 def launch(
     plan: Plan, reservations: dict[str, placement.Reservation]
 ) -> Iterator[tuple[Any, Path]]:
-    """The coordinator's handle and the run directory, once every replica serves version 0."""
+    """The coordinator's handle and the run directory, once every replica has started."""
     with ExitStack() as stack:
-        folder = _run_folder(plan.config.run_dir)
+        folder = run_folder(plan.config.run_dir)
         plan = replace(plan, config=replace(plan.config, run_dir=str(folder)))
 
         here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
@@ -42,7 +43,7 @@ def launch(
         def wait(reference: Any) -> Any:
             return while_responsive(reference, coordinator)
 
-        wait(coordinator.launch.remote(plan, folder, reservations))
+        wait(coordinator.launch.remote(plan, folder, reservations, placement.patience(plan)))
         stack.callback(lambda: wait(coordinator.call.remote("close")))
         logger.info("run directory: %s", folder)
         progress = _Progress(coordinator, list(reservations))
@@ -51,7 +52,7 @@ def launch(
         yield coordinator, folder
 
 
-def _run_folder(run_dir: str | None) -> Path:
+def run_folder(run_dir: str | None) -> Path:
     default = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     return cluster.lasting_folder() / os.path.expanduser(run_dir or default)
 
@@ -68,9 +69,9 @@ class _Progress:
         status = while_responsive(self._coordinator.call.remote("status"), self._coordinator)
         now = time.monotonic()
         for replica in status.replicas:
-            if replica.name in self._starting and replica.state is ReplicaState.SERVING:
+            if replica.name in self._starting and replica.pid:
                 self._starting.remove(replica.name)
-                logger.info("%s is serving (%.0f s)", replica.name, now - self._began)
+                logger.info("%s has started (%.0f s)", replica.name, now - self._began)
                 self._report_deferral(replica)
         if self._starting and now - self._reported >= PROGRESS_EVERY_SECONDS:
             self._reported = now

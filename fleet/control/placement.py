@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import (
 
 from fleet.control import cluster
 from fleet.errors import FleetError, describe
-from fleet.plan import Plan, installed
+from fleet.plan import Plan, PoolPlan, installed
 from fleet.plan.memory import GIB
 from fleet.profiles import vllm_objection
 
@@ -46,36 +46,60 @@ def on_node(node: str) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
+def patience(plan: Plan) -> float:
+    """How long to wait for room. Only the driver knows whose cluster it is."""
+    seconds = plan.config.timeouts.placement
+    return min(seconds, LOCAL_SECONDS) if cluster.is_ours() else seconds
+
+
 @contextmanager
 def reserve(
     needs: Mapping[str, list[Bundle]], deadline: float
 ) -> Iterator[dict[str, list[Reservation]]]:
-    """One placement group per name. A bundle lies on one node, and a group on as few as can be."""
-    deadline = min(deadline, LOCAL_SECONDS) if cluster.is_ours() else deadline
-    groups = {name: placement_group(needs[name], "PACK") for name in needs}
-    try:
-        ready = {group.ready(): name for name, group in groups.items()}
-        _, pending = ray.wait(list(ready), num_returns=len(ready), timeout=deadline)
-        if pending:
-            unplaced = {name: needs[name] for ref, name in ready.items() if ref in pending}
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            raise FleetError(
-                f"after {deadline:g} s, " + shortfall(unplaced, nodes, ray.available_resources())
-            )
-        yield {name: _reservations(group, needs[name]) for name, group in groups.items()}
-    finally:
-        for group in groups.values():
-            remove_placement_group(group)
+    with ExitStack() as held:
+        yield _place(needs, deadline, held)
 
 
 @contextmanager
 def reserve_replicas(plan: Plan) -> Iterator[dict[str, Reservation]]:
-    """By name. The widest go first, before narrower ones can break up the nodes."""
-    pools = sorted(plan.pools, key=lambda pool: -pool.ranks)
-    needs = {name: [pool.resources] for pool in pools for name in pool.replicas}
-    with reserve(needs, plan.config.timeouts.placement) as groups:
-        check_software({only.node for (only,) in groups.values()}, plan)
-        yield {name: groups[name][0] for pool in plan.pools for name in pool.replicas}
+    needs = {name: pool for pool in plan.pools for name in pool.replicas}
+    reservations = place_replicas(plan, needs, patience(plan), beside=set())
+    try:
+        yield reservations
+    finally:
+        for reservation in reservations.values():
+            remove_placement_group(reservation.group)
+
+
+def place_replicas(
+    plan: Plan, replicas: Mapping[str, PoolPlan], deadline: float, beside: set[str]
+) -> dict[str, Reservation]:
+    """All or none. The widest go first, before narrower ones can break up the nodes."""
+    widest_first = sorted(replicas, key=lambda name: -replicas[name].ranks)
+    with ExitStack() as held:
+        groups = _place({name: [replicas[name].resources] for name in widest_first}, deadline, held)
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        check_software({only.node for (only,) in groups.values()} | beside & alive, plan)
+        held.pop_all()
+    return {name: groups[name][0] for name in replicas}
+
+
+def _place(
+    needs: Mapping[str, list[Bundle]], deadline: float, held: ExitStack
+) -> dict[str, list[Reservation]]:
+    """One placement group per name. A bundle lies on one node, and a group on as few as can be."""
+    groups = {name: placement_group(needs[name], "PACK") for name in needs}
+    for group in groups.values():
+        held.callback(remove_placement_group, group)
+    ready = {group.ready(): name for name, group in groups.items()}
+    _, pending = ray.wait(list(ready), num_returns=len(ready), timeout=deadline)
+    if pending:
+        unplaced = {name: needs[name] for ref, name in ready.items() if ref in pending}
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        raise FleetError(
+            f"after {deadline:g} s, " + shortfall(unplaced, nodes, ray.available_resources())
+        )
+    return {name: _reservations(group, needs[name]) for name, group in groups.items()}
 
 
 def _reservations(group: PlacementGroup, bundles: list[Bundle]) -> list[Reservation]:

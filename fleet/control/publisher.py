@@ -1,106 +1,174 @@
-"""The reload sequence: stage, close admission, drain, load, commit, reopen."""
+"""A publish: stage, close admission, drain, load, verify, and then commit or roll back."""
 
-import asyncio
 import itertools
 import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from fleet.config import Timeouts
-from fleet.control.roster import Member, Roster, explain
+from fleet.control.healer import Healer
+from fleet.control.health import LOADABLE, Event
+from fleet.control.member import Member
+from fleet.control.referee import Answer, Question, Referee
+from fleet.control.release import Release
 from fleet.control.router import Router
-from fleet.control.staging import Staging
-from fleet.errors import FleetError, PublishRejected
+from fleet.control.stores import Stores
+from fleet.control.trial import Court, Trial
+from fleet.errors import PublishRejected
 from fleet.runs.writer import RunWriter
 from fleet.status import PublishReport, ReplicaState
 from fleet.weights.buckets import Bucket
-from fleet.weights.manifest import Manifest
+from fleet.weights.digests import Digests
+from fleet.weights.manifest import Manifest, payload_bytes
+
+
+@dataclass
+class Pending:
+    release: Release
+    referee: Referee | None
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    began: float = field(default_factory=time.monotonic)
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.seconds[stage] += time.monotonic() - began
 
 
 class Publisher:
-    def __init__(self, roster: Roster, router: Router, run: RunWriter, timeouts: Timeouts) -> None:
-        self.version = 0
-        """The version in service."""
-        self._roster, self._router, self._run, self._timeouts = roster, router, run, timeouts
+    def __init__(
+        self, court: Court, router: Router, stores: Stores, healer: Healer, run: RunWriter
+    ) -> None:
+        self.version = run.last_version
+        """The latest that was committed."""
+        self._court, self._roster, self._router = court, court.roster, router
+        self._stores, self._healer, self._run = stores, healer, run
         self._tickets = itertools.count(1)
-        self._staging: Staging | None = None
-        self._turn = asyncio.Lock()
+        self._pending: Pending | None = None
 
-    async def begin(self, manifest: Manifest) -> int:
+    async def begin(self, manifest: Manifest, refereed: bool) -> int:
         """Replaces any publish still being staged, so a trainer that died blocks nobody."""
-        async with self._turn:
-            self._run.check()
-            if not (stores := [member.store for member in self._roster.alive()]):
-                raise FleetError(f"no replica is in service. {self._roster.failures()}")
-            self._staging = Staging(next(self._tickets), manifest, stores, self._timeouts)
-            await self._staging.begin()
-            return self._staging.ticket
+        async with self._healer.turn:
+            self._check()
+            await self._drop()
+            release = Release(self.version + 1, next(self._tickets), manifest)
+            self._pending = Pending(release, Referee(self._court.deadline) if refereed else None)
+            await self._stores.begin(release, self._nodes())
+            return release.ticket
 
     async def write(self, ticket: int, bucket: Bucket) -> None:
-        await self._staged(ticket).write(bucket)
+        await self._stores.write(self._staged(ticket).release, bucket)
 
     async def reject(self, ticket: int | None, reason: str) -> None:
         self._run.event("publish_rejected", version=self.version, reason=reason)
-        async with self._turn:
-            if (staging := self._staging) and staging.ticket == ticket:
-                self._staging = None
-                await staging.discard()
+        async with self._healer.turn:
+            if self._pending and self._pending.release.ticket == ticket:
+                await self._drop()
 
-    async def commit(self, ticket: int) -> PublishReport:
-        async with self._turn:
-            staging = self._staged(ticket)
-            images = await staging.seal()
-            self._staging = None
-            staged = time.monotonic()
-            with self._router.closed():
-                await self._router.drained()
-                drained = time.monotonic()
-                await asyncio.gather(
-                    *(self._load(m, staging, images.get(m.store)) for m in self._roster.alive())
-                )
-                seconds = {
-                    "stage": staged - staging.began,
-                    "drain": drained - staged,
-                    "load": time.monotonic() - drained,
-                }
-                report = self._advance(staging.nbytes, seconds)
-            await staging.commit()
-            for reason in staging.lost.values():
-                self._run.event("store_failed", reason=reason)
-            return report
+    async def commit(self, ticket: int, digests: Digests) -> PublishReport:
+        async with self._healer.turn:
+            pending = self._staged(ticket)
+            try:
+                pending.release.digests = digests
+                await self._roster.until(lambda: any(m.state in LOADABLE for m in self._roster))
+                paths = await self._stores.seal(pending.release, self._nodes())
+                pending.seconds["stage"] = time.monotonic() - pending.began
+                return await self._install(pending, paths)
+            finally:
+                await self._drop()
 
-    def _staged(self, ticket: int) -> Staging:
-        if self._staging is None or self._staging.ticket != ticket:
-            raise PublishRejected("a newer publish began before this one was whole")
-        return self._staging
+    async def question(self, ticket: int) -> Question | None:
+        """What the trainer must score for the commit to go on. None once that has ended."""
+        referee = self._referee(ticket)
+        return await referee.question() if referee else None
 
-    async def _load(self, member: Member, staging: Staging, image: str | None) -> None:
-        """Ends with the replica on the next version or out of service."""
-        if image is None:
-            return self._roster.fail(member, staging.lost[member.store])
-        version = self.version + 1
-        self._roster.update(member, state=ReplicaState.RELOADING)
-        try:
-            async with asyncio.timeout(staging.deadline):
-                findings = await member.replica.reload(version, image, staging.manifest)
-        except Exception as error:
-            self._roster.fail(
-                member, explain(error, f"loading version {version}", staging.deadline)
-            )
-        else:
-            self._roster.admit(member, version, findings)
+    def answer(self, ticket: int, answer: Answer) -> None:
+        if referee := self._referee(ticket):
+            referee.answer(answer)
 
-    def _advance(self, nbytes: int, seconds: dict[str, float]) -> PublishReport:
-        self._run.check()
-        if not (serving := [member.name for member in self._roster.alive()]):
-            raise FleetError(f"no replica is left in service. {self._roster.failures()}")
-        # Before anything that can fail: the replicas are on the new version whatever follows.
-        previous, self.version = self.version, self.version + 1
+    async def _install(
+        self, pending: Pending, paths: Mapping[str, str], *, again: bool = True
+    ) -> PublishReport:
+        trial = Trial(self._court, pending.release, paths, pending.referee)
+        with self._router.closed():
+            try:
+                with pending.timing("drain"):
+                    await self._router.drained()
+                with pending.timing("load"):
+                    await self._load(trial)
+                if not (objection := trial.objection()):
+                    return self._advance(pending, trial)
+            except PublishRejected as rejection:
+                objection = str(rejection)
+            finally:
+                trial.dismiss()
+        await self._healer.heal()
+        if trial.split and again:  # a replica that is faulty in itself has now failed its rollback
+            return await self._install(pending, paths, again=False)
+        raise PublishRejected(f"the weights did not pass: {objection}")
+
+    async def _load(self, trial: Trial) -> None:
+        if self._court.config.weights.verify_first:
+            await trial.load(self._scouts(trial, spare=0))
+            await trial.load(self._scouts(trial, spare=1))  # the first may have been at fault
+            if trial.objection():
+                return
+        await trial.load([member for member in self._roster if member not in trial.tried])
+        trial.compare()
+
+    def _scouts(self, trial: Trial, spare: int) -> list[Member]:
+        """One for each pool that has none passing, if that leaves `spare` others untouched."""
+        pools = defaultdict(list)
+        for member in self._roster:
+            if trial.can_load(member) and member not in trial.tried:
+                pools[member.pool].append(member)
+        return [m[0] for pool, m in pools.items() if len(m) > spare and not trial.passing(pool)]
+
+    def _advance(self, pending: Pending, trial: Trial) -> PublishReport:
+        """Without an await, so that no rollout can name a version before it is on record."""
+        self._check()
         report = PublishReport(
-            version=self.version,
+            version=pending.release.version,
             step=self._run.step,
-            replicas=serving,
-            bytes=nbytes,
-            seconds=seconds,
+            replicas=[member.name for member in self._roster if member in trial.passing()],
+            bytes=payload_bytes(pending.release.manifest),
+            seconds=dict(pending.seconds),
         )
+        for member in self._roster:
+            if member.state is ReplicaState.SERVING:
+                self._roster.report(member, Event.OUTDATED, f"it missed version {report.version}")
+            elif member.health.stranded:
+                self._roster.report(member, Event.OUTDATED)
+        resuming, previous = self._healer.release is None, self.version
+        self._healer.release, self.version = pending.release, report.version
+        trial.admit()
         self._run.event("published", **vars(report))
-        self._run.end_step(previous, seconds)
+        if not resuming:
+            self._run.end_step(previous, report.seconds, published=True)
+        self._run.check()
         return report
+
+    async def _drop(self) -> None:
+        if pending := self._pending:
+            self._pending = None
+            if pending.referee:
+                pending.referee.dismiss()
+            await self._stores.keep(self._healer.release)
+
+    def _staged(self, ticket: int) -> Pending:
+        if self._pending is None or self._pending.release.ticket != ticket:
+            raise PublishRejected("a newer publish began before this one was whole")
+        return self._pending
+
+    def _referee(self, ticket: int) -> Referee | None:
+        pending = self._pending
+        return pending.referee if pending and pending.release.ticket == ticket else None
+
+    def _nodes(self) -> set[str]:
+        return {member.info.node for member in self._roster.staying() if member.info}
+
+    def _check(self) -> None:
+        self._run.check()
+        self._roster.check()

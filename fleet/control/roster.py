@@ -1,109 +1,115 @@
-"""Which replicas exist and what state each is in."""
+"""Which replicas exist, and the one place where their health changes."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
-from fleet.engine.protocol import Findings, Replica
-from fleet.errors import describe
-from fleet.status import ReplicaState, ReplicaStatus
-from fleet.weights.buckets import Bucket
+from fleet.config import Recovery
+from fleet.control.health import GONE, Event
+from fleet.control.member import Member
+from fleet.control.protocol import Events
+from fleet.errors import FleetError, RequestRefused, describe
+from fleet.status import ReplicaState
 
-VIOLATIONS_RECORDED = 20
-
-
-class Store(Protocol):
-    """A node's WeightStore, called remotely."""
-
-    async def begin(self, ticket: int, nbytes: int) -> None: ...
-    async def write(self, ticket: int, bucket: Bucket) -> None: ...
-    async def seal(self, ticket: int) -> str: ...
-    async def commit(self, ticket: int) -> None: ...
-    async def discard(self) -> None: ...
+T = TypeVar("T")
 
 
-class Events(Protocol):
-    def __call__(self, kind: str, /, **details: Any) -> None: ...
+class ReplicaLost(FleetError):
+    """The replica left service during a call. The roster already knows."""
 
 
-@dataclass(eq=False)
-class Member:
-    status: ReplicaStatus
-    replica: Replica
-    store: Store
-    capacity: int
-    """Requests that it takes at once. The rest wait for whichever replica frees up first."""
-    max_model_len: int = 0
-    in_flight: int = 0
-
-    @property
-    def name(self) -> str:
-        return self.status.name
-
-    @property
-    def failed(self) -> bool:
-        return self.status.state is ReplicaState.FAILED
-
-
-@dataclass
 class Roster:
-    members: list[Member]
-    event: Events
-    enforce: bool
-    """Whether a failed audit takes a replica out of service."""
-    on_change: Callable[[], None] = lambda: None
-    _stopping: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    def __init__(self, recovery: Recovery, event: Events) -> None:
+        self.members: list[Member] = []
+        self.halted: str | None = None
+        """Why the fleet does no more work."""
+        self.on_change: Callable[[], None] = lambda: None
+        self._recovery, self._event = recovery, event
+        self._changed = asyncio.Event()
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self.members)
 
-    def alive(self) -> list[Member]:
-        return [member for member in self.members if not member.failed]
+    def staying(self) -> list[Member]:
+        """Those that serve, or may again."""
+        return [m for m in self.members if m.state not in (*GONE, ReplicaState.DRAINING)]
 
-    def update(self, member: Member, **changes: Any) -> None:
-        """A failed replica stays failed, whatever reports on it afterwards."""
-        if not member.failed:
-            member.status = replace(member.status, **changes)
-            self.on_change()
+    def report(self, member: Member, event: Event, reason: str | None = None) -> None:
+        before = member.health
+        member.health = before.after(event, self._recovery.max_restarts)
+        if member.health == before or self.halted:
+            return self._notify(member)
+        if event in (Event.SUSPECT, Event.BROKEN) or member.state in GONE:
+            member.end_term()
+        if member.state is ReplicaState.FAILED and before.proven:
+            reason = f"{reason}, after {before.restarts} restart(s)"
+        if reason:
+            member.reason = reason
+            self._event(_event_name(member), replica=member.name, reason=reason)
+        elif member.state is ReplicaState.SERVING and member.reason:
+            member.reason = None
+            self._event("replica_readmitted", replica=member.name, version=member.version)
+        if member.state is ReplicaState.FAILED:
+            self._require_minimum()
+        self._notify(member)
 
-    def admit(self, member: Member, version: int, findings: Findings) -> None:
-        """Put a replica that has loaded a version into service, if its audit allows."""
-        kernel, violations = findings.kernel, findings.violations
-        self.update(member, version=version, kernel=kernel)
-        if kernel or violations:
-            self.event(
-                "audited",
-                replica=member.name,
-                version=version,
-                kernel=kernel and asdict(kernel),
-                violation_count=len(violations),
-                violations=[asdict(violation) for violation in violations[:VIOLATIONS_RECORDED]],
+    async def call(
+        self, member: Member, doing: str, seconds: float, call: Callable[[], Awaitable[T]]
+    ) -> T:
+        """Ends early if the replica leaves service. A failure or an overrun takes it out."""
+        term = member.term
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                member.deadlines.add(deadline)
+                try:
+                    return await call()
+                finally:
+                    member.deadlines.remove(deadline)
+        except RequestRefused:
+            raise
+        except Exception as error:
+            if member.term == term:
+                self.report(member, Event.BROKEN, explain(error, doing, seconds))
+            raise ReplicaLost(f"{member.name}: {member.reason}") from error
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """For what starts and loads bring about. Those have deadlines, and are capped in number."""
+        while not condition():
+            self.check()
+            await self._changed.wait()
+
+    def halt(self, reason: str) -> None:
+        if not self.halted:
+            self.halted = reason
+            self._notify()
+
+    def check(self) -> None:
+        if self.halted:
+            raise FleetError(self.halted)
+
+    def reasons(self) -> str:
+        out = (m for m in self.members if m.reason and m.state is not ReplicaState.REMOVED)
+        return "; ".join(f"{member.name}: {member.reason}" for member in out)
+
+    def _require_minimum(self) -> None:
+        if (left := len(self.staying())) < (minimum := self._recovery.min_replicas):
+            self.halt(
+                f"the fleet has stopped: {left} replica(s) can still serve, and "
+                f"recovery.min_replicas is {minimum}. {self.reasons()}"
             )
-        if violations and self.enforce:
-            more = f" (and {len(violations) - 1} more)" if len(violations) > 1 else ""
-            self.fail(member, f"the audit of version {version} failed: {violations[0]}{more}")
-        else:
-            self.update(member, state=ReplicaState.SERVING)
+            self._event("halted", reason=self.halted)
 
-    def fail(self, member: Member, reason: str) -> None:
-        """Take a replica out of service, and free its hardware."""
-        if not member.failed and member.name not in self._stopping:
-            self.update(member, state=ReplicaState.FAILED, reason=reason)
-            self._stop(member)
-            self.event("replica_failed", replica=member.name, reason=reason)
+    def _notify(self, member: Member | None = None) -> None:
+        if member:
+            member.changed.set()
+        self._changed.set()
+        self._changed = asyncio.Event()
+        self.on_change()
 
-    def failures(self) -> str:
-        return "; ".join(f"{m.name}: {m.status.reason}" for m in self.members if m.failed)
 
-    async def stop_all(self) -> None:
-        for member in self.members:
-            self._stop(member)
-        await asyncio.gather(*self._stopping.values())
-
-    def _stop(self, member: Member) -> None:
-        if member.name not in self._stopping:
-            self._stopping[member.name] = asyncio.create_task(member.replica.stop())
+def _event_name(member: Member) -> str:
+    restarting = member.state is ReplicaState.STARTING
+    return "replica_restarting" if restarting else f"replica_{member.state}"
 
 
 def explain(error: Exception, doing: str, deadline: float) -> str:

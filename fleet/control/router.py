@@ -5,14 +5,15 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from fleet.control.roster import Member, Roster
+from fleet.control.member import Member
+from fleet.control.roster import Roster
 from fleet.status import ReplicaState
 
 Pools = frozenset[str]
 
 
 class Router:
-    """A request waits only on requests ahead of it and on reloads, and those have deadlines."""
+    """A request waits only on requests ahead of it, reloads and restarts. All have deadlines."""
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
@@ -27,7 +28,7 @@ class Router:
 
     @asynccontextmanager
     async def admit(self, pools: Pools) -> AsyncIterator[Member | None]:
-        """Hold a slot on a serving replica of these pools. None if they have all failed."""
+        """Hold a slot on a serving replica of these pools. None if none can come back."""
         slot: asyncio.Future[Member | None] = asyncio.get_running_loop().create_future()
         self._waiting[pools].append(slot)
         self._dispatch()
@@ -52,8 +53,9 @@ class Router:
 
     def _dispatch(self) -> None:
         for pools, queue in self._waiting.items():
-            while queue and self._open:
-                alive = [m for m in self._roster.alive() if m.status.pool in pools]
+            while queue and (self._open or self._roster.halted):
+                members = () if self._roster.halted else self._roster
+                alive = [m for m in members if m.pool in pools and m.health.may_serve]
                 member = min(filter(_has_room, alive), key=self._load, default=None)
                 if alive and member is None:
                     break
@@ -66,7 +68,7 @@ class Router:
 
     def _load(self, member: Member) -> tuple[float, int]:
         """Ties go to the replica that has waited longest, so that light traffic tests them all."""
-        return member.in_flight / member.capacity, self._last_used.get(member, 0)
+        return member.in_flight / member.engine.capacity, self._last_used.get(member, 0)
 
     def _count(self, member: Member, change: int) -> None:
         member.in_flight += change
@@ -78,4 +80,4 @@ class Router:
 
 
 def _has_room(member: Member) -> bool:
-    return member.status.state is ReplicaState.SERVING and member.in_flight < member.capacity
+    return member.state is ReplicaState.SERVING and member.in_flight < member.engine.capacity

@@ -7,12 +7,14 @@ from typing import Any
 import ray
 
 from fleet.engine import environment
-from fleet.engine.protocol import EngineInfo, Findings, Request
+from fleet.engine.canary import Probe
+from fleet.engine.protocol import EngineInfo, Findings, Image, Request
 from fleet.fetch import fetch
 from fleet.plan import Plan, PoolPlan
 from fleet.rollout import Rollout
 from fleet.runs.logs import send_output_to
-from fleet.weights.manifest import Manifest
+
+DEFAULT_CAPACITY = 256
 
 
 class ReplicaActor:
@@ -27,8 +29,14 @@ class ReplicaActor:
         self._engine = await Engine.start(fetch(self._plan.model), self._pool)
         waived = self._plan.config.pools[self._pool.name].waive_deferral
         findings = await self._engine.watch(waive_deferral=waived)
-        address = ray.util.get_node_ip_address()
-        return EngineInfo(os.getpid(), address, self._engine.max_model_len, findings)
+        return EngineInfo(
+            pid=os.getpid(),
+            node=ray.get_runtime_context().get_node_id(),
+            address=ray.util.get_node_ip_address(),
+            max_model_len=self._engine.max_model_len,
+            capacity=self._pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY,
+            findings=findings,
+        )
 
     async def generate(self, request: Request) -> Rollout:
         return await self._engine.generate(request)
@@ -36,8 +44,14 @@ class ReplicaActor:
     async def score(self, token_ids: list[int]) -> list[float]:
         return await self._engine.score(token_ids)
 
-    async def reload(self, version: int, image: str, manifest: Manifest) -> Findings:
-        return await self._engine.reload(version, image, manifest)
+    async def reload(self, version: int, image: Image | None) -> Findings:
+        return await self._engine.reload(version, image)
+
+    async def probe(self) -> Probe:
+        return await self._engine.probe()
+
+    async def ping(self) -> None:
+        await self._engine.ping()
 
     async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
         """vLLM's own way into each worker, for tests and debugging."""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,13 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from fleet.engine import plugin
+from fleet.engine import canary, plugin
 from fleet.engine.hardware import on_sm100
-from fleet.engine.protocol import Findings, Request
+from fleet.engine.protocol import Findings, Image, Request
 from fleet.errors import RequestRefused, describe
 from fleet.plan import PoolPlan
 from fleet.profiles import PROFILES
 from fleet.rollout import ErrorKind, Rollout
-from fleet.weights.manifest import Manifest
 
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 
@@ -84,9 +84,14 @@ class Engine:
         positions = [*output.prompt_logprobs, *output.outputs[0].logprobs][1:]
         return [at[token].logprob for at, token in zip(positions, token_ids[1:], strict=True)]
 
-    async def reload(self, version: int, image: str, manifest: Manifest) -> Findings:
+    async def reload(self, version: int, image: Image | None) -> Findings:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
-        update = {"image": image, "manifest": {name: [*entry] for name, entry in manifest.items()}}
+        update: dict[str, Any] = {"path": None, "manifest": {}, "digests": {}}
+        if image:
+            if not os.path.exists(image.path):  # found in a worker, it would cost the engine
+                raise RequestRefused("its node's weight store was lost")
+            entries = {name: [*entry] for name, entry in image.manifest.items()}
+            update = {"path": image.path, "manifest": entries, "digests": image.digests}
         await self._llm.pause_generation(mode="abort", clear_cache=True)  # KV is per version
         await self.collective_rpc("fleet_before_load")
         await self._llm.start_weight_update()
@@ -96,11 +101,36 @@ class Engine:
         await self._llm.resume_generation()
         return findings
 
+    async def probe(self) -> canary.Probe:
+        return await asyncio.gather(*map(self._sample, canary.PROMPTS))
+
+    async def ping(self) -> None:
+        await self._llm.check_health()
+        if self._llm.get_num_unfinished_requests():  # idle ranks would spin for a while after it
+            await self.collective_rpc("fleet_ping")
+
     async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
         return list(await self._llm.collective_rpc(method, args=args))
 
     def stop(self) -> None:
         self._llm.shutdown()
+
+    async def _sample(self, text: str) -> canary.Sample:
+        room = max(1, self.max_model_len - canary.TOKENS)
+        prompt = self._llm.get_tokenizer().encode(text)[:room]
+        output = await self._run(
+            prompt,
+            max_tokens=canary.TOKENS,
+            temperature=0,
+            logprobs=canary.CANDIDATES,
+            ignore_eos=True,
+            detokenize=False,
+        )
+        rollout, positions = to_rollout(prompt, output), output.outputs[0].logprobs
+        candidates = [{token: entry.logprob for token, entry in at.items()} for at in positions]
+        return canary.Sample(
+            prompt, rollout.token_ids, candidates, rollout.weight_versions, bool(rollout.error)
+        )
 
     async def _run(self, prompt_ids: list[int], **sampling: Any) -> RequestOutput:
         params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **sampling)

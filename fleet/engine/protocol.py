@@ -1,11 +1,13 @@
 """What the control plane and a replica say to each other. It imports neither vLLM nor torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from fleet.engine.canary import Probe
 from fleet.rollout import Rollout, Sampling
 from fleet.status import DeferralStatus, KernelStatus
+from fleet.weights.digests import Digests
 from fleet.weights.manifest import Manifest
 
 
@@ -17,6 +19,15 @@ class Request:
     sampling: Sampling
     seed: int
     timeout: float
+
+
+@dataclass(frozen=True)
+class Image:
+    """A version of the weights in the store of the replica's node."""
+
+    path: str
+    manifest: Manifest
+    digests: Digests
 
 
 @dataclass(frozen=True)
@@ -32,10 +43,12 @@ class Violation:
 
 @dataclass(frozen=True)
 class Findings:
-    """The lifecycle audit of one load, over all the ranks."""
+    """What the workers found in one load, over all the ranks."""
 
     kernel: KernelStatus | None = None
     violations: tuple[Violation, ...] = ()
+    faults: Mapping[str, str] = field(default_factory=dict)
+    """By check, the first fault in the digests and in the ledger."""
 
     @classmethod
     def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Findings":
@@ -44,8 +57,12 @@ class Findings:
             for rank, report in enumerate(reports)
             for violation in report["violations"]
         )
+        faults: dict[str, str] = {}
+        for rank, report in enumerate(reports):
+            for check, fault in report.get("faults", ()):
+                faults.setdefault(check, f"rank {rank}: {fault}")
         if not (layers := [layer for report in reports for layer in report["kernels"]]):
-            return cls(None, violations)
+            return cls(None, violations, faults)
         deferrals = (DeferralStatus(**one) for report in reports for one in report["deferrals"])
         kernel = KernelStatus(
             method=", ".join(sorted({layer["method"] for layer in layers})),
@@ -54,15 +71,19 @@ class Findings:
             conversions=min(layer["conversions"] for layer in layers),
             deferral=min(deferrals, key=lambda deferral: deferral.on, default=None),
         )
-        return cls(kernel, violations)
+        return cls(kernel, violations, faults)
 
 
 @dataclass(frozen=True)
 class EngineInfo:
     pid: int
+    node: str
+    """Ray's id for it."""
     address: str
     max_model_len: int
-    findings: Findings = Findings()
+    capacity: int
+    """Requests that it takes at once. The rest wait for whichever replica frees up first."""
+    findings: Findings
 
 
 class Replica(Protocol):
@@ -75,7 +96,10 @@ class Replica(Protocol):
 
     async def score(self, token_ids: list[int]) -> list[float]: ...
 
-    async def reload(self, version: int, image: str, manifest: Manifest) -> Findings:
-        """Load an image from the node's weight store. Only called with no request in flight."""
+    async def reload(self, version: int, image: Image | None) -> Findings:
+        """Load an image, or else the checkpoint again. It aborts any request in flight."""
 
-    async def stop(self) -> None: ...
+    async def probe(self) -> Probe:
+        """Run the canary."""
+
+    async def ping(self) -> None: ...

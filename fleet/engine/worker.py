@@ -21,6 +21,7 @@ class WorkerExtension:
 
     device: Any
     model_runner: Any
+    weight_transfer_engine: Any
 
     def fleet_watch(self, waive_deferral: bool) -> dict[str, Any]:
         """Call once the engine has warmed up and captured its graphs."""
@@ -32,7 +33,11 @@ class WorkerExtension:
         self._fleet_audit.before_load()
 
     def fleet_after_load(self) -> dict[str, Any]:
-        return self._fleet_report(self._fleet_audit.after_load())
+        report = self._fleet_report(self._fleet_audit.after_load())
+        return report | {"faults": self.weight_transfer_engine.faults()}
+
+    def fleet_ping(self) -> None:
+        pass
 
     def _fleet_report(self, violations: list[tuple[str, str, str]]) -> dict[str, Any]:
         deferrals, wrong = self._fleet_audit.deferral(sm100=on_sm100(), waived=self._fleet_waived)

@@ -20,6 +20,8 @@ EVENTS = "events.jsonl"
 ROLLOUTS = "rollouts"
 CHECKPOINTS = "checkpoints"
 LOGS = "logs"
+STATUS = "status.json"
+ORDERS = "orders"
 
 TRAIN_TAG = "train"
 
@@ -67,6 +69,7 @@ class Counts:
     rollouts: int = 0
     tokens: int = 0
     errors: Counter[str] = field(default_factory=Counter)
+    retried: Counter[str] = field(default_factory=Counter)
 
     def add(self, rollout: Rollout) -> None:
         self.rollouts += 1
@@ -80,6 +83,7 @@ class Counts:
             "tokens": self.tokens,
             "non_finite": self.errors[ErrorKind.NON_FINITE],
             "errors": dict(self.errors),
+            "retried": dict(self.retried),
         }
 
 
@@ -95,6 +99,11 @@ class Tally:
         if rollout.replica is not None:
             self.replicas[rollout.replica].add(rollout)
 
-    def record(self, replicas: list[str]) -> dict[str, Any]:
-        by_replica = {name: self.replicas[name].record() for name in replicas}
+    def retry(self, attempt: Rollout) -> None:
+        for counts in (self.total, self.replicas[str(attempt.replica)]):
+            counts.retried[str(attempt.error)] += 1
+
+    def record(self, replicas: set[str]) -> dict[str, Any]:
+        names = sorted(replicas | self.replicas.keys(), key=lambda name: (len(name), name))
+        by_replica = {name: self.replicas[name].record() for name in names}
         return {**self.total.record(), "replicas": by_replica}

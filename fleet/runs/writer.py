@@ -1,11 +1,10 @@
 """The one writer of a run directory."""
 
-import fcntl
 import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +14,7 @@ import pyarrow.parquet as pq
 from fleet.errors import ConfigError, FleetError, describe
 from fleet.rollout import Rollout
 from fleet.runs import records
+from fleet.runs.claim import claim
 
 ROW_GROUP = 4096
 
@@ -22,34 +22,27 @@ ROW_GROUP = 4096
 class RunWriter:
     """Gathers the step in progress, and appends it to the directory when it ends."""
 
-    def __init__(self, folder: Path, config_yaml: str, replicas: list[str]) -> None:
+    def __init__(self, folder: Path, config_yaml: str, *, resume: bool = False) -> None:
         self.folder = folder
-        self.step = 0
-        self._replicas = replicas
+        self.replicas: set[str] = set()
+        """Those that a step's record lists even if they served nothing."""
         self._stopped: str | None = None
         try:
             with ExitStack() as files:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._steps = files.enter_context(open(folder / records.STEPS, "ab", buffering=0))
-                self._claim()
+                progress = claim(folder, self._steps, config_yaml, resume=resume)
                 self._events = files.enter_context(open(folder / records.EVENTS, "ab", buffering=0))
-                (folder / records.CONFIG).write_text(config_yaml, encoding="utf-8")
+                partial = folder / f".{records.CONFIG}"  # a full disk must not cost the old one
+                partial.write_text(config_yaml, encoding="utf-8")
+                partial.rename(folder / records.CONFIG)
                 for name in (records.ROLLOUTS, records.CHECKPOINTS, records.LOGS):
                     (folder / name).mkdir(exist_ok=True)
                 self._files = files.pop_all()
         except OSError as error:
             raise ConfigError(f"run_dir: cannot write to {folder}: {error.strerror}") from None
+        self.step, self.last_version, self._calls = progress
         self._begin_step()
-
-    def _claim(self) -> None:
-        try:
-            fcntl.flock(self._steps, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"run_dir: another run is writing to {self.folder}") from None
-        if self._steps.tell():
-            raise ConfigError(f"run_dir: {self.folder} already holds a run. Choose another.")
-        if (self.folder / records.CONFIG).exists() and not (self.folder / records.EVENTS).exists():
-            raise ConfigError(f"run_dir: a run would overwrite {self.folder / records.CONFIG}")
 
     def _begin_step(self) -> None:
         self.step += 1
@@ -63,29 +56,41 @@ class RunWriter:
         return records.log_path(self.folder, process)
 
     def event(self, kind: str, /, **details: Any) -> None:
-        with self._writing():
+        """It never raises, so that no change of health is left half made. `check` tells."""
+        with suppress(FleetError), self._writing():
             _append(
                 self._events, {"time": time.time(), "step": self.step, "event": kind, **details}
             )
 
+    def next_call(self) -> int:
+        self._calls += 1
+        return self._calls - 1
+
+    def retry(self, attempt: Rollout, *, tag: str) -> None:
+        self._tallies[tag].retry(attempt)
+
     def log(self, metrics: Mapping[str, float]) -> None:
         self._metrics |= {name: records.finite_or_null(value) for name, value in metrics.items()}
 
-    def add(self, rollout: Rollout, *, tag: str, **origin: int) -> None:
+    def add(self, rollout: Rollout, *, tag: str, **origin: int) -> Rollout:
         with self._writing():
             self._tallies[tag].add(rollout)
             self._rows.append({"step": self.step, "tag": tag, **origin, **vars(rollout)})
             if len(self._rows) >= ROW_GROUP:
                 self._write_rows()
+        return rollout
 
-    def end_step(self, weight_version: int, seconds: Mapping[str, float]) -> None:
+    def end_step(
+        self, weight_version: int, seconds: Mapping[str, float], *, published: bool
+    ) -> None:
         train = self._tallies.pop(records.TRAIN_TAG, records.Tally())
         record = {
             "step": self.step,
             "weight_version": weight_version,
-            **train.record(self._replicas),
-            "retried": {},
-            "tags": {tag: tally.record(self._replicas) for tag, tally in self._tallies.items()},
+            "published": published,
+            "calls": self._calls,
+            **train.record(self.replicas),
+            "tags": {tag: tally.record(self.replicas) for tag, tally in self._tallies.items()},
             "metrics": self._metrics,
             "time": time.time(),
             "seconds": {"step": time.monotonic() - self._began, **seconds},
@@ -102,7 +107,7 @@ class RunWriter:
             if self._stopped:
                 return
             if self._tallies or self._metrics:
-                self.end_step(weight_version, {})
+                self.end_step(weight_version, {}, published=False)
             self.event("run_closed", version=weight_version)
             self._stopped = "the fleet is closed"
 

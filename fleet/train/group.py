@@ -41,8 +41,11 @@ class TrainerGroup:
     def publish(self) -> PublishReport:
         return cast(PublishReport, self._wait(self._workers[0].publish.remote()))
 
-    def save(self, folder: Path) -> None:
-        self._wait(self._workers[0].save.remote(folder))
+    def save(self, folder: Path, updates: int) -> None:
+        self._wait(self._workers[0].save.remote(folder, updates))
+
+    def restore(self, folder: Path) -> int:
+        return cast(int, self._wait([worker.restore.remote(folder) for worker in self._workers])[0])
 
     def _wait(self, references: Any) -> Any:
         try:
@@ -50,16 +53,19 @@ class TrainerGroup:
         except FleetError:
             raise
         except Exception as error:
-            self._log.write_text(str(error.__cause__))  # Ray's wrapper has the actor's traceback
-            reason = describe(error)
-            raise FleetError(f"the trainer failed: {reason}. See {self._log}") from error
+            failure = f"the trainer failed: {describe(error)}"
+            try:
+                self._log.write_text(str(error.__cause__))  # Ray's wrapper has the traceback
+            except OSError as unwritten:
+                raise FleetError(f"{failure}. Nor could it log: {unwritten.strerror}") from error
+            raise FleetError(f"{failure}. See {self._log}") from error
 
 
 @contextmanager
 def start_trainer(plan: Plan) -> Iterator[TrainerGroup]:
     assert plan.trainer
     needs = {"the trainer": [plan.trainer.resources] * plan.trainer.workers}
-    with placement.reserve(needs, plan.config.timeouts.placement) as groups:  # its end ends them
+    with placement.reserve(needs, placement.patience(plan)) as groups:  # its end ends them
         (reservations,) = groups.values()
         placement.check_software({reservation.node for reservation in reservations})
         actor = ray.remote(TrainerWorker)

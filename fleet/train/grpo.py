@@ -20,16 +20,19 @@ class Trainer(Protocol):
 
 
 class Step(NamedTuple):
+    number: int
     batch: Batch
     metrics: dict[str, float]
     report: PublishReport
 
 
-def grpo(fleet: Fleet, trainer: Trainer, task: Sums, settings: Train) -> Iterator[Step]:
+def grpo(
+    fleet: Fleet, trainer: Trainer, task: Sums, settings: Train, done: int = 0
+) -> Iterator[Step]:
     n = settings.samples
     sampling = Sampling(n=n, max_tokens=settings.max_tokens, temperature=settings.temperature)
-    for _ in range(settings.steps):
-        problems = [task.draw() for _ in range(settings.prompts)]
+    for number in range(done + 1, settings.steps + 1):
+        problems = task.draw(number, settings.prompts)
         batch = fleet.generate([p.messages for p in problems], sampling, pool=settings.pool)
 
         examples: list[Example] = []
@@ -47,7 +50,7 @@ def grpo(fleet: Fleet, trainer: Trainer, task: Sums, settings: Train) -> Iterato
 
         metrics = {"reward_mean": fmean(rewards), **trainer.update(examples)}
         fleet.log(metrics)
-        yield Step(batch, metrics, trainer.publish())
+        yield Step(number, batch, metrics, trainer.publish())
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:

@@ -1,4 +1,4 @@
-"""The whole job: a cluster, a trainer, a fleet, the loop and a checkpoint."""
+"""The whole job: a cluster, a trainer, a fleet, and the loop."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from fleet import ConfigError, Fleet
 from fleet.control import cluster, placement
 from fleet.control.launch import launch
 from fleet.plan import Plan
-from fleet.runs import records
+from fleet.train.checkpoints import Checkpointing
 from fleet.train.group import start_trainer
 from fleet.train.grpo import Step, grpo
 from fleet.train.tasks import TASKS
@@ -29,8 +29,9 @@ def run_job(plan: Plan, on_step: Callable[[Step], None]) -> None:
     ):
         fleet = Fleet(plan, coordinator, folder)
         trainer.attach(fleet)
-        for step in grpo(fleet, trainer, TASKS[settings.task](config.seed), settings):
+        checkpointing = Checkpointing(trainer, fleet, settings)
+        checkpointing.resume()
+        task = TASKS[settings.task](config.seed)
+        for step in grpo(fleet, checkpointing, task, settings, done=checkpointing.updates):
             on_step(step)
-        checkpoint = fleet.run_dir / records.CHECKPOINTS / records.step_name(settings.steps)
-        trainer.save(checkpoint)
-        logger.info("checkpoint: %s", checkpoint)
+        logger.info("checkpoint: %s", checkpointing.latest())

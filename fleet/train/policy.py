@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from fleet import Rollout
+from fleet import ConfigError, Rollout
 from fleet.config import Train
+from fleet.matmul import fast_products
 from fleet.train.grpo import Example
-from fleet.train.matmul import fast_products
 
 MAX_GRAD_NORM = 1.0
 
@@ -48,11 +48,20 @@ class Policy:
         norm = torch.nn.utils.clip_grad_norm_(self._masters, MAX_GRAD_NORM, error_if_nonfinite=True)
         self._optimizer.step()
         self._optimizer.zero_grad(set_to_none=False)
-        with torch.no_grad():
-            for parameter, master in zip(self._trained, self._masters, strict=True):
-                parameter.copy_(master)
+        self._round_masters()
         kl, truncated = totals.tolist()
         return {"mismatch_kl": kl, "truncated_fraction": truncated, "grad_norm": norm.item()}
+
+    def state(self) -> dict[str, Any]:
+        """What a resumed run needs beyond the original model."""
+        return {"masters": self._masters, "moments": self._optimizer.state_dict()["state"]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if [m.shape for m in state["masters"]] != [m.shape for m in self._masters]:
+            raise ConfigError("train.layers: differs from that of the run being resumed")
+        torch._foreach_copy_(self._masters, state["masters"])
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["moments"]})
+        self._round_masters()
 
     def logprobs(self, rollouts: Sequence[Rollout]) -> torch.Tensor:
         """Of every sampled token at the sampling temperature, one rollout after another."""
@@ -66,6 +75,11 @@ class Policy:
         logits = logits[(starts <= kept) & (kept < ends)].float() / self._settings.temperature
         sampled = torch.tensor([t for r in rollouts for t in r.token_ids], device=logits.device)
         return -torch.nn.functional.cross_entropy(logits, sampled, reduction="none")
+
+    @torch.no_grad()
+    def _round_masters(self) -> None:
+        for parameter, master in zip(self._trained, self._masters, strict=True):
+            parameter.copy_(master)
 
     def _accumulate(self, examples: Sequence[Example], tokens: int) -> torch.Tensor:
         logprobs = self.logprobs([example.rollout for example in examples])

@@ -15,6 +15,8 @@ from fleet.model import Model
 from fleet.plan.installed import threads_each
 from fleet.train.grpo import Example
 
+STATE = "trainer.pt"
+
 
 class TrainerWorker:
     """torch is imported inside the methods, so that the driver never pays for it."""
@@ -25,12 +27,14 @@ class TrainerWorker:
 
     def load(self) -> None:
         import torch
+        from transformers import AutoTokenizer
 
         from fleet.train.policy import Policy
 
         # Training and generation take turns, so the trainer may use every core.
         torch.set_num_threads(threads_each(self._settings.workers))
-        self._policy = Policy(fetch(self._model), self._settings, self._device)
+        self._policy = Policy(folder := fetch(self._model), self._settings, self._device)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def listen(self) -> tuple[str, int]:
         """Open the workers' rendezvous, on a port that stays held."""
@@ -60,11 +64,22 @@ class TrainerWorker:
     def publish(self) -> PublishReport:
         return self._fleet.publish(self._policy.model)
 
-    def save(self, folder: Path) -> None:
-        """In a form that transformers loads, under a name that appears only when it is whole."""
-        from transformers import AutoTokenizer
+    def save(self, folder: Path, updates: int) -> None:
+        """In a form that transformers loads, with the optimizer's state beside it."""
+        import torch
 
-        partial = folder.with_name(f".{folder.name}")
-        self._policy.model.save_pretrained(partial)
-        AutoTokenizer.from_pretrained(fetch(self._model)).save_pretrained(partial)
-        partial.rename(folder)
+        self._policy.model.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
+        with open(folder / STATE, "wb") as state:  # a path would hide why a write failed
+            torch.save(self._policy.state() | {"updates": updates}, state)
+        for file in folder.iterdir():
+            with open(file, "rb") as written:
+                os.fsync(written.fileno())
+
+    def restore(self, folder: Path) -> int:
+        """The number of updates that the checkpoint has had."""
+        import torch
+
+        state = torch.load(folder / STATE, map_location="cpu")
+        self._policy.restore(state)
+        return int(state["updates"])

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 
 from fleet.errors import PublishRejected, describe
 from fleet.weights.checklist import Checklist, is_plain_float
 from fleet.weights.checkpoint import read_checkpoint, read_headers
+from fleet.weights.digests import Digests, digest
 from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
 from fleet.weights.manifest import lay_out, layer_order
 from fleet.weights.naming import NamedTensors, TransformersNaming
@@ -36,31 +36,34 @@ class Exporter:
             if self._naming.is_weight(name) and name not in self._naming.tied
         )
 
-    def export(self, weights: Weights) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """Stream each tensor's offset and bytes. The set is whole only if this ends normally."""
+    def export(self, weights: Weights, digests: Digests) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """Stream each tensor's offset and bytes, and fill `digests`.
+
+        The set is whole only if this ends normally.
+        """
         try:
-            yield from self._export(weights)
+            yield from self._export(weights, digests)
         except PublishRejected:
             raise
         except Exception as error:  # from the trainer's iterator, a file or a conversion
             raise PublishRejected(f"cannot read the weights: {describe(error)}") from error
 
-    def _export(self, weights: Weights) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def _export(
+        self, weights: Weights, digests: Digests
+    ) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         tied = self._naming.tied
         checklist = Checklist(self.manifest, tied)
-        digests: dict[str, int] = {}
         for name, tensor in self._naming.to_checkpoint(_named_tensors(weights)):
             if not self._naming.is_weight(name):
                 continue
             entry = checklist.tick(name, tuple(tensor.shape), tensor.dtype)
             data = _bytes_of(name, tensor.to(getattr(torch, entry.dtype)))
-            if name in tied or name in tied.values():
-                digests[name] = xxhash.xxh3_64_intdigest(data.data)
+            digests[name] = digest(data)
             if name not in tied:
                 yield entry.offset, data
         checklist.finish()
         for alias, source in tied.items():
-            if alias in digests and digests[alias] != digests[source]:
+            if digests.pop(alias, digests[source]) != digests[source]:
                 raise PublishRejected(f"{alias} differs from {source}, but the model ties them")
 
 

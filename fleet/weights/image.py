@@ -14,6 +14,9 @@ def read_image(path: str, manifest: Manifest) -> Iterator[tuple[str, torch.Tenso
     """In layer order, without copying. The mapping is private, so no rank can alter another's."""
     with open(path, "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
-    image = torch.frombuffer(mapping, dtype=torch.uint8)
     for name, (dtype, shape, offset, nbytes) in manifest.items():
-        yield name, image[offset : offset + nbytes].view(getattr(torch, dtype)).view(shape)
+        # A storage for each, by which the ledger tells them apart.
+        data = torch.empty(0, dtype=torch.uint8)
+        if nbytes:
+            data = torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes, offset=offset)
+        yield name, data.view(getattr(torch, dtype)).view(shape)

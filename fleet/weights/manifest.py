@@ -37,6 +37,11 @@ def payload_bytes(manifest: Manifest) -> int:
     return sum(entry.nbytes for entry in manifest.values())
 
 
+def image_bytes(manifest: Manifest) -> int:
+    last = next(reversed(manifest.values()))
+    return last.offset + last.nbytes
+
+
 def layer_order(name: str) -> str:
     """Sort key: layer 2 before layer 10. vLLM buffers a layer until it is whole."""
     return ".".join([part.zfill(9) if part.isdigit() else part for part in name.split(".")])

@@ -1,10 +1,36 @@
 import pytest
 
+from fleet.runs import writer
 from tests.support.scripted import Rig
+from tests.support.virtual_time import VirtualLoop
 
 
 @pytest.fixture
-async def rig(tmp_path):
-    rig = Rig(tmp_path, "timeouts.reload=0.2", "timeouts.rollout=0.2")
-    await rig.coordinator.start()
-    return rig
+def anyio_backend():
+    return "asyncio", {"loop_factory": VirtualLoop}
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(writer.os, "fsync", lambda _: None)
+
+
+@pytest.fixture
+async def start(tmp_path):
+    """Starts a rig. `prepare(name, replica)` sees each engine before it starts."""
+    rigs = []
+
+    async def start(*overrides, prepare=None, folder="run"):
+        rigs.append(rig := Rig(tmp_path / folder, *overrides))
+        rig.hardware.prepare = prepare or rig.hardware.prepare
+        await rig.coordinator.start()
+        return rig
+
+    yield start
+    for rig in rigs:
+        await rig.close()
+
+
+@pytest.fixture
+async def rig(start):
+    return await start()

@@ -3,10 +3,9 @@ import asyncio
 import pytest
 
 from fleet import ErrorKind, FleetError, Rollout
-from fleet.control import coordinator
 from fleet.engine.protocol import Findings, Violation
 from fleet.errors import RequestRefused
-from tests.support.scripted import MAX_MODEL_LEN, Rig, crash, hang, settle
+from tests.support.scripted import MAX_MODEL_LEN, POISON, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
@@ -48,47 +47,18 @@ async def test_every_sample_has_its_own_seed_unless_the_call_is_fixed(rig):
     assert len(await seeds_of(rig, seed=5) | await seeds_of(rig, seed=5)) == 4
 
 
-async def test_seeds_follow_the_runs_seed(tmp_path):
-    rigs = [Rig(tmp_path / str(index), f"seed={seed}") for index, seed in enumerate([1, 1, 2])]
-    for rig in rigs:
-        await rig.coordinator.start()
+async def test_seeds_follow_the_runs_seed(start):
+    rigs = [await start(f"seed={seed}", folder=str(i)) for i, seed in enumerate([1, 1, 2])]
     first, same, other = [await seeds_of(rig) for rig in rigs]
     assert first == same
     assert not first & other
 
 
-async def test_a_request_can_name_its_pool(tmp_path):
-    rig = Rig(tmp_path, "pools.other.replicas=1")
-    await rig.coordinator.start()
+async def test_a_request_can_name_its_pool(start):
+    rig = await start("pools.other.replicas=1")
     assert {r.replica for r in await rig.generate(n=4, pool="other")} == {"other-0"}
     with pytest.raises(ValueError, match="Did you mean 'other'"):
         await rig.generate(pool="othr")
-
-
-@pytest.mark.parametrize(("fault", "error"), [(crash, "replica_lost"), (hang, "timeout")])
-async def test_a_dead_or_frozen_replica_is_taken_out(rig, monkeypatch, fault, error):
-    monkeypatch.setattr(coordinator, "GRACE_SECONDS", 0)
-    rig.replicas[0].generate = fault
-    rollouts = await rig.generate(n=20)
-    assert {(r.replica, r.error) for r in rollouts} == {("r-0", error), ("r-1", None)}
-    assert rig.states() == ["failed", "serving"]
-    assert {r.replica for r in await rig.generate(n=4)} == {"r-1"}
-    assert rig.replicas[0].stopped
-    assert [event["replica"] for event in rig.events("replica_failed")] == ["r-0"]
-
-
-async def test_queued_requests_are_answered_when_the_last_replica_is_lost(rig):
-    for replica in rig.replicas:
-        replica.generate = crash
-    assert [r.error for r in await rig.generate(n=20)] == ["replica_lost"] * 20
-    with pytest.raises(FleetError, match=r"no replica is in service.*planted crash"):
-        await rig.generate()
-
-
-async def test_tokens_labelled_with_another_version_are_an_error(rig):
-    rig.replicas[1].version = 3
-    assert [r.error for r in await rig.generate(n=2)] == [None, "wrong_version"]
-    assert rig.states() == ["serving", "failed"]
 
 
 async def test_a_cancelled_call_frees_its_slots(rig):
@@ -100,21 +70,26 @@ async def test_a_cancelled_call_frees_its_slots(rig):
     assert (await rig.publish()).replicas == ["r-0", "r-1"]
 
 
-@pytest.mark.parametrize(("fault", "reason"), [(crash, "planted crash"), (hang, "more than 0.1 s")])
-async def test_a_replica_that_does_not_start_is_named_with_its_log(tmp_path, fault, reason):
-    rig = Rig(tmp_path, "timeouts.start=0.1")
-    rig.replicas[1].start = fault
+@pytest.mark.parametrize(("fault", "reason"), [(crash, "planted crash"), (hang, "more than 60 s")])
+async def test_a_replica_that_does_not_start_is_named_with_its_log(start, fault, reason):
+    def prepare(name, replica):
+        if name == "r-1":
+            replica.start = fault
+
     with pytest.raises(FleetError, match=rf"r-1: .*{reason}.*logs/r-1\.log"):
-        await rig.coordinator.start()
+        await start("timeouts.start=60", prepare=prepare)
 
 
-async def test_a_failed_audit_stops_the_start_up(tmp_path):
-    rig = Rig(tmp_path)
-    rig.replicas[1].findings = Findings(
-        violations=(Violation(0, "layers.1", "deferral", "is off"),)
-    )
-    with pytest.raises(FleetError, match=r"r-1: .*layers\.1: deferral is off"):
-        await rig.coordinator.start()
+@pytest.mark.parametrize(
+    ("attribute", "value", "reason"),
+    [
+        ("findings", Findings(violations=(Violation(0, "l", "deferral", "is off"),)), "is off"),
+        ("weights", POISON, "not finite"),
+    ],
+)
+async def test_a_failed_check_stops_the_start_up(start, attribute, value, reason):
+    with pytest.raises(FleetError, match=f"r-0: version 0 failed.*{reason}"):
+        await start(prepare=lambda _, replica: setattr(replica, attribute, value))
 
 
 async def test_score_refuses_a_sequence_that_is_too_long(rig):
@@ -139,8 +114,7 @@ async def test_a_sequence_that_an_engine_refuses_does_not_cost_the_replica(rig):
     assert rig.states() == ["serving", "serving"]
 
 
-async def test_pools_of_different_profiles_are_never_mixed(tmp_path):
-    rig = Rig(tmp_path, "pools.small.profile=nvfp4")
-    await rig.coordinator.start()
+async def test_pools_of_different_profiles_are_never_mixed(start):
+    rig = await start("pools.small.profile=nvfp4")
     with pytest.raises(ValueError, match="pools differ in profile"):
         await rig.generate()

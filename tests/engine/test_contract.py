@@ -87,7 +87,8 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch):
     rollout = await ours.generate(Request([5], Sampling(), seed=1, timeout=10))
     assert (rollout.error, rollout.weight_versions) == (None, [3])
     assert await ours.score([5, 7]) == [-1.0]
-    await ours.reload(4, "image", {})
+    await ours.ping()
+    await ours.reload(4, None)
     llm.finish_weight_update.assert_awaited_once_with("4")
     ours.stop()
 
@@ -134,9 +135,9 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
     with worker_context(config), staged(exporter, second) as image:
         audit.before_load()
         transfer.start_weight_update()
-        transfer.receive_weights(transfer.update_info_cls(image, exporter.manifest))
+        transfer.receive_weights(transfer.update_info_cls(**vars(image)))
         transfer.finish_weight_update()
-    assert audit.after_load() == []
+    assert (audit.after_load(), transfer.faults()) == ([], [])
     assert [(k["builds"], k["conversions"]) for k in audit.kernels()] == [(1, 2)] * 2
     expected = cold_start(second)[0].state_dict()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)

@@ -51,7 +51,7 @@ def fleet(tmp_path_factory):
     """It starts cold on the last version, so that the reloads end where it began."""
     model = save(version(RELOADS), tmp_path_factory.mktemp("moe"))
     config = {"model": model, "run_dir": tmp_path_factory.mktemp("run"), "pools": POOLS}
-    with Fleet.start(config | {"engine": ENGINE}) as fleet:
+    with Fleet.start(config | {"engine": ENGINE, "recovery": {"max_restarts": 0}}) as fleet:
         yield fleet
 
 

@@ -130,8 +130,7 @@ def test_ray_job_stop_closes_the_run(cluster, tiny_llama, tmp_path):
     assert "run_closed" in [event["event"] for event in read_events(tmp_path)]
 
 
-@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_no_process_outlives_a_local_run(tiny_llama, tmp_path, how, status):
+def test_ctrl_c_closes_a_local_run_and_leaves_no_process(tiny_llama, tmp_path):
     overrides = [f"model={tiny_llama}", f"run_dir={tmp_path}", ONE_REPLICA, ENDLESS]
     with subprocess.Popen(
         [BIN / "fleet", "run", *overrides],
@@ -143,12 +142,11 @@ def test_no_process_outlives_a_local_run(tiny_llama, tmp_path, how, status):
         try:
             wait_for_a_step(tmp_path)
             processes = descendants(driver.pid)
-            os.killpg(driver.pid, how)  # a terminal signals the whole group
+            os.killpg(driver.pid, signal.SIGINT)  # a terminal signals the whole group
             _, errors = driver.communicate(timeout=90)
         finally:
             driver.kill()
-    assert driver.returncode == status
+    assert driver.returncode == 130
     assert b"Traceback" not in errors
     eventually(lambda: not running(processes))
-    if how == signal.SIGINT:
-        assert read_events(tmp_path)[-1]["event"] == "run_closed"
+    assert read_events(tmp_path)[-1]["event"] == "run_closed"

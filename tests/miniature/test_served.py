@@ -13,7 +13,8 @@ from fleet.miniature import checkpoint
 from fleet.runs.reader import read_events, read_steps
 from fleet.train.grpo import Example, advantages
 from fleet.train.policy import Policy
-from tests.support.live import in_workers, on_workers
+from jobs.faults import on_workers
+from tests.support.live import in_workers
 from tests.support.models import logprobs_of
 
 pytestmark = pytest.mark.engine

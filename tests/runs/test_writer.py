@@ -6,7 +6,7 @@ import pytest
 
 from fleet import ConfigError, ErrorKind, FleetError, Rollout
 from fleet.runs import writer
-from fleet.runs.reader import read_steps
+from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
 
 GOOD = Rollout(prompt_ids=[1], token_ids=[2], logprobs=[-1.0], weight_versions=[0], replica="a-0")
@@ -17,7 +17,7 @@ BAD = Rollout(
 
 @pytest.fixture
 def run(tmp_path):
-    return RunWriter(tmp_path, "model: m\n", ["a-0", "a-1"])
+    return RunWriter(tmp_path, "model: m\n")
 
 
 def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path, monkeypatch):
@@ -25,7 +25,7 @@ def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path, monke
     for rollout in (GOOD, BAD, BAD):
         run.add(rollout, tag="train")
     run.add(BAD, tag="eval")
-    run.end_step(0, {})
+    run.end_step(0, {}, published=True)
     (step,) = read_steps(tmp_path)
     assert (step["format"], step["step"], step["rollouts"], step["non_finite"]) == (1, 1, 3, 2)
     assert step["errors"] == {"non_finite": 2}
@@ -45,7 +45,7 @@ def test_records_are_strict_json(run, tmp_path):
 
 @pytest.mark.parametrize(("unrecorded", "steps"), [([], [1]), ([GOOD], [1, 2])])
 def test_closing_ends_a_step_only_if_it_holds_something(run, tmp_path, unrecorded, steps):
-    run.end_step(0, {})
+    run.end_step(0, {}, published=True)
     for rollout in unrecorded:
         run.add(rollout, tag="train")
     run.close(1)
@@ -53,7 +53,7 @@ def test_closing_ends_a_step_only_if_it_holds_something(run, tmp_path, unrecorde
 
 
 def test_a_reader_ignores_a_torn_last_line(run, tmp_path):
-    run.end_step(0, {})
+    run.end_step(0, {}, published=True)
     with open(tmp_path / "steps.jsonl", "a") as file:
         file.write('{"format": 1, "st')
     assert len(read_steps(tmp_path)) == 1
@@ -61,30 +61,61 @@ def test_a_reader_ignores_a_torn_last_line(run, tmp_path):
 
 def test_a_second_writer_and_a_used_directory_are_refused(run, tmp_path):
     with pytest.raises(ConfigError, match="run_dir: another run is writing"):
-        RunWriter(tmp_path, "other", [])
-    run.end_step(0, {})
+        RunWriter(tmp_path, "other")
+    run.end_step(0, {}, published=True)
     run.close(1)
     with pytest.raises(ConfigError, match=r"run_dir: .* already holds a run"):
-        RunWriter(tmp_path, "other", [])
+        RunWriter(tmp_path, "other")
     assert (tmp_path / "config.yaml").read_text() == "model: m\n"
 
 
 def test_a_run_that_never_began_leaves_its_directory_usable(run, tmp_path):
     run.close(0)
-    assert RunWriter(tmp_path, "other", []).step == 1
+    assert RunWriter(tmp_path, "other").step == 1
 
 
 def test_a_users_own_config_is_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(ConfigError, match="would overwrite"):
-        RunWriter(tmp_path, "other", [])
+        RunWriter(tmp_path, "other")
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
 def test_a_failed_write_stops_the_run_with_its_cause(run, tmp_path):
     (tmp_path / "rollouts").rmdir()
-    for attempt in (lambda: run.end_step(0, {}), lambda: run.add(GOOD, tag="train")):
+    for attempt in (
+        lambda: run.end_step(0, {}, published=True),
+        lambda: run.add(GOOD, tag="train"),
+    ):
         with pytest.raises(FleetError, match=r"cannot record step 1 in .*FileNotFound"):
             attempt()
     run.close(0)
     assert read_steps(tmp_path) == []
+
+
+def test_resuming_drops_torn_lines_and_carries_on(run, tmp_path):
+    run.event("published", version=1)
+    run.end_step(0, {}, published=True)
+    run.close(1)
+    for name in ("steps.jsonl", "events.jsonl"):
+        with open(tmp_path / name, "a") as file:
+            file.write('{"format": 1, "st')
+    resumed = RunWriter(tmp_path, "model: m\n", resume=True)
+    resumed.log({"a": 1})
+    resumed.close(1)
+    assert [step["step"] for step in read_steps(tmp_path)] == [1, 2]
+    assert (resumed.last_version, read_events(tmp_path)[-1]["event"]) == (1, "run_closed")
+
+
+def test_resuming_needs_the_same_model_and_readable_records(run, tmp_path):
+    run.log({"a": 1})
+    run.close(0)
+    with pytest.raises(ConfigError, match=r"model: the run in .* is of m, not other"):
+        RunWriter(tmp_path, "model: other", resume=True)
+    (tmp_path / "steps.jsonl").write_text("not JSON\n")
+    with pytest.raises(ConfigError, match=r"run_dir: the records in .* are damaged"):
+        RunWriter(tmp_path, "model: m", resume=True)
+
+
+def test_resuming_an_empty_directory_starts_the_run(tmp_path):
+    assert RunWriter(tmp_path / "new", "model: m", resume=True).step == 1

@@ -5,19 +5,12 @@ import time
 from contextlib import suppress
 
 import psutil
-import ray
 
-from fleet.control.actors import actor_name
-
-
-def on_workers(fleet, replica, function):
-    """Call function(worker) in each of a replica's vLLM workers."""
-    actor = ray.get_actor(actor_name(fleet.run_dir, replica))
-    return ray.get(actor.collective_rpc.remote(function), timeout=120)
+from jobs.faults import on_workers
 
 
 def in_workers(fleet, replica, function, *args):
-    """Call function(model, *args) in each of them."""
+    """Call function(model, *args) in each of a replica's vLLM workers."""
     return on_workers(fleet, replica, lambda worker: function(worker.get_model(), *args))
 
 

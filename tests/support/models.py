@@ -3,8 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fleet.matmul import fast_products
 from fleet.miniature.checkpoint import byte_tokenizer
-from fleet.train.matmul import fast_products
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 320

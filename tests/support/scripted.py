@@ -1,23 +1,32 @@
-"""A coordinator over scripted replicas and real weight stores, without Ray."""
+"""A coordinator over scripted replicas and real weight stores, without Ray.
+
+A version's weights are one byte. A scripted replica shows the byte that it really holds in its
+tokens and in its canary.
+"""
 
 import asyncio
+from pathlib import Path
 
 import numpy as np
 
-from fleet import ReplicaStatus, Rollout, Sampling
-from fleet.config import load_config
+from fleet import ErrorKind, PublishRejected, Rollout, Sampling
+from fleet.config import dump_config, load_config
 from fleet.control.coordinator import Coordinator
-from fleet.control.roster import Member
+from fleet.engine.canary import Sample
 from fleet.engine.protocol import EngineInfo, Findings
+from fleet.errors import RequestRefused
 from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
 from fleet.weights.buckets import Bucket
+from fleet.weights.digests import digest
 from fleet.weights.manifest import lay_out
 from fleet.weights.store import WeightStore
 
-MANIFEST = lay_out([("w", "uint8", 1, (4,))])
-BUCKET = Bucket([(0, 4)], np.arange(4, dtype=np.uint8))
+MANIFEST = lay_out([("w", "uint8", 1, (1,))])
 MAX_MODEL_LEN = 16
+POISON = 255
+"""Weights that give NaN on every replica."""
+START_SECONDS = 30
 
 
 async def hang(*_):
@@ -25,14 +34,27 @@ async def hang(*_):
 
 
 async def crash(*_):
+    await asyncio.sleep(0.1)
     raise RuntimeError("planted crash")
+
+
+def bucket_of(weights):
+    return Bucket([(0, 1)], np.array([weights], np.uint8))
+
+
+def digests_of(weights):
+    return {"w": digest(bytes([weights]))}
 
 
 class ScriptedReplica:
     """Replace a method to plant a fault."""
 
-    def __init__(self):
-        self.version = 0
+    def __init__(self, node):
+        self.node = node
+        self.version = self.weights = 0
+        self.skips = 0
+        """Reloads that will report success and change nothing."""
+        self.loads = []
         self.findings = Findings()
         self.requests = []
         self.in_flight = self.most_in_flight = 0
@@ -40,80 +62,150 @@ class ScriptedReplica:
         self.unblocked.set()
         self.stopped = False
 
+    def fail(self, how):
+        self.generate = self.score = self.reload = self.probe = self.ping = how
+
+    @property
+    def logprob(self):
+        return float("nan") if self.weights == POISON else -1.0 - self.weights
+
     async def start(self):
-        return EngineInfo(1, "127.0.0.1", MAX_MODEL_LEN, self.findings)
+        await asyncio.sleep(START_SECONDS)
+        return EngineInfo(1, self.node, "127.0.0.1", MAX_MODEL_LEN, 4, self.findings)
 
     async def generate(self, request):
         self.requests.append(request)
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
-        await asyncio.sleep(0)
-        await self.unblocked.wait()
-        self.in_flight -= 1
+        try:
+            await asyncio.sleep(1)
+            await self.unblocked.wait()
+        finally:
+            self.in_flight -= 1
         return Rollout(
             prompt_ids=request.prompt_ids,
-            token_ids=[7, 8],
-            logprobs=[-1.0, -2.0],
+            token_ids=[self.weights] * 2,
+            logprobs=[self.logprob] * 2,
             finish_reason="length",
             weight_versions=[self.version] * 2,
+            error=ErrorKind.NON_FINITE if self.weights == POISON else None,
         )
 
     async def score(self, token_ids):
-        return [-1.0] * (len(token_ids) - 1)
+        return [self.logprob] * (len(token_ids) - 1)
 
-    async def reload(self, version, image, manifest):
-        assert not self.in_flight
-        await asyncio.sleep(0)
+    async def reload(self, version, image):
+        if image and not Path(image.path).exists():
+            raise RequestRefused("its node's weight store was lost")
+        weights = Path(image.path).read_bytes()[0] if image else 0
+        self.loads.append(weights)
+        await asyncio.sleep(1)
         self.version = version
+        if self.skips:
+            self.skips -= 1
+        else:
+            self.weights = weights
         return self.findings
 
-    async def stop(self):
-        self.stopped = True
+    async def probe(self):
+        await asyncio.sleep(0.1)
+        return [Sample([1], [7, 7], [{7: self.logprob}] * 2, [self.version] * 2)]
+
+    async def ping(self):
+        pass
 
 
 class LocalStore:
-    def __init__(self):
-        self._store = WeightStore()
+    def __init__(self, folder):
+        self.store = WeightStore(folder)
 
     def __getattr__(self, name):
         async def call(*args):
-            return getattr(self._store, name)(*args)
+            await asyncio.sleep(0.1)
+            return getattr(self.store, name)(*args)
 
         return call
 
+    async def copy(self, peer, ticket, offset, length):
+        await self.write(ticket, await peer.read(ticket, offset, length))
+
+    def kill(self):
+        self.store.keep([])
+        self.begin = self.write = self.read = self.verify = self.keep = crash
+
+
+class ScriptedHardware:
+    """Each replica is on a node of its own, which has its name."""
+
+    def __init__(self, config):
+        self.replicas, self.stores = {}, {}
+        self.prepare = lambda name, replica: None
+        self._config = config
+
+    def nodes(self):
+        pools = self._config.pools
+        return {f"{name}-{index}" for name in pools for index in range(pools[name].replicas)}
+
+    async def reserve(self, pool, replicas):
+        await asyncio.sleep(1)
+
+    def launch(self, pool, replica, restarts):
+        if replica in self.replicas:
+            self.replicas[replica].stopped = True
+        self.replicas[replica] = ScriptedReplica(node=replica)
+        self.prepare(replica, self.replicas[replica])
+        return self.replicas[replica]
+
+    async def release(self, replica, *, gently):
+        if replica in self.replicas:
+            self.replicas[replica].stopped = True
+
+    def open_store(self, node):
+        self.stores[node] = LocalStore(self._config.weights.store_dir)
+        return self.stores[node]
+
 
 class Rig:
-    """Each replica is on a node of its own."""
-
-    def __init__(self, folder, *overrides, capacity=4):
+    def __init__(self, folder, *overrides):
         self.folder = folder
-        config = load_config({"model": "m", "pools": {"r": {"replicas": 2}}}, overrides)
-        members = [
-            Member(
-                ReplicaStatus(name=f"{name}-{index}", pool=name, profile=pool.profile),
-                ScriptedReplica(),
-                LocalStore(),
-                capacity,
-            )
-            for name, pool in config.pools.items()
-            for index in range(pool.replicas)
-        ]
-        self.replicas = [member.replica for member in members]
-        self.stores = [member.store for member in members]
-        run = RunWriter(folder, "", [member.name for member in members])
-        self.coordinator = Coordinator(config, members, run)
+        base = {"model": "m", "run_dir": str(folder), "pools": {"r": {"replicas": 2}}}
+        config = load_config(base, overrides)
+        self.hardware = ScriptedHardware(config)
+        self.run = RunWriter(folder, dump_config(config), resume=config.resume)
+        self.coordinator = Coordinator(config, self.hardware, self.run, nbytes=1)
         self.publisher = self.coordinator.publisher
+
+    @property
+    def replicas(self):
+        return list(self.hardware.replicas.values())
 
     async def generate(self, prompts=([1],), pool=None, tag="train", **sampling):
         return (await self.coordinator.generate(prompts, Sampling(**sampling), pool, tag)).rollouts
 
-    async def publish(self):
-        ticket = await self.publisher.begin(MANIFEST)
-        await self.publisher.write(ticket, BUCKET)
-        return await self.publisher.commit(ticket)
+    async def publish(self, weights=None, *, trainer=None):
+        """`trainer` is the weights that the reference holds, if there is one."""
+        weights = self.publisher.version + 1 if weights is None else weights
+        ticket = await self.publisher.begin(MANIFEST, trainer is not None)
+        try:
+            await self.publisher.write(ticket, bucket_of(weights))
+            committing = asyncio.create_task(self.publisher.commit(ticket, digests_of(weights)))
+            while question := await self.publisher.question(ticket):
+                self.publisher.answer(ticket, [[-1.0 - trainer] * 2] * len(question))
+            return await committing
+        except PublishRejected as rejection:
+            await self.publisher.reject(ticket, str(rejection))
+            raise
+
+    async def close(self):
+        await self.coordinator.close()
+        for store in self.hardware.stores.values():
+            store.kill()
 
     def states(self):
         return [replica.state for replica in self.coordinator.status().replicas]
+
+    def restarts(self):
+        return [replica.restarts for replica in self.coordinator.status().replicas]
 
     def steps(self):
         return read_steps(self.folder)
@@ -121,8 +213,10 @@ class Rig:
     def events(self, kind):
         return [event for event in read_events(self.folder) if event["event"] == kind]
 
+    def failed_checks(self):
+        return [(event["replica"], event["check"]) for event in self.events("check_failed")]
+
 
 async def settle():
-    """Let every task that can run do so."""
-    for _ in range(100):
-        await asyncio.sleep(0)
+    """Long enough for any restart."""
+    await asyncio.sleep(5 * START_SECONDS)

@@ -4,28 +4,29 @@ from contextlib import contextmanager
 
 import torch
 
+from fleet.engine.protocol import Image
 from fleet.weights.buckets import pack
 from fleet.weights.image import read_image
-from fleet.weights.manifest import payload_bytes
+from fleet.weights.manifest import image_bytes
 from fleet.weights.store import WeightStore
 
 
 @contextmanager
 def staged(exporter, weights):
-    store = WeightStore()
-    store.begin(1, payload_bytes(exporter.manifest))
+    store, manifest, digests = WeightStore(), exporter.manifest, {}
+    store.begin(1, image_bytes(manifest))
     try:
-        for bucket in pack(exporter.export(weights), 10_000):
+        for bucket in pack(exporter.export(weights, digests), 10_000):
             store.write(1, bucket)
-        yield store.seal(1)
+        yield Image(store.verify(1, manifest, digests), manifest, digests)
     finally:
-        store.discard()
+        store.keep([])
 
 
 def received(exporter, weights):
     """What a worker would read after this publish."""
     with staged(exporter, weights) as image:
-        return dict(read_image(image, exporter.manifest))
+        return dict(read_image(image.path, image.manifest))
 
 
 def assert_same(actual, expected):

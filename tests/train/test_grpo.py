@@ -13,7 +13,9 @@ def run_step(rollouts):
     trained, logged = [], {}
     fleet = SimpleNamespace(generate=lambda *_, pool: Batch(rollouts=rollouts), log=logged.update)
     trainer = SimpleNamespace(update=lambda e: trained.extend(e) or {}, publish=lambda: None)
-    task = SimpleNamespace(draw=lambda: Problem([], ""), reward=lambda _, reply: float(reply))
+    task = SimpleNamespace(
+        draw=lambda _, count: [Problem([], "")] * count, reward=lambda _, reply: float(reply)
+    )
     list(grpo(fleet, trainer, task, Train(steps=1, prompts=2, samples=3)))
     return trained, logged
 

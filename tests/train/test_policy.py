@@ -5,8 +5,8 @@ import torch
 
 from fleet import Rollout
 from fleet.config import Train
+from fleet.matmul import ThroughFloat32
 from fleet.train.grpo import Example
-from fleet.train.matmul import ThroughFloat32
 from fleet.train.policy import Policy, surrogate_loss
 from tests.support.models import logprobs_of, tiny_model
 

@@ -7,55 +7,55 @@ from hypothesis import strategies as st
 
 from fleet import FleetError
 from fleet.weights.buckets import pack
+from fleet.weights.digests import digest
+from fleet.weights.manifest import Entry
 from fleet.weights.store import WeightStore
 
 
-def stage(store, ticket, pieces, size=4):
+def stage(store, ticket, pieces, size=4, lose=None):
     store.begin(ticket, sum(len(data) for _, data in pieces))
-    for bucket in pack(((at, np.frombuffer(data, np.uint8)) for at, data in pieces), size):
+    buckets = pack(((at, np.frombuffer(data, np.uint8)) for at, data in pieces), size)
+    for index, bucket in enumerate(buckets):
         assert len(bucket.data) <= size
-        store.write(ticket, bucket)
-    return Path(store.seal(ticket))
+        if index != lose:
+            store.write(ticket, bucket)
+    manifest = {f"t{i}": Entry("uint8", (), at, len(data)) for i, (at, data) in enumerate(pieces)}
+    digests = {f"t{i}": digest(data) for i, (_, data) in enumerate(pieces)}
+    return Path(store.verify(ticket, manifest, digests))
 
 
 @given(st.lists(st.binary(max_size=40), max_size=8), st.integers(1, 50), st.randoms())
 def test_tensors_in_any_order_and_buckets_of_any_size_give_the_image(tensors, size, random):
+    tensors = [b"!", *tensors]
     pieces = [(len(b"".join(tensors[:index])), data) for index, data in enumerate(tensors)]
     random.shuffle(pieces)
     store = WeightStore()
     assert stage(store, 1, pieces, size).read_bytes() == b"".join(tensors)
-    store.discard()
+    store.keep([])
 
 
 def test_a_store_on_disk_leaves_no_file(tmp_path):
     image = stage(store := WeightStore(str(tmp_path)), 1, [(0, b"bytes")])
     assert (image.read_bytes(), image.readlink().parent) == (b"bytes", tmp_path)
     assert not list(tmp_path.iterdir())
-    store.discard()
+    store.keep([])
 
 
-def test_the_committed_image_outlives_a_discarded_one_but_not_the_next_commit():
+def test_it_frees_every_image_that_it_is_not_told_to_keep():
     store = WeightStore()
-    first = stage(store, 1, [(0, b"first")])
-    store.commit(1)
-    second = stage(store, 2, [(0, b"second")])
-    store.discard()
+    first, second = stage(store, 1, [(0, b"first")]), stage(store, 2, [(0, b"second")])
+    store.keep([1])
     assert (first.read_bytes(), second.exists()) == (b"first", False)
-    stage(store, 3, [(0, b"third")])
-    store.commit(3)
-    assert not first.exists()
+    store.keep([])
 
 
-def test_an_image_with_a_bucket_missing_is_not_sealed():
-    store = WeightStore()
-    store.begin(1, 8)
-    store.write(1, next(pack([(0, np.zeros(8, np.uint8))], 4)))
-    with pytest.raises(FleetError, match="off by 4 bytes"):
-        store.seal(1)
+def test_an_image_with_a_bucket_missing_names_the_tensor():
+    with pytest.raises(FleetError, match="the bytes of t1 differ"):
+        stage(WeightStore(), 1, [(0, b"abcd"), (4, b"efgh")], lose=1)
 
 
 def test_a_late_bucket_of_an_abandoned_publish_is_refused():
     store = WeightStore()
     store.begin(2, 4)
-    with pytest.raises(FleetError, match="publish 1 is not the one being staged"):
+    with pytest.raises(FleetError, match="does not hold these weights"):
         store.write(1, next(pack([(0, np.zeros(4, np.uint8))], 4)))

@@ -1,0 +1,83 @@
+"""A replica's health, as a pure state machine. docs/recovery.md describes it for users."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from fleet.status import ReplicaState as State
+
+STRIKES = 3
+"""Failed checks in a row after which a reload is no longer expected to help."""
+
+GONE = {State.FAILED, State.REMOVED}
+LOADABLE = {State.STALE, State.SERVING, State.QUARANTINED}
+
+
+class Event(Enum):
+    STARTED = auto()
+    LOADING = auto()
+    VERIFIED = auto()
+    OUTDATED = auto()
+    """It holds another version than the one in service, through no fault of its own."""
+    STRANDED = auto()
+    """Its node cannot get the weights."""
+    SUSPECT = auto()
+    """Its weights may be wrong, and a reload may mend them."""
+    BROKEN = auto()
+    """It died, froze or broke the kernel lifecycle. Only a new engine can help."""
+    DISMISSED = auto()
+    DRAINED = auto()
+
+
+@dataclass(frozen=True)
+class Health:
+    state: State = State.STARTING
+    strikes: int = 0
+    restarts: int = 0
+    proven: bool = False
+    """Whether it has ever served. One that never has would only fail again."""
+    stranded: bool = False
+
+    @property
+    def needs_load(self) -> bool:
+        return self.state in (State.STALE, State.QUARANTINED) and not self.stranded
+
+    @property
+    def may_serve(self) -> bool:
+        """Now or soon, and without a publish: whether a request may wait for it."""
+        return self.state not in (*GONE, State.DRAINING) and not self.stranded
+
+    def after(self, event: Event, max_restarts: int) -> "Health":
+        """An event that does not apply changes nothing, since reports can arrive late."""
+        match self.state, event:
+            case ((State.FAILED | State.REMOVED), _):
+                return self
+            case State.DRAINING, (Event.DRAINED | Event.SUSPECT | Event.BROKEN):
+                return self._to(State.REMOVED)
+            case State.DRAINING, _:
+                return self
+            case state, Event.DISMISSED:
+                return self._to(State.DRAINING if state is State.SERVING else State.REMOVED)
+            case State.STARTING, Event.STARTED:
+                return self._to(State.STALE)
+            case State.SERVING, Event.LOADING:  # it served its whole term, so its record is clean
+                return replace(self, state=State.RELOADING, strikes=0)
+            case ((State.STALE | State.QUARANTINED), Event.LOADING):
+                return self._to(State.RELOADING)
+            case State.RELOADING, Event.VERIFIED:
+                return replace(self, state=State.SERVING, proven=True)
+            case ((State.SERVING | State.RELOADING | State.STALE), Event.OUTDATED):
+                return self._to(State.STALE)
+            case ((State.STALE | State.QUARANTINED | State.RELOADING), Event.STRANDED):
+                return replace(self, state=State.STALE, stranded=True)
+            case ((State.SERVING | State.RELOADING), Event.SUSPECT):
+                if self.strikes + 1 == STRIKES:
+                    return self.after(Event.BROKEN, max_restarts)
+                return replace(self, state=State.QUARANTINED, strikes=self.strikes + 1)
+            case _, Event.BROKEN if self.proven and self.restarts < max_restarts:
+                return Health(restarts=self.restarts + 1, proven=True)
+            case _, Event.BROKEN:
+                return self._to(State.FAILED)
+        return self
+
+    def _to(self, state: State) -> "Health":
+        return replace(self, state=state, stranded=False)

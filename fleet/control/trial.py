@@ -1,0 +1,164 @@
+"""Load a release on replicas, and find out which of them may serve it."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from fleet.config import Config
+from fleet.control.guards import Guards
+from fleet.control.health import LOADABLE, Event
+from fleet.control.member import Member
+from fleet.control.protocol import Events
+from fleet.control.referee import Referee
+from fleet.control.release import Release
+from fleet.control.roster import ReplicaLost, Roster
+from fleet.engine import canary
+from fleet.engine.protocol import Image
+from fleet.errors import RequestRefused
+from fleet.profiles import PROFILES
+from fleet.status import ReplicaState
+
+
+@dataclass(frozen=True)
+class Court:
+    """What every trial of a fleet shares."""
+
+    config: Config
+    roster: Roster
+    guards: Guards
+    event: Events
+    deadline: float
+
+
+class Trial:
+    """A replica that has passed so far is RELOADING, until `admit` or `dismiss`."""
+
+    def __init__(
+        self, court: Court, release: Release, paths: Mapping[str, str], referee: Referee | None
+    ) -> None:
+        self.tried: list[Member] = []
+        self.split = False
+        """Whether replicas disagreed, with no way to tell which is right."""
+        self._court, self._release, self._paths, self._referee = court, release, paths, referee
+        self._probes: dict[Member, canary.Probe] = {}
+        self._gaps: defaultdict[Member, dict[str, float]] = defaultdict(dict)
+        self._standards = dict(release.standards)
+
+    def can_load(self, member: Member) -> bool:
+        return member.state in LOADABLE and (
+            not self._release.ticket or member.engine.node in self._paths
+        )
+
+    def passing(self, pool: str | None = None) -> list[Member]:
+        loaded = (member for member in self.tried if member.state is ReplicaState.RELOADING)
+        return [member for member in loaded if pool in (None, member.pool)]
+
+    def objection(self) -> str | None:
+        """Weights that no replica of a pool can serve are taken to be bad weights."""
+        failed = [member for member in self.tried if not self.passing(member.pool)]
+        if failed := [member for member in failed if member.state is not ReplicaState.REMOVED]:
+            return "; ".join(f"{member.name}: {member.reason}" for member in failed[:4])
+        return None if self.passing() else "no replica could load them"
+
+    async def load(self, members: Iterable[Member]) -> None:
+        """Digests, the ledger and the audit, then the canary alone and against the trainer."""
+        await asyncio.gather(*map(self._load, members))
+        if self._referee:
+            waiting = [m for m in self._judged() if "trainer_gap" not in self._gaps[m]]
+            sequences = (sample.sequence for member in waiting for sample in self._probes[member])
+            scores = await self._referee.scores(sequences)
+            for member in waiting:
+                gap = canary.gap_to_trainer(self._probes[member], scores)
+                self._hold(member, "trainer_gap", gap, "the trainer's")
+
+    def compare(self) -> None:
+        """The canary against like replicas. Call it once all are loaded."""
+        pools: defaultdict[str, list[Member]] = defaultdict(list)
+        for member in self._judged():
+            pools[member.pool].append(member)
+        for pool, members in pools.items():
+            standard = self._standards.get(pool) or self._elect(members)
+            for member in members:
+                if standard is None:
+                    self.split = True
+                    self._fail(member, "its pool disagrees, and no side has a majority")
+                else:
+                    self._standards[pool] = standard
+                    gap = canary.gap_between(self._probes[member], standard)
+                    self._hold(member, "peer_gap", gap, "its pool's")
+
+    def admit(self) -> None:
+        version, self._release.standards = self._release.version, self._standards
+        for member in self.passing():
+            member.version, member.rollouts, member.non_finite = version, 0, 0
+            if member in self._probes:
+                gaps = self._gaps[member]
+                self._court.event("verified", replica=member.name, version=version, **gaps)
+            self._court.roster.report(member, Event.VERIFIED)
+
+    def dismiss(self) -> None:
+        for member in self.passing():
+            self._court.roster.report(member, Event.OUTDATED)
+
+    async def _load(self, member: Member) -> None:
+        if not self.can_load(member):
+            return
+        roster, version = self._court.roster, self._release.version
+        cold = version == member.version == 0
+        roster.report(member, Event.LOADING)
+        member.version = None
+        self.tried.append(member)
+        with suppress(ReplicaLost):
+            if not cold:
+                await self._reload(member)
+            if member.state is ReplicaState.RELOADING:
+                probe = await roster.call(
+                    member, "the canary", self._court.deadline, member.replica.probe
+                )
+                if defect := canary.defect(probe, version):
+                    self._fail(member, defect)
+                else:
+                    self._probes[member] = probe
+
+    async def _reload(self, member: Member) -> None:
+        court, release, image = self._court, self._release, None
+        if release.ticket:
+            image = Image(self._paths[member.engine.node], release.manifest, release.digests)
+        doing = f"loading version {release.version}"
+        reload = partial(member.replica.reload, release.version, image)
+        try:
+            findings = await court.roster.call(member, doing, court.deadline, reload)
+        except RequestRefused as refusal:
+            court.roster.report(member, Event.STRANDED, str(refusal))
+        else:
+            court.guards.examine(member, release.version, findings)
+
+    def _judged(self) -> list[Member]:
+        return [member for member in self.passing() if member in self._probes]
+
+    def _elect(self, members: list[Member]) -> canary.Probe | None:
+        """The canary that most of them match or, failing that, the one nearest the trainer."""
+        probes, limit = [self._probes[m] for m in members], self._limit(members[0], "peer_gap")
+        for probe in probes:
+            if 2 * sum(canary.gap_between(probe, other) <= limit for other in probes) > len(probes):
+                return probe
+        if self._referee:
+            return self._probes[min(members, key=lambda m: self._gaps[m]["trainer_gap"])]
+        return None
+
+    def _hold(self, member: Member, kind: str, gap: float, whose: str) -> None:
+        self._gaps[member][kind] = gap
+        if not gap <= (limit := self._limit(member, kind)):
+            self._fail(member, f"its logprobs are {gap:.3g} from {whose}, and {limit:g} is allowed")
+
+    def _limit(self, member: Member, kind: str) -> float:
+        slack = self._court.config.pools[member.pool].canary_slack
+        return float(getattr(PROFILES[member.profile], kind)) * slack
+
+    def _fail(self, member: Member, detail: str) -> None:
+        self._probes.pop(member, None)
+        if member.state is ReplicaState.RELOADING:
+            self._court.guards.fail(member, self._release.version, "canary", detail)

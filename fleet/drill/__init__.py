@@ -1,0 +1,1 @@
+"""`fleet drill`: prove that a model reloads correctly on this hardware."""

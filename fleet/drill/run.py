@@ -1,0 +1,138 @@
+"""Reload strongly changed weights, and compare with engines that started cold on them.
+
+The reference never goes through a reload, and runs the same kernels. So it can be held to a far
+tighter limit than a trainer could.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from fleet import Fleet, PublishRejected, Rollout, Sampling
+from fleet.config import Config, Recovery
+from fleet.control import cluster
+from fleet.control.launch import run_folder
+from fleet.drill.changed import write_changed
+from fleet.engine.canary import PROMPTS
+from fleet.errors import FleetError
+from fleet.fetch import fetch
+from fleet.plan import make_plan
+from fleet.runs.reader import read_events
+
+GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
+LEAST_CHANGE = 0.1
+TOLERATED_SHARE = 0.01
+"""Of the change that the new weights make to the logprobs."""
+GUARDS = ("digests", "ledger", "audit", "canary")
+
+logger = logging.getLogger(__name__)
+
+
+class Verdict(NamedTuple):
+    pool: str
+    check: str
+    passed: bool
+    detail: str
+
+
+class Reading(NamedTuple):
+    """One pool's greedy rollouts, and its scores of the reference's."""
+
+    rollouts: list[Rollout]
+    scores: list[float]
+
+
+def drill(config: Config) -> list[Verdict]:
+    pools = {name: replace(pool, replicas=1) for name, pool in config.pools.items()}
+    config = replace(
+        config, pools=pools, guards="record", recovery=Recovery(), train=None, resume=False
+    )
+    plan = make_plan(config)
+    with cluster.connect(plan):
+        folder, original = run_folder(config.run_dir), fetch(plan.model)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix="drill-", dir=folder))
+            with tempfile.TemporaryDirectory(prefix="changed-", dir=folder) as changed:
+                logger.info("writing changed weights to %s", changed)
+                write_changed(original, Path(changed))
+                return _drill(config, folder, original, changed)
+        except OSError as error:
+            raise FleetError(f"cannot write the changed weights to {folder}: {error}") from error
+
+
+def _drill(config: Config, folder: Path, original: Path, changed: str) -> list[Verdict]:
+    with Fleet.start(replace(config, model=changed, run_dir=str(folder / "reference"))) as fleet:
+        reference = {pool: _read(fleet, pool, None) for pool in config.pools}
+    with Fleet.start(replace(config, run_dir=str(folder / "reloaded"))) as fleet:
+
+        def read() -> dict[str, Reading]:
+            return {pool: _read(fleet, pool, reference[pool]) for pool in config.pools}
+
+        cold = read()
+        try:
+            fleet.publish(changed)
+            reloaded = read()
+            fleet.publish(original)
+        except PublishRejected as rejection:
+            return [Verdict(pool, "reload", False, str(rejection)) for pool in config.pools]
+        restored = read()
+    verdicts: list[Verdict] = []
+    for pool in config.pools:
+        change = _gap(cold[pool].scores, reference[pool].scores)
+        limit = TOLERATED_SHARE * change
+        verdicts += [
+            Verdict(pool, "the change shows", change >= LEAST_CHANGE, f"by {change:.3g} a token"),
+            *_compare(pool, "changed", reloaded[pool], reference[pool], limit),
+            *_compare(pool, "restored", restored[pool], cold[pool], limit),
+            *_guards(pool, fleet.run_dir),
+        ]
+    return verdicts
+
+
+def _read(fleet: Fleet, pool: str, reference: Reading | None) -> Reading:
+    """A request at a time, since batching adds noise."""
+    rollouts = [fleet.generate([prompt], GREEDY, pool=pool).rollouts[0] for prompt in PROMPTS]
+    scores = []
+    for rollout in reference.rollouts if reference else rollouts:
+        if rollout.error:
+            raise FleetError(f"{pool}: the reference failed: {rollout.error_detail}")
+        (scored,) = fleet.score([rollout.prompt_ids + rollout.token_ids], pool=pool)
+        scores += scored[-len(rollout.token_ids) :]
+    return Reading(rollouts, scores)
+
+
+def _compare(pool: str, stage: str, got: Reading, want: Reading, limit: float) -> Iterator[Verdict]:
+    decoded = [
+        gap for pair in zip(got.rollouts, want.rollouts, strict=True) for gap in _gaps(*pair)
+    ]
+    for phase, gap in ("prefill", _gap(got.scores, want.scores)), ("decode", fmean(decoded)):
+        detail = f"{gap:.3g} from a cold start, and {limit:.3g} is allowed"
+        yield Verdict(pool, f"{stage} weights, {phase}", gap <= limit, detail)
+
+
+def _gap(first: list[float], second: list[float]) -> float:
+    return fmean(abs(a - b) for a, b in zip(first, second, strict=True))
+
+
+def _gaps(got: Rollout, want: Rollout) -> Iterator[float]:
+    """Through the first token on which they part."""
+    if got.error or want.error:
+        yield float("inf")
+    for index, (a, b) in enumerate(zip(got.logprobs, want.logprobs, strict=False)):
+        yield abs(a - b)
+        if got.token_ids[index] != want.token_ids[index]:
+            return
+
+
+def _guards(pool: str, run_dir: Path) -> Iterator[Verdict]:
+    failures = [event for event in read_events(run_dir) if event["event"] == "check_failed"]
+    for check in GUARDS:
+        found = [
+            e["detail"] for e in failures if (e["check"], e["replica"]) == (check, f"{pool}-0")
+        ]
+        yield Verdict(pool, check, not found, found[0] if found else "")

@@ -1,0 +1,70 @@
+"""A trainer that can be resumed. A checkpoint is hidden until its weights are in service."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from fleet import ConfigError, Fleet, FleetError, PublishRejected, PublishReport
+from fleet.config import Train
+from fleet.runs import records
+from fleet.runs.reader import read_steps
+from fleet.train.group import TrainerGroup
+from fleet.train.grpo import Example
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpointing:
+    def __init__(self, trainer: TrainerGroup, fleet: Fleet, settings: Train) -> None:
+        self.updates = 0
+        self._trainer, self._fleet, self._settings = trainer, fleet, settings
+        self._folder = fleet.run_dir / records.CHECKPOINTS
+
+    def latest(self) -> Path | None:
+        return max(self._folder.glob("step-*"), key=_step_of, default=None)
+
+    def resume(self) -> None:
+        """Take up whatever the run directory holds, which for a new run is nothing."""
+        published = {step["step"] for step in read_steps(self._fleet.run_dir) if step["published"]}
+        for hidden in self._folder.glob(".*step-*"):
+            if hidden.name.startswith(".step-") and _step_of(hidden) in published:
+                hidden.rename(hidden.with_name(hidden.name[1:]))
+            else:
+                shutil.rmtree(hidden)
+        if checkpoint := self.latest():
+            self.updates = self._trainer.restore(checkpoint)
+            logger.info("resuming from %s", checkpoint)
+        elif published:
+            raise ConfigError(f"resume: {self._folder} holds no checkpoint")
+        if self._fleet.status().version:
+            self._trainer.publish()
+
+    def update(self, examples: Sequence[Example]) -> dict[str, float]:
+        self.updates += 1
+        return self._trainer.update(examples)
+
+    def publish(self) -> PublishReport:
+        settings = self._settings
+        if self.updates not in (1, settings.steps) and self.updates % settings.checkpoint_every:
+            return self._trainer.publish()
+        name = records.step_name(self._fleet.status().step)
+        hidden = self._folder / f".{name}"
+        try:
+            self._trainer.save(hidden, self.updates)
+        except FleetError:
+            shutil.rmtree(hidden, ignore_errors=True)  # it may never have been made
+            raise
+        try:
+            report = self._trainer.publish()
+        except PublishRejected:  # after any other failure, only the records can say
+            shutil.rmtree(hidden)
+            raise
+        hidden.rename(self._folder / name)
+        for old in sorted(self._folder.glob("step-*"), key=_step_of)[: -settings.keep_checkpoints]:
+            shutil.rmtree(old.rename(old.with_name(f".old-{old.name}")))
+        return report
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])

@@ -1,0 +1,132 @@
+"""Faults to plant in a live fleet, for chaos.py and the tests. No config can select them.
+
+They send functions to vLLM's workers, which needs VLLM_ALLOW_INSECURE_SERIALIZATION=1.
+"""
+
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import psutil
+import ray
+import torch
+
+from fleet import client
+from fleet.control.remote import actor_name
+
+TENSOR = "model.layers.1.self_attn.o_proj.weight"
+
+
+def status_of(fleet, replica):
+    return next(status for status in fleet.status().replicas if status.name == replica)
+
+
+def on_workers(fleet, replica, function):
+    """Call function(worker) in each of a replica's vLLM workers."""
+    actor = ray.get_actor(actor_name(fleet.run_dir, replica, status_of(fleet, replica).restarts))
+    return ray.get(actor.collective_rpc.remote(function), timeout=120)
+
+
+def on_last_rank(fleet, replica, function):
+    def call(worker):
+        if worker.rank == worker.parallel_config.world_size - 1:
+            function(worker)
+
+    on_workers(fleet, replica, call)
+
+
+def edit_next_load(fleet, replica, edit, *, before_digests=False):
+    """edit(name, tensor) gives the tensors that one rank gets in place of that one."""
+
+    def plant(worker):
+        from fleet.engine import transfer
+
+        def edited(tensors):
+            return ((name, new) for name, tensor in tensors for new in edit(name, tensor))
+
+        model, read = worker.get_model(), transfer.read_image
+
+        def read_once(*arguments):
+            transfer.read_image = read
+            return edited(read(*arguments))
+
+        def load_once(tensors):
+            del model.load_weights
+            return model.load_weights(edited(tensors))
+
+        if before_digests:
+            transfer.read_image = read_once
+        else:
+            model.load_weights = load_once
+
+    on_last_rank(fleet, replica, plant)
+
+
+def drop_a_tensor(fleet, replica):
+    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * (name != TENSOR))
+
+
+def double_a_tensor(fleet, replica):
+    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * (1 + (name == TENSOR)))
+
+
+def flip_a_bit(fleet, replica):
+    """Between the store and a worker. It is a value's lowest, which no canary could see."""
+
+    def flip(name, tensor):
+        if name == TENSOR:
+            tensor.view(torch.uint8)[0, 0] ^= 1
+        return [tensor]
+
+    edit_next_load(fleet, replica, flip, before_digests=True)
+
+
+@contextmanager
+def a_bit_flipped_in_transit():
+    """Between the trainer and the stores."""
+    pack = client.pack
+
+    def flipping(*arguments):
+        for bucket in pack(*arguments):
+            bucket.data[0] ^= 1
+            yield bucket
+
+    with patch.object(client, "pack", flipping):
+        yield
+
+
+def spoil_next_load(fleet, replica):
+    """After the digests and the ledger are satisfied, as a wrong conversion would."""
+    edit_next_load(fleet, replica, lambda name, tensor: [-tensor if "norm" in name else tensor])
+
+
+def plant_a_nan(fleet, replica):
+    on_last_rank(fleet, replica, lambda w: w.get_model().model.norm.weight.data.fill_(torch.nan))
+
+
+def signal_a_rank_in_generation(fleet, replica, number):
+    def plant(worker):
+        layer = worker.get_model().model.layers[1]
+        layer.register_forward_pre_hook(lambda *_: os.kill(os.getpid(), number))
+
+    on_last_rank(fleet, replica, plant)
+
+
+def signal_a_rank_in_a_reload(fleet, replica, number):
+    def halfway(name, tensor):
+        if name == TENSOR:
+            os.kill(os.getpid(), number)
+        return [tensor]
+
+    edit_next_load(fleet, replica, halfway)
+
+
+def kill_the_actor(fleet, replica):
+    psutil.Process(status_of(fleet, replica).pid).kill()
+
+
+def kill_the_store():
+    """Of a local cluster that this process started."""
+    descendants = psutil.Process().children(recursive=True)
+    (store,) = (p for p in descendants if p.name().startswith("ray::WeightStor"))
+    store.kill()

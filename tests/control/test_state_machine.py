@@ -1,0 +1,135 @@
+"""Requests, publishes, faults and scaling in any order, on scripted replicas in virtual time."""
+
+import asyncio
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from fleet import FleetError
+from fleet.runs.reader import read_events
+from tests.support.scripted import POISON, Rig, crash, hang
+from tests.support.virtual_time import VirtualLoop
+
+TIMEOUTS = ["timeouts.heartbeat=10", "timeouts.reload=10", "timeouts.rollout=10"]
+PATIENCE = 5000
+anyone = st.integers(0, 11)
+
+
+class FleetMachine(RuleBasedStateMachine):
+    @initialize(replicas=st.integers(1, 3), verify_first=st.booleans(), restarts=st.integers(1, 9))
+    def start(self, replicas, verify_first, restarts):
+        self.folder, self.loop = tempfile.TemporaryDirectory(), VirtualLoop()
+        self.rig = Rig(
+            Path(self.folder.name),
+            f"pools.r.replicas={replicas}",
+            f"weights.verify_first={verify_first}",
+            f"recovery.max_restarts={restarts}",
+            *TIMEOUTS,
+        )
+        self.loop.run_until_complete(self.rig.coordinator.start())
+        self.calls, self.rollouts, self.committed, self.published = [], [], {0: 0}, 0
+
+    def call(self, work):
+        """In the background, so that the next rule falls in the midst of it."""
+        self.calls.append(self.loop.create_task(asyncio.wait_for(work, PATIENCE)))
+
+    def pick(self, things, index):
+        things = list(things)
+        return things[index % len(things)]
+
+    @rule(seconds=st.sampled_from([0, 0.15, 0.6, 1.1, 3, 45]))
+    def wait(self, seconds):
+        self.loop.run_until_complete(asyncio.sleep(seconds))
+
+    @rule(prompts=st.integers(1, 3), n=st.integers(1, 6))
+    def generate(self, prompts, n):
+        async def generate():
+            rollouts = await self.rig.generate([[p] for p in range(prompts)], n=n)
+            assert [r.prompt_ids for r in rollouts] == [[i // n] for i in range(prompts * n)]
+            self.rollouts += rollouts
+
+        self.call(generate())
+
+    @rule(bad=st.sampled_from([False, False, True]))
+    def publish(self, bad):
+        self.published += 1
+
+        async def publish(weights):
+            report = await self.rig.publish(weights, trainer=weights)
+            assert not bad and report.version not in self.committed
+            self.committed[report.version] = weights
+
+        self.call(publish(POISON if bad else self.published))
+
+    @rule(index=anyone, how=st.sampled_from([crash, hang]), only_reloads=st.booleans())
+    def break_a_replica(self, index, how, only_reloads):
+        replica = self.pick(self.rig.replicas, index)
+        if only_reloads:
+            replica.reload = how
+        else:
+            replica.fail(how)
+
+    @rule(index=anyone, times=st.integers(1, 4))
+    def skip_loads(self, index, times):
+        self.pick(self.rig.replicas, index).skips = times
+
+    @rule(index=anyone)
+    def plant_a_nan(self, index):
+        self.pick(self.rig.replicas, index).weights = POISON
+
+    @rule(index=anyone)
+    def kill_a_store(self, index):
+        self.pick(self.rig.hardware.stores.values(), index).kill()
+
+    @rule(replicas=st.integers(1, 4))
+    def scale(self, replicas):
+        self.call(self.rig.coordinator.scale(replicas, None))
+
+    @invariant()
+    def whatever_serves_holds_the_version_in_service(self):
+        status = self.rig.coordinator.status()
+        assert {r.version for r in status.replicas if r.state == "serving"} <= {status.version}
+
+    def teardown(self):
+        if not hasattr(self, "calls"):
+            return
+        try:
+            self.loop.run_until_complete(self.finish())
+            self.check_records()
+        finally:
+            self.loop.close()
+            self.folder.cleanup()
+
+    async def finish(self):
+        outcomes = await asyncio.gather(*self.calls, return_exceptions=True)
+        halted = self.rig.coordinator._roster.halted
+        await self.rig.close()
+        for outcome in outcomes:  # a TimeoutError here is a wait without an end
+            if isinstance(outcome, BaseException) and not isinstance(outcome, FleetError):
+                raise outcome
+        assert "the coordinator failed" not in str(halted)
+
+    def check_records(self):
+        events, steps = read_events(self.rig.folder), self.rig.steps()
+        verified = {(e["replica"], e["version"]) for e in events if e["event"] == "verified"}
+        for rollout in self.rollouts:
+            for token, version in zip(rollout.token_ids, rollout.weight_versions, strict=True):
+                assert (rollout.replica, version) in verified
+                assert rollout.error or token == self.committed[version]
+        assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
+        assert sum(step["rollouts"] for step in steps) == len(self.rollouts)
+        recorded = sum((Counter(step["errors"]) for step in steps), Counter())
+        assert recorded == Counter(r.error for r in self.rollouts if r.error)
+        by_replica = Counter()
+        for step in steps:
+            by_replica.update({name: r["rollouts"] for name, r in step["replicas"].items()})
+        assert by_replica == Counter(r.replica for r in self.rollouts if r.replica)
+        assert all(replica.stopped for replica in self.rig.replicas)
+
+
+TestFleet = FleetMachine.TestCase
+TestFleet.settings = settings(max_examples=100, stateful_step_count=40, phases=[Phase.generate])

@@ -1,0 +1,74 @@
+import pytest
+
+from fleet import FleetError, PublishRejected
+from tests.support.scripted import bucket_of, crash, hang, settle
+
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
+
+
+def flip_a_bit(store):
+    async def write(ticket, bucket):
+        del store.write
+        await store.write(ticket, bucket_of(bucket.data[0] ^ 4))
+
+    store.write = write
+
+
+@pytest.mark.parametrize("fault", [crash, hang, flip_a_bit])
+async def test_a_node_that_missed_the_weights_copies_them_from_another(rig, fault):
+    store = rig.hardware.stores["r-1"]
+    if fault is flip_a_bit:
+        flip_a_bit(store)
+    else:
+        store.write = fault
+    assert (await rig.publish(9)).replicas == ["r-0", "r-1"]
+    assert rig.replicas[1].loads == [9]
+    assert {event["node"] for event in rig.events("store_failed")} == {"r-1"}
+
+
+async def test_a_bit_flipped_on_every_node_touches_no_replica(rig):
+    for store in rig.hardware.stores.values():
+        flip_a_bit(store)
+    with pytest.raises(PublishRejected, match="the bytes of w differ from those that were sent"):
+        await rig.publish(9)
+    assert [replica.loads for replica in rig.replicas] == [[], []]
+
+
+async def test_dead_stores_are_replaced_at_the_next_publish(rig):
+    for store in rig.hardware.stores.values():
+        store.kill()
+    assert (await rig.publish()).replicas == ["r-0", "r-1"]
+
+
+async def test_a_replica_whose_version_no_store_holds_waits_for_the_next(start):
+    rig = await start("pools.r.replicas=1")
+    await rig.publish()
+    rig.hardware.stores["r-0"].kill()
+    rig.replicas[0].fail(crash)
+    assert [r.error for r in await rig.generate()] == ["replica_lost"]
+    with pytest.raises(FleetError, match="cannot get version 1, so it awaits a publish"):
+        await rig.generate()
+    assert (await rig.publish()).replicas == ["r-0"]
+
+
+async def test_a_node_that_stays_full_serves_nothing_stale(rig):
+    async def full(*_):
+        raise FleetError("cannot write")
+
+    rig.hardware.stores["r-1"].write = full
+    assert (await rig.publish()).replicas == ["r-0"]
+    await settle()
+    assert {r.replica for r in await rig.generate(n=8)} == {"r-0"}
+    del rig.hardware.stores["r-1"].write
+    assert (await rig.publish()).replicas == ["r-0", "r-1"]
+
+
+async def test_a_store_keeps_only_the_version_in_service(rig):
+    for _ in range(3):
+        await rig.publish()
+    assert [len(store.store._images) for store in rig.hardware.stores.values()] == [1, 1]
+
+
+async def test_a_missing_store_dir_stops_the_start_before_any_engine(start, tmp_path):
+    with pytest.raises(FleetError, match=r"weights\.store_dir .*No such file"):
+        await start(f"weights.store_dir={tmp_path / 'missing'}", prepare=pytest.fail)

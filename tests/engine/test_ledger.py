@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from fleet.engine.ledger import Ledger
+from fleet.weights.digests import digest
+
+
+def faults_after(load, sent=b"\1\2\3\4"):
+    ledger = Ledger({"w": digest(sent)})
+    target = torch.zeros(8, dtype=torch.uint8)
+    with ledger:
+        ((_, tensor),) = ledger.receive([("w", torch.tensor([1, 2, 3, 4], dtype=torch.uint8))])
+        load(target, tensor)
+    return ledger.faults(optional=lambda _: False)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda target, w: target[:2].copy_(w.narrow(0, 2, 2)),  # one rank's shard
+        lambda target, w: (target[:2].copy_(w[:2]), target[2:4].copy_(w[2:])),  # a fused tensor
+        lambda target, w: (target[:4].copy_(w), target[4:].copy_(w)),  # into two parameters
+        lambda target, w: target.copy_(torch.cat([w, w])),
+        lambda target, w: target.fill_(w[0].item()),
+        lambda target, w: target.__setitem__(slice(4), w),
+    ],
+)
+def test_the_ways_in_which_loaders_read_all_count(load):
+    assert faults_after(load) == []
+
+
+@pytest.mark.parametrize(
+    ("load", "problem"),
+    [
+        (lambda target, w: w.view(2, 2).t()[0].shape, "was never consumed"),
+        (lambda target, w: target[:4].to("meta").copy_(w), "was never consumed"),
+        (lambda target, w: (target[:4].copy_(w), target[:4].copy_(w)), "was consumed twice"),
+    ],
+)
+def test_a_tensor_must_be_read_exactly_once(load, problem):
+    assert faults_after(load) == [("ledger", f"w {problem}")]
+
+
+def test_other_bytes_than_were_sent_are_named():
+    faults = faults_after(lambda target, w: target[:4].copy_(w), sent=b"\1\2\3\5")
+    assert faults == [("digests", "w differs from what was sent")]

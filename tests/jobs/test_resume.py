@@ -1,0 +1,66 @@
+"""One run of the built-in loop, ended in each way that must not cost it, and resumed."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from fleet.runs.reader import read_events, read_steps
+from tests.support.live import descendants, eventually, running
+from tests.support.models import load
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(1200)]
+
+
+def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path):
+    @contextmanager
+    def attempt(*overrides):
+        """Gives the driver once it has ended two more steps."""
+        before = len(steps())
+        with subprocess.Popen([*command, *overrides], stderr=subprocess.PIPE, text=True) as driver:
+            try:
+                eventually(lambda: len(steps()) >= before + 2 or driver.poll(), seconds=300)
+                processes = descendants(driver.pid)
+                yield driver
+            finally:
+                driver.kill()
+        eventually(lambda: not running(processes))
+
+    def steps():
+        return read_steps(tmp_path) if (tmp_path / "steps.jsonl").exists() else []
+
+    def error_of(driver):
+        errors = driver.communicate(timeout=200)[1]
+        assert (driver.returncode, "Traceback" in errors) == (1, False), errors
+        return errors
+
+    command = [sys.executable, "-m", "fleet", "run", f"model={tiny_llama}", f"run_dir={tmp_path}"]
+    command += ["pools.rollout.replicas=1", "train.steps=100000", "resume=true"]
+
+    with attempt() as driver:
+        driver.kill()
+    with attempt() as driver:
+        names = {process.name()[:15]: process for process in running(descendants(driver.pid))}
+        names["ray::Coordinato"].kill()
+        assert "the coordinator was lost" in error_of(driver)
+    with attempt() as driver:
+        (doomed := tmp_path / "checkpoints" / f".step-{len(steps()) + 5:06d}").mkdir()
+        (doomed / "trainer.pt").symlink_to("/dev/full")
+        assert "No space left on device" in error_of(driver)
+    total = sum(step["published"] for step in steps()) + 2
+    subprocess.run([*command, f"train.steps={total}"], check=True, timeout=300)
+
+    assert [step["step"] for step in steps()] == list(range(1, len(steps()) + 1))
+    assert sum(step["published"] for step in steps()) == total
+    versions = [e["version"] for e in read_events(tmp_path) if e["event"] == "published"]
+    assert versions == list(range(1, len(versions) + 1))
+    assert [step["weight_version"] == 0 for step in steps()].count(True) == 1
+    _, last = sorted((tmp_path / "checkpoints").iterdir())
+    state = torch.load(last / "trainer.pt")
+    assert (state["updates"], state["moments"][0]["step"]) == (total, total)
+    assert next(load(last).parameters()).equal(state["masters"][0].bfloat16())
+
+    afresh = subprocess.run([*command, "resume=false"], capture_output=True, text=True, timeout=300)
+    assert (afresh.returncode, "already holds a run" in afresh.stderr) == (2, True)

@@ -1,0 +1,76 @@
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from fleet import ConfigError, PublishRejected
+from fleet.config import Train
+from fleet.runs.writer import RunWriter
+from fleet.train.checkpoints import Checkpointing
+
+
+class Trainer:
+    """It and the fleet are scripted. The run directory is real."""
+
+    def __init__(self, folder):
+        self.run_dir, self.run = folder, RunWriter(folder, "model: m")
+        self.update = Mock()
+
+    def status(self):
+        return SimpleNamespace(step=self.run.step, version=self.run.step - 1)
+
+    def save(self, folder, updates):
+        folder.mkdir()
+        (folder / "updates").write_text(str(updates))
+
+    def restore(self, folder):
+        return int((folder / "updates").read_text())
+
+    def publish(self):
+        self.run.end_step(0, {}, published=True)
+
+    def loop(self, steps=0, **settings):
+        loop = Checkpointing(self, self, Train(**settings))
+        for _ in range(steps):
+            loop.update([])
+            loop.publish()
+        return loop
+
+    def kept(self):
+        return sorted(folder.name for folder in (self.run_dir / "checkpoints").iterdir())
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    return Trainer(tmp_path)
+
+
+def test_only_the_latest_few_are_kept(trainer):
+    trainer.loop(11, checkpoint_every=3, keep_checkpoints=2)
+    assert trainer.kept() == ["step-000006", "step-000009"]
+
+
+def test_rejected_weights_leave_the_last_good_checkpoint(trainer):
+    loop = trainer.loop(2, keep_checkpoints=1)
+    trainer.publish = Mock(side_effect=PublishRejected)
+    with pytest.raises(PublishRejected):
+        loop.publish()
+    assert trainer.kept() == ["step-000002"]
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_kill_around_the_publish_resumes_from_what_was_committed(trainer, committed):
+    trainer.loop(1)
+    trainer.save(trainer.run_dir / "checkpoints" / ".step-000002", 2)
+    if committed:
+        trainer.publish()
+    trainer.publish, loop = Mock(), trainer.loop()
+    loop.resume()
+    assert loop.updates == len(trainer.kept()) == 1 + committed
+    trainer.publish.assert_called_once()
+
+
+def test_a_run_without_a_checkpoint_does_not_resume_from_the_base_model(trainer):
+    trainer.publish()
+    with pytest.raises(ConfigError, match="holds no checkpoint"):
+        trainer.loop().resume()
