@@ -186,7 +186,8 @@ def test_a_rank_that_is_killed_or_stopped_in_a_reload(fleet):
     doomed = processes_of(fleet, "r-1", "r-2")
     faults.signal_a_rank_in_a_reload(fleet, "r-1", signal.SIGKILL)
     faults.signal_a_rank_in_a_reload(fleet, "r-2", signal.SIGSTOP)
-    assert fleet.publish(model := version(12)).replicas == ["r-0"]
+    model = version(12)
+    assert fleet.publish(model).replicas == ["r-0"]
     assert recovered(fleet) == [1, 2, 1]
     assert_serves(fleet, model)
     assert running(doomed) == []
