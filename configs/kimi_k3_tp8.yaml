@@ -16,6 +16,7 @@ engine:
 weights:
   store_dir: /var/tmp  # name a disk with 3.2 TB free
   bucket_mib: 1024
+  verify_first: true  # with more replicas, a bad publish then costs only one
 
 timeouts:
   start: 14400  # with the download
