@@ -7,10 +7,13 @@ import tempfile
 from contextlib import ExitStack
 from statistics import median
 
+from transformers import AutoModelForCausalLM
+
 from benchmarks.measure import medians, report
 from fleet import Fleet, Sampling
 from fleet.fetch import fetch
 from fleet.model import Model
+from fleet.runs.reader import read_events
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROUNDS = 5
@@ -23,6 +26,7 @@ with ExitStack() as stack:
         config = {
             "model": MODEL,
             "run_dir": stack.enter_context(tempfile.TemporaryDirectory()),
+            "weights": {"store_dir": "/var/tmp"},
             "pools": {"one": {"profile": profile, "engine": {"max_model_len": 256}}},
         }
         fleets[profile] = stack.enter_context(Fleet.start(config))
@@ -41,6 +45,12 @@ with ExitStack() as stack:
         return generate
 
     generate = medians(ROUNDS, **{profile: generating(fleet) for profile, fleet in fleets.items()})
+
+    trainer = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="bfloat16")
+    for profile, fleet in fleets.items():
+        fleet.publish(trainer)
+        (gap,) = (e["trainer_gap"] for e in read_events(fleet.run_dir) if "trainer_gap" in e)
+        print(f"{profile}: the canary lies {gap:.3f} from the trainer")
 
 tokens = len(PROMPTS) * SAMPLING.n * SAMPLING.max_tokens
 for profile in fleets:

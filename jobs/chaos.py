@@ -32,6 +32,7 @@ PROMPTS = ["One", "Two", "Three"]
 SAMPLING = Sampling(n=8, max_tokens=16, ignore_eos=True)
 STEPS_PER_FAULT = 4
 RECOVERY_SECONDS = 600
+MEMORY_GROWTH = 1.1
 ALARMS = {"check_failed", "replica_restarting", "publish_rejected", "store_failed"}
 
 
@@ -220,7 +221,8 @@ def main():
     for kind in ("trainer_gap", "peer_gap"):
         print(f"the canary's largest {kind}: {max(event.get(kind, 0) for event in events):.3f}")
     print(f"memory, GiB: {' '.join(f'{size:.2f}' for size in memory)}")
-    sys.exit(bool(unnoticed or wrong or lost or (arguments.clean and alarms)))
+    grew = memory[-1] > MEMORY_GROWTH * max(memory[:3])
+    sys.exit(bool(grew or unnoticed or wrong or lost or (arguments.clean and alarms)))
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def status(run_dir: RunDir) -> None:
     from fleet.cli.tables import print_status
     from fleet.runs import live
 
-    print_status(live.read_status(run_dir.expanduser()))
+    print_status(live.read_status(run_dir))
 
 
 @app.command()
@@ -92,7 +92,7 @@ def scale(
 
     if pool is not None and not re.fullmatch(POOL_NAME, pool):
         raise ConfigError(f"no pool is named {pool!r}")
-    print_status(live.order_scale(run_dir.expanduser(), replicas, pool))
+    print_status(live.order_scale(run_dir, replicas, pool))
 
 
 def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = True) -> "Plan":
@@ -115,6 +115,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # closes in order
     try:
         app(args=arguments, prog_name="fleet")
-    except FleetError as error:
+    except (FleetError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

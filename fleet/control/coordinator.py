@@ -125,13 +125,16 @@ class Coordinator:
         def settled(member: Member) -> bool:
             if self._healer.release is None and member.state is ReplicaState.STALE:
                 return True
-            return member.health.proven or not member.health.may_serve
+            return member.state is ReplicaState.SERVING or not member.health.may_serve
 
         await self._roster.until(lambda: all(map(settled, added)))
-        self._require_started([member for member in added if not member.health.proven])
+        self._require_started([member for member in added if not member.health.may_serve])
 
     async def _shrink(self, members: list[Member], replicas: int) -> None:
-        surplus = sorted(members, key=lambda m: m.state is not ReplicaState.SERVING)[replicas:]
+        in_service = ReplicaState.SERVING, ReplicaState.RELOADING
+        surplus = sorted(
+            members, key=lambda m: (m.state not in in_service, m.state is ReplicaState.STARTING)
+        )[replicas:]
         for member in surplus:
             self._roster.report(member, Event.DISMISSED, "the pool was scaled down")
         await self._roster.until(lambda: all(member.state in GONE for member in surplus))

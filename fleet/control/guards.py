@@ -19,6 +19,7 @@ class Guards:
         self.enforced = config.guards == "enforce"
         self._max_non_finite = config.recovery.max_non_finite
         self._roster, self._event = roster, event
+        self._reloaded_for: dict[Member, int] = {}
 
     def fail(self, member: Member, version: int, check: str, detail: str) -> None:
         self._event(
@@ -57,9 +58,10 @@ class Guards:
             return
         peers = [m for m in self._roster.staying() if m.pool == member.pool and m is not member]
         theirs = sum(m.non_finite for m in peers) / max(1, sum(m.rollouts for m in peers))
-        if (
-            member.state is ReplicaState.SERVING
-            and member.non_finite > 2 * theirs * member.rollouts
-        ):
+        # With nobody to compare it to, what outlasts one reload may well be the prompts' doing.
+        excused = not peers and self._reloaded_for.get(member) == version
+        stands_out = member.non_finite > 2 * theirs * member.rollouts
+        if member.state is ReplicaState.SERVING and stands_out and not excused:
+            self._reloaded_for[member] = version
             detail = f"{member.non_finite} of its {member.rollouts} rollouts were not finite"
             self.fail(member, version, "rollouts", detail)

@@ -34,7 +34,7 @@ class Health:
     strikes: int = 0
     restarts: int = 0
     proven: bool = False
-    """Whether it has ever served. One that never has would only fail again."""
+    """Whether it has ever started. One that never has would only fail again."""
     stranded: bool = False
 
     @property
@@ -58,13 +58,13 @@ class Health:
             case state, Event.DISMISSED:
                 return self._to(State.DRAINING if state is State.SERVING else State.REMOVED)
             case State.STARTING, Event.STARTED:
-                return self._to(State.STALE)
+                return replace(self, state=State.STALE, proven=True)
             case State.SERVING, Event.LOADING:  # it served its whole term, so its record is clean
                 return replace(self, state=State.RELOADING, strikes=0)
             case ((State.STALE | State.QUARANTINED), Event.LOADING):
                 return self._to(State.RELOADING)
             case State.RELOADING, Event.VERIFIED:
-                return replace(self, state=State.SERVING, proven=True)
+                return self._to(State.SERVING)
             case ((State.SERVING | State.RELOADING | State.STALE), Event.OUTDATED):
                 return self._to(State.STALE)
             case ((State.STALE | State.QUARANTINED | State.RELOADING), Event.STRANDED):

@@ -92,6 +92,7 @@ class Publisher:
         self, pending: Pending, paths: Mapping[str, str], *, again: bool = True
     ) -> PublishReport:
         trial = Trial(self._court, pending.release, paths, pending.referee)
+        lost: list[Member] = []
         with self._router.closed():
             try:
                 with pending.timing("drain"):
@@ -100,17 +101,24 @@ class Publisher:
                     await self._load(trial)
                 if not (objection := trial.objection()):
                     return self._advance(pending, trial)
+                if all(member.state is ReplicaState.STARTING for member in trial.objectors()):
+                    lost = trial.objectors()
             except PublishRejected as rejection:
                 objection = str(rejection)
             finally:
                 trial.dismiss()
         await self._healer.heal()
-        if trial.split and again:  # a replica that is faulty in itself has now failed its rollback
-            return await self._install(pending, paths, again=False)
-        raise PublishRejected(f"the weights did not pass: {objection}")
+        # A crash or a disagreement may be a replica's own fault, which would not come twice.
+        if not (again and (lost or trial.split)):
+            raise PublishRejected(f"the weights did not pass: {objection}")
+        await self._roster.until(lambda: all(m.state is not ReplicaState.STARTING for m in lost))
+        paths = await self._stores.seal(pending.release, self._nodes())
+        return await self._install(pending, paths, again=False)
 
     async def _load(self, trial: Trial) -> None:
-        if self._court.config.weights.verify_first:
+        in_service = self._healer.release
+        irreplaceable = in_service and not self._stores.can_restore(in_service)
+        if self._court.config.weights.verify_first or irreplaceable:
             await trial.load(self._scouts(trial, spare=0))
             await trial.load(self._scouts(trial, spare=1))  # the first may have been at fault
             if trial.objection():

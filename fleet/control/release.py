@@ -1,10 +1,21 @@
 """One version of the weights, and all that is needed to put it on another replica."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from fleet.control.member import Member
+from fleet.control.protocol import Store
 from fleet.engine.canary import Probe
 from fleet.weights.digests import Digests
 from fleet.weights.manifest import Manifest
+
+
+class Standard(NamedTuple):
+    """The canary that a replica which comes to a version later must match."""
+
+    probe: Probe
+    witness: Member | None = None
+    """Set while this replica's word is all there is for it."""
 
 
 @dataclass(eq=False)
@@ -14,5 +25,6 @@ class Release:
     """What the stores call it. Version 0 is in none of them: replicas read its checkpoint."""
     manifest: Manifest = field(default_factory=dict)
     digests: Digests = field(default_factory=dict)
-    standards: dict[str, Probe] = field(default_factory=dict)
-    """By pool, the canary that a replica which comes to this version later must match."""
+    standards: dict[str, Standard] = field(default_factory=dict)
+    """By pool."""
+    holders: set[Store] = field(default_factory=set)

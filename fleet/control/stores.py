@@ -58,7 +58,11 @@ class Stores:
                 for offset in range(0, image_bytes(release.manifest), COPY_BYTES):
                     lacking = await self._copy(source, lacking, release.ticket, offset)
                 paths |= await self._each(lacking, verify)
+        release.holders |= {store for node, store in self._stores.items() if node in paths}
         return paths
+
+    def can_restore(self, release: Release) -> bool:
+        return not release.ticket or not release.holders.isdisjoint(self._stores.values())
 
     async def keep(self, release: Release | None) -> None:
         tickets = [release.ticket] if release else []

@@ -13,7 +13,7 @@ from fleet.control.health import LOADABLE, Event
 from fleet.control.member import Member
 from fleet.control.protocol import Events
 from fleet.control.referee import Referee
-from fleet.control.release import Release
+from fleet.control.release import Release, Standard
 from fleet.control.roster import ReplicaLost, Roster
 from fleet.engine import canary
 from fleet.engine.protocol import Image
@@ -56,10 +56,14 @@ class Trial:
         loaded = (member for member in self.tried if member.state is ReplicaState.RELOADING)
         return [member for member in loaded if pool in (None, member.pool)]
 
+    def objectors(self) -> list[Member]:
+        """Those of pools in which none passed, which is what bad weights look like."""
+        served = {member.pool for member in self.passing()}
+        failed = (member for member in self.tried if member.pool not in served)
+        return [member for member in failed if member.state is not ReplicaState.REMOVED]
+
     def objection(self) -> str | None:
-        """Weights that no replica of a pool can serve are taken to be bad weights."""
-        failed = [member for member in self.tried if not self.passing(member.pool)]
-        if failed := [member for member in failed if member.state is not ReplicaState.REMOVED]:
+        if failed := self.objectors():
             return "; ".join(f"{member.name}: {member.reason}" for member in failed[:4])
         return None if self.passing() else "no replica could load them"
 
@@ -76,19 +80,14 @@ class Trial:
 
     def compare(self) -> None:
         """The canary against like replicas. Call it once all are loaded."""
-        pools: defaultdict[str, list[Member]] = defaultdict(list)
-        for member in self._judged():
-            pools[member.pool].append(member)
-        for pool, members in pools.items():
-            standard = self._standards.get(pool) or self._elect(members)
-            for member in members:
-                if standard is None:
-                    self.split = True
-                    self._fail(member, "its pool disagrees, and no side has a majority")
+        for pool in dict.fromkeys(member.pool for member in self._judged()):
+            if pool not in self._standards:
+                self._hold_to_another_pool(pool)
+            if members := self._judged(pool):
+                if standard := self._standards.get(pool) or self._elect(members):
+                    self._hold_to(standard, members)
                 else:
-                    self._standards[pool] = standard
-                    gap = canary.gap_between(self._probes[member], standard)
-                    self._hold(member, "peer_gap", gap, "its pool's")
+                    self._split(members)
 
     def admit(self) -> None:
         version, self._release.standards = self._release.version, self._standards
@@ -136,29 +135,63 @@ class Trial:
         else:
             court.guards.examine(member, release.version, findings)
 
-    def _judged(self) -> list[Member]:
-        return [member for member in self.passing() if member in self._probes]
+    def _judged(self, pool: str | None = None) -> list[Member]:
+        return [member for member in self.passing(pool) if member in self._probes]
 
-    def _elect(self, members: list[Member]) -> canary.Probe | None:
+    def _elect(self, members: list[Member]) -> Standard | None:
         """The canary that most of them match or, failing that, the one nearest the trainer."""
-        probes, limit = [self._probes[m] for m in members], self._limit(members[0], "peer_gap")
+        probes, limit = [self._probes[m] for m in members], self._limit(members[0].pool, "peer_gap")
+        if len(members) == 1 and not self._referee and self._release.ticket:
+            return Standard(probes[0], witness=members[0])
         for probe in probes:
             if 2 * sum(canary.gap_between(probe, other) <= limit for other in probes) > len(probes):
-                return probe
+                return Standard(probe)
         if self._referee:
-            return self._probes[min(members, key=lambda m: self._gaps[m]["trainer_gap"])]
+            return Standard(self._probes[min(members, key=lambda m: self._gaps[m]["trainer_gap"])])
         return None
+
+    def _hold_to(self, standard: Standard, members: list[Member]) -> None:
+        pool, witness = members[0].pool, standard.witness
+        gaps = {m: canary.gap_between(self._probes[m], standard.probe) for m in members}
+        agreeing = [m for m, gap in gaps.items() if gap <= self._limit(pool, "peer_gap")]
+        if witness and not agreeing:  # one word against another, so all are loaded again
+            del self._standards[pool]
+            self._split([*members, witness])
+            return
+        self._standards[pool] = standard if agreeing == [witness] else Standard(standard.probe)
+        for member, gap in gaps.items():
+            self._hold(member, "peer_gap", gap, "its pool's")
+
+    def _hold_to_another_pool(self, pool: str) -> None:
+        """For a pool that missed the publish. Other kernels may differ as much as a trainer's."""
+        for other, standard in self._release.standards.items():
+            if not standard.witness:
+                for member in self._judged(pool):
+                    gap = canary.gap_between(self._probes[member], standard.probe)
+                    limit = max(self._limit(name, "trainer_gap") for name in (pool, other))
+                    if not gap <= limit:
+                        self._fail(member, _too_far(gap, f"those of pool {other}", limit))
+                return
+
+    def _split(self, members: list[Member]) -> None:
+        self.split = True
+        for member in dict.fromkeys(members):
+            self._fail(member, "its pool disagrees, and no side has a majority")
 
     def _hold(self, member: Member, kind: str, gap: float, whose: str) -> None:
         self._gaps[member][kind] = gap
-        if not gap <= (limit := self._limit(member, kind)):
-            self._fail(member, f"its logprobs are {gap:.3g} from {whose}, and {limit:g} is allowed")
+        if not gap <= (limit := self._limit(member.pool, kind)):
+            self._fail(member, _too_far(gap, whose, limit))
 
-    def _limit(self, member: Member, kind: str) -> float:
-        slack = self._court.config.pools[member.pool].canary_slack
-        return float(getattr(PROFILES[member.profile], kind)) * slack
+    def _limit(self, pool: str, kind: str) -> float:
+        settings = self._court.config.pools[pool]
+        return float(getattr(PROFILES[settings.profile], kind)) * settings.canary_slack
 
     def _fail(self, member: Member, detail: str) -> None:
         self._probes.pop(member, None)
-        if member.state is ReplicaState.RELOADING:
+        if member.state in (ReplicaState.RELOADING, ReplicaState.SERVING):
             self._court.guards.fail(member, self._release.version, "canary", detail)
+
+
+def _too_far(gap: float, whose: str, limit: float) -> str:
+    return f"its logprobs are {gap:.3g} from {whose}, and {limit:g} is allowed"

@@ -25,8 +25,8 @@ from fleet.runs.reader import read_events
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
 LEAST_CHANGE = 0.1
-TOLERATED_SHARE = 0.01
-"""Of the change that the new weights make to the logprobs."""
+TOLERATED_SHARE = {"cpu": 0.0001, "cuda": 0.01}
+"""Of the change that the new weights make to the logprobs. GPUs may tune kernels at each start."""
 GUARDS = ("digests", "ledger", "audit", "canary")
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def drill(config: Config) -> list[Verdict]:
             with tempfile.TemporaryDirectory(prefix="changed-", dir=folder) as changed:
                 logger.info("writing changed weights to %s", changed)
                 write_changed(original, Path(changed))
-                return _drill(config, folder, original, changed)
+                return _drill(replace(config, device=plan.device), folder, original, changed)
         except OSError as error:
             raise FleetError(f"cannot write the changed weights to {folder}: {error}") from error
 
@@ -84,7 +84,7 @@ def _drill(config: Config, folder: Path, original: Path, changed: str) -> list[V
     verdicts: list[Verdict] = []
     for pool in config.pools:
         change = _gap(cold[pool].scores, reference[pool].scores)
-        limit = TOLERATED_SHARE * change
+        limit = TOLERATED_SHARE[config.device] * change
         verdicts += [
             Verdict(pool, "the change shows", change >= LEAST_CHANGE, f"by {change:.3g} a token"),
             *_compare(pool, "changed", reloaded[pool], reference[pool], limit),

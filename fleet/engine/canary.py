@@ -68,7 +68,8 @@ def gap_to_trainer(probe: Probe, scores: Scores) -> float:
 
 
 def gap_between(first: Probe, second: Probe) -> float:
-    return _typical(_gaps(a, b) for a, b in zip(first, second, strict=True))
+    pairs = zip(first, second, strict=True)  # a very short max_model_len cuts some prompts
+    return _typical(_gaps(a, b) for a, b in pairs if a.prompt_ids == b.prompt_ids)
 
 
 def _gaps(first: Sample, second: Sample) -> list[float]:
@@ -92,4 +93,4 @@ def _typical(gaps: Iterable[list[float]]) -> float:
     """
     samples = list(gaps)
     phases = [sample[0] for sample in samples], [gap for sample in samples for gap in sample[1:]]
-    return max(median(phase) for phase in phases if phase)
+    return max((median(phase) for phase in phases if phase), default=0.0)

@@ -41,9 +41,12 @@ class Ledger(TorchFunctionMode):
                 self._consumed.add(name)
             yield name, tensor
 
+    def unread(self) -> list[str]:
+        return [name for name in self._digests if name not in self._consumed]
+
     def faults(self, optional: Callable[[str], bool]) -> list[tuple[str, str]]:
         """Each failed check, and what it found."""
-        dropped = [n for n in self._digests if n not in self._consumed and not optional(n)]
+        dropped = [name for name in self.unread() if not optional(name)]
         return [
             (check, f"{names[0]} {problem}" + f" (and {len(names) - 1:,} more)" * (len(names) > 1))
             for check, names, problem in (

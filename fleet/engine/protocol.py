@@ -61,6 +61,9 @@ class Findings:
         for rank, report in enumerate(reports):
             for check, fault in report.get("faults", ()):
                 faults.setdefault(check, f"rank {rank}: {fault}")
+        skipped = [set(report.get("elsewhere", ())) for report in reports]
+        if skipped and (by_all := set.intersection(*skipped)):
+            faults.setdefault("ledger", f"{min(by_all)} was consumed by no rank")
         if not (layers := [layer for report in reports for layer in report["kernels"]]):
             return cls(None, violations, faults)
         deferrals = (DeferralStatus(**one) for report in reports for one in report["deferrals"])

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
+from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
 from fleet.engine import compat
 from fleet.engine.ledger import Ledger
@@ -59,10 +61,20 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         if self.device.type == "cpu":
             refresh_tied_heads(self.model)
 
-    def faults(self) -> list[tuple[str, str]]:
-        """Of the last load. Under expert parallel, a rank has no use for the others' experts."""
+    def report(self) -> dict[str, Any]:
+        """Of the last load. Under expert parallel, an expert need only be read by some rank."""
         shared_out = self.parallel_config.enable_expert_parallel
-        return self._ledger.faults(optional=lambda name: shared_out and ".experts." in name)
+        unread = self._ledger.unread()
+        elsewhere = {name for name in unread if shared_out and ".experts." in name}
+        optional = elsewhere | self._left_out(unread)
+        return {"faults": self._ledger.faults(optional.__contains__), "elsewhere": [*elsewhere]}
+
+    def _left_out(self, names: list[str]) -> set[str]:
+        """Those of parts that vLLM did not build, as a vision tower under language_model_only."""
+        modules = self.model.named_modules()
+        absent = tuple(f"{name}." for name, part in modules if isinstance(part, StageMissingLayer))
+        mapper = getattr(self.model, "hf_to_vllm_mapper", None) or WeightsMapper()
+        return {n for n in names if all(m.startswith(absent) for m in mapper.apply_list([n]))}
 
     def shutdown(self) -> None:
         pass

@@ -34,7 +34,7 @@ class WorkerExtension:
 
     def fleet_after_load(self) -> dict[str, Any]:
         report = self._fleet_report(self._fleet_audit.after_load())
-        return report | {"faults": self.weight_transfer_engine.faults()}
+        return report | dict(self.weight_transfer_engine.report())
 
     def fleet_ping(self) -> None:
         pass

@@ -30,15 +30,20 @@ def claim(folder: Path, steps: BinaryIO, config_yaml: str, *, resume: bool) -> P
     config, events = folder / records.CONFIG, folder / records.EVENTS
     if config.exists() and not events.exists():
         raise ConfigError(f"run_dir: a run would overwrite {config}")
+    progress = _progress(folder) if events.exists() else Progress()
+    if not progress.steps and any((folder / records.CHECKPOINTS).glob("step-*")):
+        raise ConfigError(f"run_dir: {folder} holds checkpoints, but not the steps that made them")
     if not events.exists():
-        return Progress()
-    progress = _progress(folder)
+        return progress
     if progress != Progress():
         if not resume:
             raise ConfigError(
                 f"run_dir: {folder} already holds a run. Choose another, or pass resume=true."
             )
-        before, now = (yaml.safe_load(text)["model"] for text in (config.read_bytes(), config_yaml))
+        try:
+            before, now = (yaml.safe_load(y)["model"] for y in (config.read_bytes(), config_yaml))
+        except (yaml.YAMLError, LookupError, TypeError):
+            raise ConfigError(f"run_dir: {config} is damaged: it names no model") from None
         if before != now:
             raise ConfigError(f"model: the run in {folder} is of {before}, not {now}")
     for file in (folder / records.STEPS, events):  # or the next line would join a torn one

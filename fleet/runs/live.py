@@ -4,6 +4,7 @@ That needs no port and no token, and whoever may write to the directory may resi
 """
 
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -74,7 +75,7 @@ def order_scale(folder: Path, replicas: int, pool: str | None) -> dict[str, Any]
 
 
 def _require_running(folder: Path) -> None:
-    if not (folder / records.STEPS).is_file():
+    if not os.path.isfile(folder / records.STEPS):
         raise ConfigError(f"{folder} is not a run directory")
     if not claim.is_claimed(folder):
         raise FleetError(f"no fleet is running in {folder}")

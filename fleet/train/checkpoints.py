@@ -1,6 +1,7 @@
 """A trainer that can be resumed. A checkpoint is hidden until its weights are in service."""
 
 import logging
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,13 +23,15 @@ class Checkpointing:
         self._folder = fleet.run_dir / records.CHECKPOINTS
 
     def latest(self) -> Path | None:
-        return max(self._folder.glob("step-*"), key=_step_of, default=None)
+        return next(reversed(self._named("step-").values()), None)
 
     def resume(self) -> None:
         """Take up whatever the run directory holds, which for a new run is nothing."""
         published = {step["step"] for step in read_steps(self._fleet.run_dir) if step["published"]}
-        for hidden in self._folder.glob(".*step-*"):
-            if hidden.name.startswith(".step-") and _step_of(hidden) in published:
+        for old in self._named(".old-step-").values():
+            shutil.rmtree(old)
+        for step, hidden in self._named(".step-").items():
+            if step in published:
                 hidden.rename(hidden.with_name(hidden.name[1:]))
             else:
                 shutil.rmtree(hidden)
@@ -55,16 +58,20 @@ class Checkpointing:
         except FleetError:
             shutil.rmtree(hidden, ignore_errors=True)  # it may never have been made
             raise
+        if not hidden.exists():
+            raise FleetError(f"run_dir: the trainer's node does not share {self._folder}")
         try:
             report = self._trainer.publish()
         except PublishRejected:  # after any other failure, only the records can say
             shutil.rmtree(hidden)
             raise
         hidden.rename(self._folder / name)
-        for old in sorted(self._folder.glob("step-*"), key=_step_of)[: -settings.keep_checkpoints]:
+        for old in list(self._named("step-").values())[: -settings.keep_checkpoints]:
             shutil.rmtree(old.rename(old.with_name(f".old-{old.name}")))
         return report
 
-
-def _step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.rpartition("-")[2])
+    def _named(self, prefix: str) -> dict[int, Path]:
+        """By step, in order. A copy that a user renamed is not ours."""
+        pattern = re.compile(re.escape(prefix) + "([0-9]+)")
+        matches = ((pattern.fullmatch(path.name), path) for path in self._folder.iterdir())
+        return dict(sorted((int(match[1]), path) for match, path in matches if match))

@@ -39,3 +39,10 @@ def test_help_and_schema_errors_import_nothing_slow(arguments):
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     assert b"heavy: []" in result.stdout
+
+
+@pytest.mark.parametrize("folder", ["missing", "~nobody-at-all/x", "x" * 300])
+@pytest.mark.parametrize("command", [["status"], ["scale", "2"]])
+def test_a_folder_that_is_no_run_exits_2(command, folder, capsys):
+    assert exit_status(command[0], folder, *command[1:]) == 2
+    assert capsys.readouterr().err.endswith("is not a run directory\n")

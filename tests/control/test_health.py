@@ -26,7 +26,7 @@ def test_only_a_verified_load_leads_to_service(events):
         assert health.state is not State.SERVING or event not in (Event.SUSPECT, Event.BROKEN)
 
 
-def test_a_replica_that_never_served_is_not_restarted():
+def test_a_replica_that_never_started_is_not_restarted():
     assert after(Event.BROKEN).state is State.FAILED
     assert after(*SERVED, Event.BROKEN).state is State.STARTING
 

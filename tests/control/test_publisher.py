@@ -4,7 +4,16 @@ import pytest
 
 from fleet import FleetError, PublishRejected
 from fleet.engine.protocol import Findings, Violation
-from tests.support.scripted import MANIFEST, POISON, bucket_of, crash, digests_of, hang, settle
+from tests.support.scripted import (
+    LETHAL,
+    MANIFEST,
+    POISON,
+    bucket_of,
+    crash,
+    digests_of,
+    hang,
+    settle,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
@@ -62,11 +71,39 @@ async def test_bad_weights_are_rolled_back_without_a_restart(rig, good_publishes
 
 async def test_weights_that_crash_every_replica_leave_the_last_good_version(rig):
     await rig.publish(9)
-    for replica in rig.replicas:
-        replica.reload = crash
     with pytest.raises(PublishRejected, match="planted crash"):
-        await rig.publish()
+        await rig.publish(LETHAL)
     assert {served[1:] for served in await served(rig)} == {(1, 9)}
+
+
+async def test_weights_that_crash_engines_cost_only_the_first_when_it_goes_first(start):
+    rig = await start("weights.verify_first=true")
+    with pytest.raises(PublishRejected, match="planted crash"):
+        await rig.publish(LETHAL)
+    assert rig.restarts() == [2, 0]
+
+
+@pytest.mark.parametrize("setting", ["pools.r.replicas=1", "weights.verify_first=true"])
+async def test_one_crash_does_not_reject_good_weights(start, setting):
+    rig = await start(setting)
+    rig.replicas[0].reload = crash
+    assert "r-0" in (await rig.publish()).replicas
+
+
+async def test_a_pool_that_missed_the_publish_is_held_to_another(start):
+    rig = await start("pools.other.replicas=1")
+    await rig.coordinator.scale(0, "other")
+    await rig.publish(9, trainer=9)
+    rig.hardware.prepare = lambda _, replica: setattr(replica, "skips", 1)
+    await rig.coordinator.scale(1, "other")
+    assert (rig.failed_checks(), rig.replicas[-1].weights) == ([("other-1", "canary")], 9)
+
+
+async def test_a_lone_replicas_word_does_not_outweigh_a_later_one(rig):
+    rig.replicas[0].skips, rig.replicas[1].reload = 1, crash
+    assert (await rig.publish(9)).replicas == ["r-0"]
+    await settle()
+    assert await served(rig) == {("r-0", 1, 9), ("r-1", 1, 9)}
 
 
 @pytest.mark.parametrize(("replicas", "touched"), [(2, 1), (5, 2)])

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from fleet import FleetError
+from fleet import ErrorKind, FleetError, Rollout
 from fleet.control import keeper
 from tests.support.scripted import POISON, crash, hang, settle
 
@@ -118,6 +118,17 @@ async def test_non_finite_rollouts_that_every_replica_gives_blame_none(rig):
     assert rig.failed_checks() == []
 
 
+async def test_prompts_that_give_nan_cost_a_lone_replica_one_reload(start):
+    rig = await start("pools.r.replicas=1")
+
+    async def nan(request):
+        return Rollout(prompt_ids=request.prompt_ids, error=ErrorKind.NON_FINITE)
+
+    rig.replicas[0].generate = nan
+    assert {r.error for r in await rig.generate(n=400)} == {"non_finite"}
+    assert (rig.failed_checks(), rig.restarts()) == ([("r-0", "rollouts")], [0])
+
+
 async def test_a_replica_that_reloads_do_not_mend_is_restarted(rig):
     rig.replicas[0].skips = 99
     await rig.publish(9, trainer=9)
@@ -150,7 +161,10 @@ async def test_a_resumed_run_serves_nothing_until_it_is_given_weights(start):
         rig = await start("resume=true")
         with pytest.raises(FleetError, match="publish your checkpoint first"):
             await rig.generate()
+        rig.replicas[0].reload = crash
         assert (await rig.publish(9)).version == version
+        await settle()
+        assert rig.states() == ["serving"] * 2
         if version == 2:
             await rig.close()
     assert [r.token_ids[0] for r in await rig.generate(n=2)] == [9, 9]

@@ -64,3 +64,13 @@ async def test_what_cannot_be_done_changes_nothing(start, replicas, pool, messag
     with pytest.raises(ValueError, match=message):
         await rig.coordinator.scale(replicas, pool)
     assert rig.states() == ["serving"] * 3
+
+
+async def test_scaling_down_in_a_publish_keeps_the_replica_that_is_loading(rig):
+    rig.replicas[0].fail(crash)
+    await rig.generate()
+    publishing = asyncio.create_task(rig.publish())
+    while rig.states() != ["starting", "reloading"]:
+        await asyncio.sleep(0.1)
+    await rig.coordinator.scale(1, None)
+    assert (await publishing).replicas == ["r-1"]

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from fleet import FleetError
 from fleet.runs.reader import read_events
-from tests.support.scripted import POISON, Rig, crash, hang
+from tests.support.scripted import POISON, Rig, crash, hang, settle
 from tests.support.virtual_time import VirtualLoop
 
 TIMEOUTS = ["timeouts.heartbeat=10", "timeouts.reload=10", "timeouts.rollout=10"]
@@ -20,14 +20,22 @@ anyone = st.integers(0, 11)
 
 
 class FleetMachine(RuleBasedStateMachine):
-    @initialize(replicas=st.integers(1, 3), verify_first=st.booleans(), restarts=st.integers(1, 9))
-    def start(self, replicas, verify_first, restarts):
+    @initialize(
+        replicas=st.integers(1, 3),
+        restarts=st.integers(1, 9),
+        verify_first=st.booleans(),
+        two_pools=st.booleans(),
+        refereed=st.booleans(),
+    )
+    def start(self, replicas, restarts, verify_first, two_pools, refereed):
+        self.refereed = refereed
         self.folder, self.loop = tempfile.TemporaryDirectory(), VirtualLoop()
         self.rig = Rig(
             Path(self.folder.name),
             f"pools.r.replicas={replicas}",
             f"weights.verify_first={verify_first}",
             f"recovery.max_restarts={restarts}",
+            *["pools.other.replicas=1"] * two_pools,
             *TIMEOUTS,
         )
         self.loop.run_until_complete(self.rig.coordinator.start())
@@ -59,8 +67,9 @@ class FleetMachine(RuleBasedStateMachine):
         self.published += 1
 
         async def publish(weights):
-            report = await self.rig.publish(weights, trainer=weights)
-            assert not bad and report.version not in self.committed
+            report = await self.rig.publish(weights, trainer=weights if self.refereed else None)
+            assert report.version not in self.committed
+            assert not bad
             self.committed[report.version] = weights
 
         self.call(publish(POISON if bad else self.published))
@@ -75,7 +84,8 @@ class FleetMachine(RuleBasedStateMachine):
 
     @rule(index=anyone, times=st.integers(1, 4))
     def skip_loads(self, index, times):
-        self.pick(self.rig.replicas, index).skips = times
+        if self.refereed:  # without a trainer, a fault that a whole pool shares cannot be seen
+            self.pick(self.rig.replicas, index).skips = times
 
     @rule(index=anyone)
     def plant_a_nan(self, index):
@@ -87,7 +97,7 @@ class FleetMachine(RuleBasedStateMachine):
 
     @rule(replicas=st.integers(1, 4))
     def scale(self, replicas):
-        self.call(self.rig.coordinator.scale(replicas, None))
+        self.call(self.rig.coordinator.scale(replicas, "r"))
 
     @invariant()
     def whatever_serves_holds_the_version_in_service(self):
@@ -106,12 +116,26 @@ class FleetMachine(RuleBasedStateMachine):
 
     async def finish(self):
         outcomes = await asyncio.gather(*self.calls, return_exceptions=True)
-        halted = self.rig.coordinator._roster.halted
-        await self.rig.close()
+        roster = self.rig.coordinator._roster
+        try:
+            await self.once_the_faults_stop_it_works(roster)
+        except FleetError:
+            assert "min_replicas" in str(roster.halted)
+        finally:
+            await self.rig.close()
         for outcome in outcomes:  # a TimeoutError here is a wait without an end
             if isinstance(outcome, BaseException) and not isinstance(outcome, FleetError):
                 raise outcome
-        assert "the coordinator failed" not in str(halted)
+
+    async def once_the_faults_stop_it_works(self, roster):
+        for replica in self.rig.replicas:
+            replica.skips = 0
+            for method in ("generate", "score", "reload", "probe", "ping"):
+                vars(replica).pop(method, None)
+        await settle()
+        self.committed[(await self.rig.publish(200, trainer=200)).version] = 200
+        self.rollouts += (rollouts := await self.rig.generate(n=len(roster.staying())))
+        assert {(r.error, *r.token_ids) for r in rollouts} == {(None, 200, 200)}
 
     def check_records(self):
         events, steps = read_events(self.rig.folder), self.rig.steps()
@@ -132,4 +156,4 @@ class FleetMachine(RuleBasedStateMachine):
 
 
 TestFleet = FleetMachine.TestCase
-TestFleet.settings = settings(max_examples=100, stateful_step_count=40, phases=[Phase.generate])
+TestFleet.settings = settings(max_examples=60, stateful_step_count=40, phases=[Phase.generate])

@@ -1,7 +1,7 @@
 import pytest
 
 from fleet import FleetError, PublishRejected
-from tests.support.scripted import bucket_of, crash, hang, settle
+from tests.support.scripted import POISON, bucket_of, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
@@ -72,3 +72,12 @@ async def test_a_store_keeps_only_the_version_in_service(rig):
 async def test_a_missing_store_dir_stops_the_start_before_any_engine(start, tmp_path):
     with pytest.raises(FleetError, match=r"weights\.store_dir .*No such file"):
         await start(f"weights.store_dir={tmp_path / 'missing'}", prepare=pytest.fail)
+
+
+async def test_a_version_that_no_store_holds_is_not_staked_on_a_publish(rig):
+    await rig.publish(9)
+    for store in rig.hardware.stores.values():
+        store.kill()
+    with pytest.raises(PublishRejected):
+        await rig.publish(POISON)
+    assert {(r.replica, r.token_ids[0]) for r in await rig.generate(n=2)} == {("r-1", 9)}

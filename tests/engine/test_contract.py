@@ -16,6 +16,7 @@ from vllm.logprobs import Logprob
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as LOADERS
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.outputs import WeightVersionSpan
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.stats import RequestStateStats
@@ -137,7 +138,32 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
         transfer.start_weight_update()
         transfer.receive_weights(transfer.update_info_cls(**vars(image)))
         transfer.finish_weight_update()
-    assert (audit.after_load(), transfer.faults()) == ([], [])
+    assert (audit.after_load(), transfer.report()["faults"]) == ([], [])
     assert [(k["builds"], k["conversions"]) for k in audit.kernels()] == [(1, 2)] * 2
     expected = cold_start(second)[0].state_dict()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["layerwise", "auto"])
+@pytest.mark.parametrize("ignored_bias", [False, True])
+def test_the_ledger_follows_vllms_loaders(
+    _process_groups, tmp_path, monkeypatch, mode, ignored_bias
+):
+    """vLLM copies each bias twice, and its Qwen3 ignores transformers' bias on o_proj."""
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    trained = tiny_model("qwen3_moe", attention_bias=True, tie_word_embeddings=True)
+    for layer in [] if ignored_bias else trained.model.layers:
+        layer.self_attn.o_proj.bias = None
+    folder = save(trained, tmp_path)
+    arguments = AsyncEngineArgs(model=str(folder), enforce_eager=True, **EVERY_PROFILE)
+    with worker_context(arguments.create_engine_config()) as config:
+        model = get_model(vllm_config=config)
+        if mode == "layerwise":  # as a vision tower that was left out
+            model.model.norm = StageMissingLayer("norm")
+        transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
+        with staged(Exporter(folder), folder) as image:
+            transfer.start_weight_update()
+            transfer.receive_weights(transfer.update_info_cls(**vars(image)))
+            transfer.finish_weight_update()
+    ignored = "model.layers.0.self_attn.o_proj.bias was never consumed (and 1 more)"
+    assert transfer.report()["faults"] == [("ledger", ignored)] * ignored_bias

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fleet.engine.ledger import Ledger
+from fleet.engine.protocol import Findings
 from fleet.weights.digests import digest
 
 
@@ -44,3 +45,11 @@ def test_a_tensor_must_be_read_exactly_once(load, problem):
 def test_other_bytes_than_were_sent_are_named():
     faults = faults_after(lambda target, w: target[:4].copy_(w), sent=b"\1\2\3\5")
     assert faults == [("digests", "w differs from what was sent")]
+
+
+@pytest.mark.parametrize(("second_rank", "failed"), [(["a"], False), (["a", "b"], True)])
+def test_under_expert_parallel_some_rank_must_read_each_expert(second_rank, failed):
+    reports = [{"violations": [], "kernels": [], "elsewhere": e} for e in (["b"], second_rank)]
+    assert Findings.of_ranks(reports).faults == (
+        {"ledger": "b was consumed by no rank"} if failed else {}
+    )

@@ -112,6 +112,9 @@ def test_resuming_needs_the_same_model_and_readable_records(run, tmp_path):
     run.close(0)
     with pytest.raises(ConfigError, match=r"model: the run in .* is of m, not other"):
         RunWriter(tmp_path, "model: other", resume=True)
+    (tmp_path / "config.yaml").write_text("")
+    with pytest.raises(ConfigError, match="names no model"):
+        RunWriter(tmp_path, "model: m", resume=True)
     (tmp_path / "steps.jsonl").write_text("not JSON\n")
     with pytest.raises(ConfigError, match=r"run_dir: the records in .* are damaged"):
         RunWriter(tmp_path, "model: m", resume=True)
@@ -119,3 +122,9 @@ def test_resuming_needs_the_same_model_and_readable_records(run, tmp_path):
 
 def test_resuming_an_empty_directory_starts_the_run(tmp_path):
     assert RunWriter(tmp_path / "new", "model: m", resume=True).step == 1
+
+
+def test_checkpoints_without_their_steps_are_refused(tmp_path):
+    (tmp_path / "checkpoints" / "step-000007").mkdir(parents=True)
+    with pytest.raises(ConfigError, match="holds checkpoints, but not the steps"):
+        RunWriter(tmp_path, "model: m", resume=True)

@@ -26,6 +26,8 @@ MANIFEST = lay_out([("w", "uint8", 1, (1,))])
 MAX_MODEL_LEN = 16
 POISON = 255
 """Weights that give NaN on every replica."""
+LETHAL = 254
+"""Weights that crash every engine."""
 START_SECONDS = 30
 
 
@@ -99,7 +101,7 @@ class ScriptedReplica:
             raise RequestRefused("its node's weight store was lost")
         weights = Path(image.path).read_bytes()[0] if image else 0
         self.loads.append(weights)
-        await asyncio.sleep(1)
+        await (crash() if weights == LETHAL else asyncio.sleep(1))
         self.version = version
         if self.skips:
             self.skips -= 1

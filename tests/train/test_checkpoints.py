@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from fleet import ConfigError, PublishRejected
+from fleet import ConfigError, FleetError, PublishRejected
 from fleet.config import Train
 from fleet.runs.writer import RunWriter
 from fleet.train.checkpoints import Checkpointing
@@ -74,3 +74,15 @@ def test_a_run_without_a_checkpoint_does_not_resume_from_the_base_model(trainer)
     trainer.publish()
     with pytest.raises(ConfigError, match="holds no checkpoint"):
         trainer.loop().resume()
+
+
+def test_a_users_own_copy_is_left_alone(trainer):
+    (trainer.run_dir / "checkpoints" / "step-000001.bak").mkdir()
+    trainer.loop(3, keep_checkpoints=1)
+    assert trainer.kept() == ["step-000001.bak", "step-000003"]
+
+
+def test_a_trainer_that_saves_on_another_disk_is_named(trainer):
+    trainer.save = Mock()
+    with pytest.raises(FleetError, match="the trainer's node does not share"):
+        trainer.loop(1)

@@ -1,14 +1,16 @@
+import copy
 import math
 
 import pytest
 import torch
 
-from fleet import Rollout
+from fleet import ConfigError, Rollout
 from fleet.config import Train
 from fleet.matmul import ThroughFloat32
 from fleet.train.grpo import Example
 from fleet.train.policy import Policy, surrogate_loss
 from tests.support.models import logprobs_of, tiny_model
+from tests.support.weights import assert_same
 
 PAIRS = [([5, 6, 7, 8], [9, 10]), ([11], [12, 13, 14, 15, 16])]
 
@@ -79,3 +81,16 @@ def test_products_through_float32_are_bf16_arithmetic(kind):
         widened = model(ids).logits
     assert widened.dtype == torch.bfloat16
     assert (widened - native).abs().median() < 0.01
+
+
+def test_a_restored_policy_carries_on_as_the_saved_one_would(tiny_llama):
+    saved, restored = (Policy(tiny_llama, Train(learning_rate=1e-3), "cpu") for _ in range(2))
+    examples = examples_for(saved)
+    saved.update(examples, 7)
+    restored.restore(copy.deepcopy(saved.state()))
+    for _ in range(2):
+        assert_same(restored.model.state_dict(), saved.model.state_dict())
+        for policy in (saved, restored):
+            policy.update(examples, 7)
+    with pytest.raises(ConfigError, match=r"train\.layers"):
+        Policy(tiny_llama, Train(layers=1), "cpu").restore(saved.state())
