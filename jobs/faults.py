@@ -67,7 +67,9 @@ def drop_a_tensor(fleet, replica):
 
 
 def double_a_tensor(fleet, replica):
-    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * (1 + (name == TENSOR)))
+    """vLLM then takes the fused layer for whole, and ignores the v_proj that follows."""
+    doubled = TENSOR.replace("o_proj", "k_proj")
+    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * (1 + (name == doubled)))
 
 
 def flip_a_bit(fleet, replica):

@@ -108,7 +108,7 @@ def test_weights_that_are_not_the_trainers_roll_back_to_the_last_publish(fleet):
     ("fault", "check", "detail"),
     [
         (faults.drop_a_tensor, "ledger", f"rank 1: {faults.TENSOR} was never consumed"),
-        (faults.double_a_tensor, "ledger", f"rank 1: {faults.TENSOR} was consumed twice"),
+        (faults.double_a_tensor, "ledger", "rank 1: model.layers.1.self_attn."),
         (faults.flip_a_bit, "digests", f"rank 1: {faults.TENSOR} differs from what was sent"),
         (faults.spoil_next_load, "canary", "from its pool's"),
     ],

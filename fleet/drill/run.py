@@ -60,12 +60,14 @@ def drill(config: Config) -> list[Verdict]:
             with tempfile.TemporaryDirectory(prefix="changed-", dir=folder) as changed:
                 logger.info("writing changed weights to %s", changed)
                 write_changed(original, Path(changed))
-                return _drill(replace(config, device=plan.device), folder, original, changed)
+                return _drill(config, folder, original, changed, TOLERATED_SHARE[plan.device])
         except OSError as error:
             raise FleetError(f"cannot write the changed weights to {folder}: {error}") from error
 
 
-def _drill(config: Config, folder: Path, original: Path, changed: str) -> list[Verdict]:
+def _drill(
+    config: Config, folder: Path, original: Path, changed: str, share: float
+) -> list[Verdict]:
     with Fleet.start(replace(config, model=changed, run_dir=str(folder / "reference"))) as fleet:
         reference = {pool: _read(fleet, pool, None) for pool in config.pools}
     with Fleet.start(replace(config, run_dir=str(folder / "reloaded"))) as fleet:
@@ -84,7 +86,7 @@ def _drill(config: Config, folder: Path, original: Path, changed: str) -> list[V
     verdicts: list[Verdict] = []
     for pool in config.pools:
         change = _gap(cold[pool].scores, reference[pool].scores)
-        limit = TOLERATED_SHARE[config.device] * change
+        limit = share * change
         verdicts += [
             Verdict(pool, "the change shows", change >= LEAST_CHANGE, f"by {change:.3g} a token"),
             *_compare(pool, "changed", reloaded[pool], reference[pool], limit),

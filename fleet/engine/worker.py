@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from fleet.engine import plugin
@@ -29,7 +30,12 @@ class WorkerExtension:
         self._fleet_waived = waive_deferral
         return self._fleet_report([])
 
+    @torch.inference_mode()
     def fleet_before_load(self) -> None:
+        # vLLM frees KV blocks and leaves their contents. Attention gives unused slots a weight of
+        # zero, so a NaN that bad weights left there would outlive their rollback.
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
         self._fleet_audit.before_load()
 
     def fleet_after_load(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.outputs import WeightVersionSpan
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.stats import RequestStateStats
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
 from fleet import Sampling
@@ -54,6 +55,10 @@ def test_every_name_that_we_import_exists(file):
 def test_our_worker_methods_collide_with_none_of_vllms():
     ours = {name for name in vars(WorkerExtension) if not name.startswith("__")}
     assert ours and not ours & set(dir(Worker))
+
+
+def test_the_gpu_runner_keeps_its_kv_where_we_wipe_it():
+    assert "self.kv_caches = [" in inspect.getsource(GPUModelRunner)
 
 
 def test_the_arguments_that_we_refuse_exist():
