@@ -120,6 +120,7 @@ def test_every_gpu_config_is_valid_for_vllm(file, sm100, tiny_moe, monkeypatch):
         assert {name for name in variables if "VLLM" in name} <= envs.environment_variables.keys()
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("mode", ["layerwise", "auto"])  # on 0.35, auto reloads directly
 @pytest.mark.parametrize("profile", ["bf16", "nvfp4"])
 def test_our_reload_hooks_give_a_real_model_its_cold_start(
@@ -149,6 +150,7 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("mode", ["layerwise", "auto"])
 @pytest.mark.parametrize("ignored_bias", [False, True])
 def test_the_ledger_follows_vllms_loaders(
