@@ -60,7 +60,9 @@ def test_the_cluster_is_private_and_leaves_nothing(config, web_requests, monkeyp
             timeout=120,
         )
         assert b"AuthenticationError" in stranger.stderr
-    assert (web_requests, running(processes), dict(os.environ)) == ([], [], environment)
+    changed = {name for name, _ in environment.items() ^ os.environ.items()}
+    changed.discard("PYTHONBREAKPOINT")  # every ray.init sets it
+    assert (web_requests, running(processes), changed) == ([], [], set())
 
 
 def test_a_topology_that_cannot_run_here_says_why(config, monkeypatch):
