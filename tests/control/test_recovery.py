@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -142,6 +143,19 @@ async def test_tokens_labelled_with_another_version_are_never_returned(rig):
     assert {(r.error, *r.weight_versions) for r in await rig.generate(n=2)} == {(None, 0, 0)}
     await rig.publish()
     assert rig.steps()[0]["retried"] == {"wrong_version": 1}
+
+
+async def test_a_result_that_arrives_as_its_replica_is_quarantined_is_not_trusted(start):
+    rig = await start("pools.r.replicas=1")
+    generate, labels = rig.replicas[0].generate, iter([3])
+
+    async def mislabel_the_first(request):
+        return replace(await generate(request), weight_versions=[next(labels, 0)] * 2)
+
+    rig.replicas[0].generate = mislabel_the_first
+    await rig.generate(n=2)
+    await rig.publish()
+    assert rig.steps()[0]["retried"] == {"wrong_version": 1, "replica_lost": 1}
 
 
 async def test_a_fault_of_the_coordinators_own_leaves_nobody_waiting(rig):

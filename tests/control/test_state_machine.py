@@ -82,10 +82,12 @@ class FleetMachine(RuleBasedStateMachine):
         else:
             replica.fail(how)
 
-    @rule(index=anyone, times=st.integers(1, 4))
+    @rule(index=st.none() | anyone, times=st.integers(1, 4))
     def skip_loads(self, index, times):
         if self.refereed:  # without a trainer, a fault that a whole pool shares cannot be seen
-            self.pick(self.rig.replicas, index).skips = times
+            everyone = self.rig.replicas
+            for replica in everyone if index is None else [self.pick(everyone, index)]:
+                replica.skips = times
 
     @rule(index=anyone)
     def plant_a_nan(self, index):
@@ -133,6 +135,8 @@ class FleetMachine(RuleBasedStateMachine):
             for method in ("generate", "score", "reload", "probe", "ping"):
                 vars(replica).pop(method, None)
         await settle()
+        if any(member.health.may_serve for member in roster):
+            self.rollouts += await self.rig.generate(n=len(roster.staying()))
         self.committed[(await self.rig.publish(200, trainer=200)).version] = 200
         self.rollouts += (rollouts := await self.rig.generate(n=len(roster.staying())))
         assert {(r.error, *r.token_ids) for r in rollouts} == {(None, 200, 200)}
