@@ -190,6 +190,7 @@ def main():
     os.environ.pop("RAY_ADDRESS", None)  # it signals processes, so the cluster must be its own
     os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # the engines have the cores
 
     with tempfile.TemporaryDirectory() as folder:
         (model := small_moe()).save_pretrained(folder)
