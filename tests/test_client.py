@@ -146,7 +146,7 @@ def test_kv_is_not_reused_across_versions(fleet, changed, text):
         sampling = Sampling(n=2, max_tokens=8, temperature=0, ignore_eos=True)
         return fleet.generate([prompt], sampling).rollouts
 
-    fleet.publish(perturbed(load(SMOL), 1.0))
+    fleet.publish(perturbed(load(SMOL), 0.25, seed=2), reference=False)
     continued(text)
     version = fleet.publish(changed).version
     for rollout in continued(text):
