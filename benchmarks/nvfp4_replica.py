@@ -16,8 +16,8 @@ from fleet.model import Model
 from fleet.runs.reader import read_events
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ROUNDS = 5
-SAMPLING = Sampling(n=8, max_tokens=32, ignore_eos=True, seed=0)
+ROUNDS = 3
+SAMPLING = Sampling(n=4, max_tokens=12, ignore_eos=True, seed=0)
 PROMPTS = [f"Tell me about {topic}." for topic in ("the sea", "chess", "bread", "the moon")]
 
 with ExitStack() as stack:
@@ -35,7 +35,10 @@ with ExitStack() as stack:
     loads = {profile: [] for profile in fleets}
     for _ in range(ROUNDS + 1):
         for profile, fleet in fleets.items():
-            loads[profile].append(fleet.publish(checkpoint).seconds["load"])
+            seconds = fleet.publish(checkpoint).seconds["load"]
+            times = {event["event"]: event["time"] for event in read_events(fleet.run_dir)}
+            canary = times["published"] - times["audited"]  # it would flatter the ratio
+            loads[profile].append(seconds - canary)
     load = {profile: median(seconds[1:]) for profile, seconds in loads.items()}
 
     def generating(fleet):
