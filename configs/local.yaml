@@ -8,6 +8,7 @@ pools:
 
 engine:
   max_model_len: 512
+  block_size: 32  # short enough that these prompts share a cached prefix
 
 train:
   steps: 20
@@ -15,3 +16,4 @@ train:
   samples: 8
   max_tokens: 12
   learning_rate: 1e-5
+  checkpoint_every: 10

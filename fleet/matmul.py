@@ -1,4 +1,7 @@
-"""BF16 matrix products on a CPU that has no BF16 instructions, where torch's own are very slow."""
+"""BF16 matrix products on a CPU that has no BF16 instructions, where torch's own are very slow.
+
+The arithmetic is the same: BF16 operands, sums in FP32, and a result rounded to BF16.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,23 +11,31 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-PRODUCTS = {functional.linear, torch._grouped_mm}
+WIDENED_AT_ONCE = 1 << 20  # weights, so that their FP32 copy stays in the cache
+
+
+def is_emulated(device: torch.device) -> bool:
+    return device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    wide, rows = x.float(), max(1, WIDENED_AT_ONCE // weight.shape[1])
+    blocks = [functional.linear(wide, block.float()) for block in weight.split(rows)]
+    product = torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0]
+    return (product if bias is None else product + bias).to(x.dtype)
 
 
 class ThroughFloat32(TorchFunctionMode):
-    """The same arithmetic: BF16 operands, sums in FP32, and a result rounded to BF16."""
-
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function not in PRODUCTS or args[0].dtype != torch.bfloat16:
-            return function(*args, **kwargs or {})
-        widened = [
-            arg.float() if getattr(arg, "dtype", None) == torch.bfloat16 else arg for arg in args
-        ]
-        return function(*widened, **kwargs or {}).bfloat16()
+        kwargs = kwargs or {}
+        if function is functional.linear and args[0].dtype == torch.bfloat16:
+            return linear(*args, **kwargs)
+        if function is torch._grouped_mm and args[0].dtype == torch.bfloat16:
+            return function(args[0].float(), args[1].float(), *args[2:], **kwargs).bfloat16()
+        return function(*args, **kwargs)
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[Any]:
-    emulated = device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return ThroughFloat32() if emulated else nullcontext()
+    return ThroughFloat32() if is_emulated(device) else nullcontext()

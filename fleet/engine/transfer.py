@@ -12,8 +12,8 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
 from fleet.engine import compat
+from fleet.engine.cpu_linears import refresh_tied_heads, speed_up_fallbacks
 from fleet.engine.ledger import Ledger
-from fleet.engine.tied_head import refresh_tied_heads
 from fleet.weights.checkpoint import read_checkpoint
 from fleet.weights.digests import Digests
 from fleet.weights.image import read_image
@@ -38,7 +38,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
     update_info_cls = StoreUpdateInfo
 
     def init_transfer_engine(self, init_info: StoreInitInfo) -> None:
-        pass
+        speed_up_fallbacks(self.model, self.device)
 
     def start_weight_update(self) -> None:
         compat.start_reload(self.model)
@@ -60,6 +60,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
             compat.finish_reload(self.model, self.model_config, self.device)
         if self.device.type == "cpu":
             refresh_tied_heads(self.model)
+            speed_up_fallbacks(self.model, self.device)
 
     def report(self) -> dict[str, Any]:
         """Of the last load. Under expert parallel, an expert need only be read by some rank."""

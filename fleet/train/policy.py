@@ -1,13 +1,14 @@
 """The model under training: BF16 compute over FP32 master weights."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
 
 from fleet import ConfigError, Rollout
 from fleet.config import Train
@@ -24,6 +25,8 @@ class Policy:
         self._settings = settings
         self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
         self.model.to(device).eval()  # no dropout: the rollouts had none
+        layers = DynamicCache(config=self.model.config).layers
+        self._shares_prefixes = all(type(layer) is DynamicLayer for layer in layers)
         if settings.layers is not None:
             self.model.requires_grad_(False)
             _decoder_layers(self.model)[-settings.layers :].requires_grad_(True)
@@ -70,11 +73,21 @@ class Policy:
         starts = torch.tensor([len(r.prompt_ids) - 1 for r in rollouts])[:, None]
         ends = torch.tensor([len(row) for row in rows])[:, None]
         kept = torch.arange(int(starts.min()), inputs.shape[1])
+        shared = _common_length([r.prompt_ids[:-1] for r in rollouts]) * self._shares_prefixes
         with fast_products(self.model.device):
-            logits = self.model(inputs, logits_to_keep=len(kept), use_cache=False).logits
+            cache = self._prefill(inputs[:1, :shared], len(rows)) if shared else None
+            logits = self.model(
+                inputs[:, shared:], past_key_values=cache, logits_to_keep=len(kept), use_cache=False
+            ).logits
         logits = logits[(starts <= kept) & (kept < ends)].float() / self._settings.temperature
         sampled = torch.tensor([t for r in rollouts for t in r.token_ids], device=logits.device)
         return -torch.nn.functional.cross_entropy(logits, sampled, reduction="none")
+
+    def _prefill(self, prefix: torch.Tensor, copies: int) -> Any:
+        """What the rollouts begin with is computed once. Gradients flow back through its cache."""
+        cache = self.model(prefix, logits_to_keep=1, use_cache=True).past_key_values
+        cache.batch_repeat_interleave(copies)
+        return cache
 
     @torch.no_grad()
     def _round_masters(self) -> None:
@@ -107,6 +120,10 @@ def surrogate_loss(
     """
     weights = (logprobs.detach() - sampled).exp().clamp(max=cap)
     return -(weights * advantages * logprobs).sum()
+
+
+def _common_length(rows: list[list[int]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))))
 
 
 def _decoder_layers(model: torch.nn.Module) -> torch.nn.ModuleList:

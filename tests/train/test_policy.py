@@ -47,6 +47,25 @@ def test_micro_batches_do_not_change_the_gradient(tiny_llama):
     assert first == pytest.approx(second, rel=0.02)
 
 
+@pytest.mark.parametrize("model", ["tiny_llama", "tiny_moe"])
+def test_a_shared_prefix_is_computed_once_and_changes_no_gradient(model, request):
+    folder = request.getfixturevalue(model)
+    rollouts = [
+        Rollout(prompt_ids=[3, 4, 5, *p], token_ids=t, logprobs=[-5] * len(t)) for p, t in PAIRS
+    ]
+    gradients, computed = [], []
+    for size in (1, 2):
+        model = (policy := Policy(folder, Train(micro_batch=size), "cpu")).model
+        policy._shares_prefixes &= size == 2
+        model.register_forward_pre_hook(lambda _, args: computed.append(args[0].shape))
+        policy.update(list(map(Example, rollouts, [1, -1])), 7)
+        gradients.append(
+            torch.cat([s["exp_avg"].flatten() for s in policy.state()["moments"].values()])
+        )
+    assert computed == [(1, 8), (1, 8), (1, 3), (2, 5)]
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99
+
+
 def test_steps_too_small_for_bf16_add_up(tiny_llama):
     policy = Policy(tiny_llama, Train(learning_rate=5e-4), "cpu")
     norm = policy.model.model.norm.weight  # all ones, where BF16 moves in steps of 1/256

@@ -5,13 +5,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
+from fleet import matmul
 from fleet.engine import compat
-from fleet.engine.tied_head import refresh_tied_heads
+from fleet.engine.cpu_linears import refresh_tied_heads, speed_up_fallbacks
 from tests.support.layers import CPU
 
 
 def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker):
-    """When the first assertion fails, upstream is mended, and tied_head.py can go."""
+    """When the first assertion fails, upstream is mended, and its refresh can go."""
     table = VocabParallelEmbedding(64, 32, params_dtype=torch.bfloat16)
     head = ParallelLMHead(64, 32, params_dtype=torch.bfloat16).tie_weights(table)
     model = torch.nn.ModuleList([table, head])
@@ -30,3 +31,14 @@ def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker):
     assert logit() == (32 if packed else 64)
     refresh_tied_heads(model)
     assert logit() == 64
+
+
+def test_only_a_layer_that_kept_its_weights_is_sped_up(monkeypatch):
+    monkeypatch.setattr(matmul, "is_emulated", lambda _: True)
+    kept, packed = model = torch.nn.ModuleList(torch.nn.Linear(1024, 1500) for _ in range(2))
+    kept.cpu_linear = packed.cpu_linear = None
+    packed.weight.data = torch.empty(0)
+    speed_up_fallbacks(model.bfloat16(), CPU)
+    assert packed.cpu_linear is None
+    x = torch.randn(3, 1024).bfloat16()
+    torch.testing.assert_close(kept.cpu_linear(x, kept.weight, kept.bias), kept(x))
