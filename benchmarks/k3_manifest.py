@@ -76,4 +76,4 @@ with tempfile.TemporaryDirectory() as folder:
 
 print(f"{len(manifest):,} tensors, {sum(e.nbytes for e in manifest.values()) / 1e12:.2f} TB")
 print(f"built in {built - began:.1f} s, validated in {ended - built:.1f} s (target: 10 s in all)")
-print(f"peak memory {peak_gb() - imports:.2f} GB above {imports:.2f} GB of imports (target: 1 GB)")
+print(f"peak memory {peak_gb():.2f} GB, of which imports are {imports:.2f} GB (target: 1 GB)")

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,8 +16,11 @@ from fleet.weights.checkpoint import read_checkpoint, read_headers
 from fleet.weights.digests import Digests, digest
 from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
 from fleet.weights.manifest import lay_out, layer_order
-from fleet.weights.naming import NamedTensors, TransformersNaming
 
+if TYPE_CHECKING:
+    from fleet.weights.naming import TransformersNaming
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os.PathLike[str]
 
 # What DDP, torch.compile and activation checkpointing add to names.
@@ -27,8 +30,7 @@ WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_mod
 class Exporter:
     def __init__(self, folder: Path) -> None:
         stored = dict(read_headers(folder))
-        packed = any(name.endswith(PACKED) for name in stored)
-        self._naming = KimiK3Naming(stored.keys()) if packed else TransformersNaming(folder)
+        self._naming = _naming_of(folder, stored.keys())
         self.manifest = lay_out(
             (name, str(wire).removeprefix("torch."), wire.itemsize, shape)
             for name, (shape, dtype) in stored.items()
@@ -65,6 +67,14 @@ class Exporter:
         for alias, source in tied.items():
             if digests.pop(alias, digests[source]) != digests[source]:
                 raise PublishRejected(f"{alias} differs from {source}, but the model ties them")
+
+
+def _naming_of(folder: Path, stored: Collection[str]) -> "KimiK3Naming | TransformersNaming":
+    if any(name.endswith(PACKED) for name in stored):
+        return KimiK3Naming(stored)
+    from fleet.weights.naming import TransformersNaming  # K3 is spared a heavy import
+
+    return TransformersNaming(folder)
 
 
 def _wire_dtype(stored: torch.dtype) -> torch.dtype:
