@@ -18,7 +18,6 @@ from fleet.errors import FleetError, PublishRejected, describe
 from fleet.fetch import fetch
 from fleet.plan import Plan, make_plan
 from fleet.prompts import Prompt, PromptEncoder
-from fleet.reference import Reference, ask, of_weights
 from fleet.rollout import MAX_ROLLOUTS, Batch, Sampling
 from fleet.runs.records import TRAIN_TAG
 from fleet.status import PublishReport, Status
@@ -26,6 +25,7 @@ from fleet.weights.buckets import pack
 from fleet.weights.digests import Digests
 
 if TYPE_CHECKING:
+    from fleet.reference import Reference
     from fleet.weights.export import Exporter, Weights
 
 BUCKETS_IN_FLIGHT = 2
@@ -84,7 +84,7 @@ class Fleet:
         return cast(list[list[float]], self._call("score", checked, pool))
 
     def publish(
-        self, weights: "Weights", *, reference: Reference | Literal[False] | None = None
+        self, weights: "Weights", *, reference: "Reference | Literal[False] | None" = None
     ) -> PublishReport:
         """Reload and verify every replica, and end the step.
 
@@ -92,6 +92,8 @@ class Fleet:
         `reference` scores token-id lists on the trainer, for the canary. A module is its own,
         unless this is False. Raises PublishRejected if the fleet stays on the previous version.
         """
+        from fleet.reference import of_weights
+
         if not (reference is None or reference is False or callable(reference)):
             raise TypeError(f"reference must be a function or False, not {reference!r}")
         score = of_weights(weights) if reference is None else reference or None
@@ -155,11 +157,13 @@ class Fleet:
             self._wait(reference)
         return digests
 
-    def _referee(self, ticket: int, score: Reference) -> None:
+    def _referee(self, ticket: int, score: "Reference") -> None:
         """On the caller's thread, which is where its model expects to run."""
+        from fleet.reference import ask
+
         while question := self._call("publisher.question", ticket):
             try:
-                scores = ask(score, question)
+                scores = ask(score, *question)
             except BaseException as error:  # the fleet must not wait for an answer
                 self._call("publisher.answer", ticket, describe(error))
                 raise

@@ -13,7 +13,8 @@ from fleet import Fleet, FleetError, PublishRejected, Sampling
 from fleet.config import load_config
 from fleet.fetch import fetch
 from fleet.model import Model
-from fleet.runs.reader import read_steps
+from fleet.profiles import PROFILES
+from fleet.runs.reader import read_events, read_steps
 from tests.support.live import descendants, in_workers, listening_addresses, running
 from tests.support.models import SMOL, distance, load, logprobs_of, perturbed
 
@@ -146,13 +147,22 @@ def test_kv_is_not_reused_across_versions(fleet, changed, text):
         sampling = Sampling(n=2, max_tokens=8, temperature=0, ignore_eos=True)
         return fleet.generate([prompt], sampling).rollouts
 
-    fleet.publish(perturbed(load(SMOL), 0.25, seed=2), reference=False)
+    fleet.publish(perturbed(load(SMOL), 0.25, seed=2))
     continued(text)
     version = fleet.publish(changed).version
     for rollout in continued(text):
         assert rollout.weight_versions == [version] * 8
         expected = logprobs_of(changed, text + rollout.token_ids)[-8:]
         assert distance(rollout.logprobs, expected) < NOISE
+
+
+def test_a_huge_but_correct_update_passes_with_or_without_the_trainer(fleet, changed):
+    wrecked = perturbed(load(SMOL), 1.0, seed=2)
+    for reference in (False, None):
+        assert len(fleet.publish(wrecked, reference=reference).replicas) == 2
+    events = read_events(fleet.run_dir)
+    assert max(event.get("trainer_gap", 0) for event in events) > PROFILES["bf16"].trainer_gap
+    assert "check_failed" not in {event["event"] for event in events}
 
 
 def test_requests_beside_a_publish_come_from_the_version_that_they_name(fleet, original, changed):

@@ -18,6 +18,14 @@ def test_a_module_is_its_own_reference_without_its_dropout(wrap):
     assert (model.model.training, model.lm_head.training) == (True, False)
 
 
+def test_jitter_moves_a_modules_scores_a_little_and_leaves_no_trace():
+    reference, state = of_weights(tiny_model()), torch.get_rng_state()
+    scores, jittered = ask(reference, SEQUENCES), ask(reference, SEQUENCES, jittered=True)
+    assert 0 < distance(scores[0], jittered[0]) < 0.05
+    assert ask(reference, SEQUENCES) == scores
+    assert torch.get_rng_state().equal(state)
+
+
 @pytest.mark.parametrize(
     ("scores", "message"),
     [

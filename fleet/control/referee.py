@@ -2,33 +2,40 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from fleet.engine.canary import Scores
+from fleet.engine.canary import Probe, Scores
 from fleet.errors import PublishRejected
 
-Question = list[tuple[int, ...]]
 Answer = Sequence[Sequence[float]] | str
 """The logprobs of each sequence, or why the trainer has none."""
+
+
+class Question(NamedTuple):
+    sequences: list[tuple[int, ...]]
+    jittered: bool
+    """Whether to score them with the rounding disturbed."""
 
 
 class Referee:
     def __init__(self, deadline: float) -> None:
         self._deadline = deadline
-        self._scores: dict[tuple[int, ...], Sequence[float]] = {}
+        self._scores: dict[bool, dict[tuple[int, ...], Sequence[float]]] = {False: {}, True: {}}
         self._questions: asyncio.Queue[Question | None] = asyncio.Queue()
         self._answers: asyncio.Queue[Answer] = asyncio.Queue()
 
-    async def scores(self, sequences: Iterable[tuple[int, ...]]) -> Scores:
-        if question := sorted(set(sequences) - self._scores.keys()):
-            self._questions.put_nowait(question)
+    async def scores(self, probes: Iterable[Probe], *, jittered: bool = False) -> Scores:
+        known = self._scores[jittered]
+        if unknown := sorted({s.sequence for probe in probes for s in probe} - known.keys()):
+            self._questions.put_nowait(Question(unknown, jittered))
             try:
                 answer = await asyncio.wait_for(self._answers.get(), self._deadline)
             except TimeoutError:
                 answer = f"the trainer did not score the canary within {self._deadline:.3g} s"
             if isinstance(answer, str):
                 raise PublishRejected(answer)
-            self._scores.update(zip(question, answer, strict=True))
-        return self._scores
+            known.update(zip(unknown, answer, strict=True))
+        return known
 
     async def question(self) -> Question | None:
         """None once the publish has ended."""

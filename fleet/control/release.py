@@ -27,4 +27,6 @@ class Release:
     digests: Digests = field(default_factory=dict)
     standards: dict[str, Standard] = field(default_factory=dict)
     """By pool."""
+    stretch: float = 1.0
+    """How much wider the canary's tolerances are, for weights that amplify rounding."""
     holders: set[Store] = field(default_factory=set)

@@ -71,12 +71,8 @@ class Trial:
         """Digests, the ledger and the audit, then the canary alone and against the trainer."""
         await asyncio.gather(*map(self._load, members))
         if self._referee:
-            waiting = [m for m in self._judged() if "trainer_gap" not in self._gaps[m]]
-            sequences = (sample.sequence for member in waiting for sample in self._probes[member])
-            scores = await self._referee.scores(sequences)
-            for member in waiting:
-                gap = canary.gap_to_trainer(self._probes[member], scores)
-                self._hold(member, "trainer_gap", gap, "the trainer's")
+            for member in [m for m in self._judged() if "trainer_gap" not in self._gaps[m]]:
+                await self._hold_to_trainer(member, self._referee)
 
     def compare(self) -> None:
         """The canary against like replicas. Call it once all are loaded."""
@@ -138,6 +134,17 @@ class Trial:
     def _judged(self, pool: str | None = None) -> list[Member]:
         return [member for member in self.passing(pool) if member in self._probes]
 
+    async def _hold_to_trainer(self, member: Member, referee: Referee) -> None:
+        probes, probe = [self._probes[m] for m in self._judged()], self._probes[member]
+        scores = await referee.scores(probes)
+        gap, limit = canary.gap_to_trainer(probe, scores), self._limit(member.pool, "trainer_gap")
+        if gap > limit:  # the trainer is asked, since a faulty replica would excuse itself
+            noise = canary.trainer_noise(probe, scores, await referee.scores(probes, jittered=True))
+            self._gaps[member]["trainer_noise"], stretch = noise, noise / canary.USUAL_NOISE
+            if gap <= limit * stretch / self._release.stretch:
+                self._release.stretch = stretch
+        self._hold(member, "trainer_gap", gap, "the trainer's")
+
     def _elect(self, members: list[Member]) -> Standard | None:
         """The canary that most of them match or, failing that, the one nearest the trainer."""
         probes, limit = [self._probes[m] for m in members], self._limit(members[0].pool, "peer_gap")
@@ -185,7 +192,8 @@ class Trial:
 
     def _limit(self, pool: str, kind: str) -> float:
         settings = self._court.config.pools[pool]
-        return float(getattr(PROFILES[settings.profile], kind)) * settings.canary_slack
+        usual: float = getattr(PROFILES[settings.profile], kind)
+        return usual * settings.canary_slack * self._release.stretch
 
     def _fail(self, member: Member, detail: str) -> None:
         self._probes.pop(member, None)
@@ -194,4 +202,4 @@ class Trial:
 
 
 def _too_far(gap: float, whose: str, limit: float) -> str:
-    return f"its logprobs are {gap:.3g} from {whose}, and {limit:g} is allowed"
+    return f"its logprobs are {gap:.3g} from {whose}, and {limit:.3g} is allowed"

@@ -19,6 +19,8 @@ PROMPTS = (
 TOKENS = 4  # one from the prefill, and the rest from decoding
 CANDIDATES = 20  # vLLM's default limit
 COMPARED = 5
+USUAL_NOISE = 0.1
+"""The profiles' tolerances are for weights whose logprobs move by no more under rounding."""
 
 Scores = Mapping[tuple[int, ...], Sequence[float]]
 """The trainer's logprobs for each sequence, as `Fleet.score` gives them."""
@@ -56,20 +58,23 @@ def defect(probe: Probe, version: int) -> str | None:
 
 
 def gap_to_trainer(probe: Probe, scores: Scores) -> float:
+    return _typical(_differences(s.logprobs, scores[s.sequence]) for s in probe)
+
+
+def trainer_noise(probe: Probe, scores: Scores, jittered: Scores) -> float:
+    """How far the trainer lies from itself on these tokens, when it rounds differently."""
     return _typical(
-        [
-            abs(served - trained)
-            for served, trained in zip(
-                sample.logprobs, scores[sample.sequence][-len(sample.token_ids) :], strict=True
-            )
-        ]
-        for sample in probe
+        _differences(scores[s.sequence][-len(s.token_ids) :], jittered[s.sequence]) for s in probe
     )
 
 
 def gap_between(first: Probe, second: Probe) -> float:
     pairs = zip(first, second, strict=True)  # a very short max_model_len cuts some prompts
     return _typical(_gaps(a, b) for a, b in pairs if a.prompt_ids == b.prompt_ids)
+
+
+def _differences(sampled: Sequence[float], whole: Sequence[float]) -> list[float]:
+    return [abs(a - b) for a, b in zip(sampled, whole[-len(sampled) :], strict=True)]
 
 
 def _gaps(first: Sample, second: Sample) -> list[float]:

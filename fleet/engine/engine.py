@@ -26,6 +26,14 @@ from fleet.profiles import PROFILES
 from fleet.rollout import ErrorKind, Rollout
 
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
+CANARY = SamplingParams(
+    output_kind=RequestOutputKind.FINAL_ONLY,
+    max_tokens=canary.TOKENS,
+    temperature=0,
+    logprobs=canary.CANDIDATES,
+    ignore_eos=True,
+    detokenize=False,
+)
 
 
 class Engine:
@@ -102,7 +110,16 @@ class Engine:
         return findings
 
     async def probe(self) -> canary.Probe:
-        return await asyncio.gather(*map(self._sample, canary.PROMPTS))
+        """As one batch, so that like replicas round alike."""
+        room = max(1, self.max_model_len - canary.TOKENS)
+        prompts = [self._llm.get_tokenizer().encode(text)[:room] for text in canary.PROMPTS]
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+        queues = [
+            await self._llm.add_request(next(self._request_ids), tokens_input(prompt), CANARY)
+            for prompt in prompts
+        ]
+        await self._llm.resume_generation()
+        return [to_sample(p, await queue.get()) for p, queue in zip(prompts, queues, strict=True)]
 
     async def ping(self) -> None:
         await self._llm.check_health()
@@ -115,23 +132,6 @@ class Engine:
     def stop(self) -> None:
         self._llm.shutdown()
 
-    async def _sample(self, text: str) -> canary.Sample:
-        room = max(1, self.max_model_len - canary.TOKENS)
-        prompt = self._llm.get_tokenizer().encode(text)[:room]
-        output = await self._run(
-            prompt,
-            max_tokens=canary.TOKENS,
-            temperature=0,
-            logprobs=canary.CANDIDATES,
-            ignore_eos=True,
-            detokenize=False,
-        )
-        rollout, positions = to_rollout(prompt, output), output.outputs[0].logprobs
-        candidates = [{token: entry.logprob for token, entry in at.items()} for at in positions]
-        return canary.Sample(
-            prompt, rollout.token_ids, candidates, rollout.weight_versions, bool(rollout.error)
-        )
-
     async def _run(self, prompt_ids: list[int], **sampling: Any) -> RequestOutput:
         params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
         stream = self._llm.generate(tokens_input(prompt_ids), params, next(self._request_ids))
@@ -141,6 +141,14 @@ class Engine:
 def engine_arguments(pool: PoolPlan) -> dict[str, Any]:
     """The plan's arguments, completed for the hardware that the replica landed on."""
     return pool.engine | (PROFILES[pool.profile].sm100 if on_sm100() else {})
+
+
+def to_sample(prompt_ids: list[int], output: RequestOutput) -> canary.Sample:
+    rollout, positions = to_rollout(prompt_ids, output), output.outputs[0].logprobs
+    candidates = [{token: entry.logprob for token, entry in at.items()} for at in positions]
+    return canary.Sample(
+        prompt_ids, rollout.token_ids, candidates, rollout.weight_versions, bool(rollout.error)
+    )
 
 
 def to_rollout(prompt_ids: list[int], output: RequestOutput) -> Rollout:

@@ -165,6 +165,15 @@ async def test_slack_widens_the_canary(start):
     assert rig.events("verified")[-1]["trainer_gap"] == 1
 
 
+async def test_weights_that_amplify_the_trainers_own_rounding_widen_the_canary(rig):
+    with pytest.raises(PublishRejected, match="1 from the trainer's"):
+        await rig.publish(9, trainer=8, noise=0.3)
+    assert (await rig.publish(9, trainer=8, noise=0.5)).version == 1
+    assert [event.get("trainer_noise") for event in rig.events("verified")[-2:]] == [0.5, None]
+    with pytest.raises(PublishRejected, match=r"0\.3 is allowed"):
+        await rig.publish(9, trainer=8)
+
+
 async def test_a_trainer_that_never_answers_costs_only_its_publish(rig):
     ticket = await rig.publisher.begin(MANIFEST, True)
     await rig.publisher.write(ticket, bucket_of(9))

@@ -184,7 +184,7 @@ class Rig:
     async def generate(self, prompts=([1],), pool=None, tag="train", **sampling):
         return (await self.coordinator.generate(prompts, Sampling(**sampling), pool, tag)).rollouts
 
-    async def publish(self, weights=None, *, trainer=None):
+    async def publish(self, weights=None, *, trainer=None, noise=0.01):
         """`trainer` is the weights that the reference holds, if there is one."""
         weights = self.publisher.version + 1 if weights is None else weights
         ticket = await self.publisher.begin(MANIFEST, trainer is not None)
@@ -192,7 +192,8 @@ class Rig:
             await self.publisher.write(ticket, bucket_of(weights))
             committing = asyncio.create_task(self.publisher.commit(ticket, digests_of(weights)))
             while question := await self.publisher.question(ticket):
-                self.publisher.answer(ticket, [[-1.0 - trainer] * 2] * len(question))
+                logprob = -1.0 - trainer - noise * question.jittered
+                self.publisher.answer(ticket, [[logprob] * 2] * len(question.sequences))
             return await committing
         except PublishRejected as rejection:
             await self.publisher.reject(ticket, str(rejection))
