@@ -35,10 +35,7 @@ with ExitStack() as stack:
     loads = {profile: [] for profile in fleets}
     for _ in range(ROUNDS + 1):
         for profile, fleet in fleets.items():
-            seconds = fleet.publish(checkpoint).seconds["load"]
-            times = {event["event"]: event["time"] for event in read_events(fleet.run_dir)}
-            canary = times["published"] - times["audited"]  # it would flatter the ratio
-            loads[profile].append(seconds - canary)
+            loads[profile].append(fleet.publish(checkpoint).seconds["load"])
     load = {profile: median(seconds[1:]) for profile, seconds in loads.items()}
 
     def generating(fleet):
@@ -52,7 +49,8 @@ with ExitStack() as stack:
     trainer = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="bfloat16")
     for profile, fleet in fleets.items():
         fleet.publish(trainer)
-        (gap,) = (e["trainer_gap"] for e in read_events(fleet.run_dir) if "trainer_gap" in e)
+        *_, verified = (e for e in read_events(fleet.run_dir) if e["event"] == "verified")
+        gap = verified["replicas"]["one-0"]["trainer_gap"]
         print(f"{profile}: the canary lies {gap:.3f} from the trainer")
 
 tokens = len(PROMPTS) * SAMPLING.n * SAMPLING.max_tokens

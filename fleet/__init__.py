@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fleet.cli import main
-    from fleet.client import Fleet
+    from fleet.client import Fleet, PendingBatch
     from fleet.errors import ConfigError, FleetError, PublishRejected
     from fleet.rollout import Batch, ErrorKind, Rollout, Sampling
     from fleet.status import (
@@ -30,6 +30,7 @@ __all__ = [
     "Fleet",
     "FleetError",
     "KernelStatus",
+    "PendingBatch",
     "PublishRejected",
     "PublishReport",
     "ReplicaState",

@@ -1,9 +1,10 @@
 """Fleet, the handle that a trainer holds."""
 
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import cached_property
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, aclosing
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, cast
@@ -12,23 +13,21 @@ import ray
 
 from fleet.config.load import Source, load_config
 from fleet.control import cluster, placement
-from fleet.control.calls import while_responsive
+from fleet.control.calls import stream_while_responsive, while_responsive
 from fleet.control.launch import launch
+from fleet.control.sender import Sender
 from fleet.errors import FleetError, PublishRejected, describe
 from fleet.fetch import fetch
 from fleet.plan import Plan, make_plan
 from fleet.prompts import Prompt, PromptEncoder
-from fleet.rollout import MAX_ROLLOUTS, Batch, Sampling
+from fleet.rollout import MAX_ROLLOUTS, Batch, Rollout, Sampling
 from fleet.runs.records import TRAIN_TAG
 from fleet.status import PublishReport, Status
-from fleet.weights.buckets import pack
 from fleet.weights.digests import Digests
 
 if TYPE_CHECKING:
-    from fleet.reference import Reference
+    from fleet.reference import Reference, Scorer
     from fleet.weights.export import Exporter, Weights
-
-BUCKETS_IN_FLIGHT = 2
 
 
 class Fleet:
@@ -39,6 +38,7 @@ class Fleet:
         self._plan = plan
         self._coordinator = coordinator
         self._encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
+        self._sender, self._sending = Sender(plan, run_dir), threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
 
     @classmethod
@@ -61,15 +61,38 @@ class Fleet:
         tag: str = TRAIN_TAG,
     ) -> Batch:
         """Sample each prompt: token ids, a string or chat messages. A failure is in its rollout."""
-        sampling = Sampling() if sampling is None else sampling
-        if isinstance(prompts, str | Mapping):
-            raise TypeError("prompts must be a list of prompts; wrap a single one in a list")
-        if not isinstance(sampling, Sampling):
-            raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
-        if not (isinstance(tag, str) and tag.isprintable() and 0 < len(tag) <= 64):
-            raise ValueError(f"tag must be 1 to 64 printable characters, not {tag!r}")
-        encoded = [self._encoder.encode(p) for p in _at_most(MAX_ROLLOUTS // sampling.n, prompts)]
-        return cast(Batch, self._call("generate", encoded, sampling, pool, tag))
+        return self.submit(prompts, sampling, pool=pool, tag=tag).result()
+
+    def submit(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        pool: str | None = None,
+        tag: str = TRAIN_TAG,
+    ) -> "PendingBatch":
+        """Like `generate`, but it returns at once, so that the caller can train meanwhile."""
+        request = self._request(prompts, sampling, pool, tag)
+        return PendingBatch(partial(self._wait, self._actor.call.remote("generate", *request)))
+
+    async def stream(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        pool: str | None = None,
+        tag: str = TRAIN_TAG,
+    ) -> AsyncGenerator[tuple[int, Rollout]]:
+        """Like `generate`, giving each rollout as it finishes, with its place in the batch.
+
+        Closing the generator, or cancelling its task, frees the requests that are unfinished.
+        """
+        request = await asyncio.to_thread(self._request, prompts, sampling, pool, tag)
+        stream = stream_while_responsive(self._actor.stream.remote(*request), self._actor)
+        async with aclosing(stream):
+            async for finished in stream:
+                for pair in finished:
+                    yield pair
 
     def score(
         self, sequences: Iterable[Sequence[int]], *, pool: str | None = None
@@ -89,25 +112,20 @@ class Fleet:
         """Reload and verify every replica, and end the step.
 
         `weights` is a module, a mapping or iterable of (name, tensor), or a checkpoint directory.
+        If it is sharded into DTensors, every rank calls this.
         `reference` scores token-id lists on the trainer, for the canary. A module is its own,
         unless this is False. Raises PublishRejected if the fleet stays on the previous version.
         """
-        from fleet.reference import of_weights
+        from fleet import sharded  # only a process that publishes needs torch
+        from fleet.reference import ask, of_weights
 
         if not (reference is None or reference is False or callable(reference)):
             raise TypeError(f"reference must be a function or False, not {reference!r}")
-        score = of_weights(weights) if reference is None else reference or None
-        ticket = None
-        try:
-            ticket = self._call("publisher.begin", self._exporter.manifest, score is not None)
-            digests = self._broadcast(ticket, weights)
-            committing = self._actor.call.remote("publisher.commit", ticket, digests)
-            if score:
-                self._referee(ticket, score)
-            return cast(PublishReport, self._wait(committing))
-        except PublishRejected as rejection:
-            self._call("publisher.reject", ticket, str(rejection))
-            raise
+        reference = of_weights(weights) if reference is None else reference
+        score = partial(ask, reference) if reference else None
+        if sharded.is_sharded(weights):
+            return sharded.publish_together(weights, score, self._publish)
+        return self._publish(weights, score)
 
     def scale(self, replicas: int, *, pool: str | None = None) -> Status:
         """Resize a pool. Returns once new replicas serve, or surplus ones have drained."""
@@ -126,6 +144,7 @@ class Fleet:
     def close(self) -> None:
         """Record the step in progress, and stop all that `start` started."""
         try:
+            self._sender.close()
             self._resources.close()
         finally:
             self._coordinator = None
@@ -141,29 +160,47 @@ class Fleet:
 
     @cached_property
     def _exporter(self) -> "Exporter":
-        from fleet.weights.export import Exporter  # only a process that publishes needs torch
+        from fleet.weights.export import Exporter
 
         return Exporter(fetch(self._plan.model))
 
-    def _broadcast(self, ticket: int, weights: "Weights") -> Digests:
-        digests: Digests = {}
-        in_flight: deque[Any] = deque()
-        size = self._plan.config.weights.bucket_mib << 20
-        for bucket in pack(self._exporter.export(weights, digests), size):
-            if len(in_flight) == BUCKETS_IN_FLIGHT:
-                self._wait(in_flight.popleft())
-            in_flight.append(self._actor.broadcast.remote(ticket, [ray.put(bucket)]))
-        for reference in in_flight:
-            self._wait(reference)
-        return digests
+    def _request(
+        self, prompts: Iterable[Prompt], sampling: Sampling | None, pool: str | None, tag: str
+    ) -> tuple[Any, ...]:
+        sampling = Sampling() if sampling is None else sampling
+        if isinstance(prompts, str | Mapping):
+            raise TypeError("prompts must be a list of prompts; wrap a single one in a list")
+        if not isinstance(sampling, Sampling):
+            raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
+        if not (isinstance(tag, str) and tag.isprintable() and 0 < len(tag) <= 64):
+            raise ValueError(f"tag must be 1 to 64 printable characters, not {tag!r}")
+        encoded = [self._encoder.encode(p) for p in _at_most(MAX_ROLLOUTS // sampling.n, prompts)]
+        return encoded, sampling, pool, tag
 
-    def _referee(self, ticket: int, score: "Reference") -> None:
+    def _publish(self, weights: "Weights", score: "Scorer | None") -> PublishReport:
+        def deliver(parcels: Any) -> Callable[[], object]:
+            return partial(self._wait, self._actor.call.remote("publisher.write", ticket, parcels))
+
+        ticket, manifest, digests = None, self._exporter.manifest, Digests()
+        try:
+            with self._sending:
+                node = ray.get_runtime_context().get_node_id()
+                staging = self._call("publisher.begin", manifest, score is not None, node)
+                ticket = staging.ticket
+                sent = self._sender.send(staging, self._exporter.export(weights, digests), deliver)
+            committing = self._actor.call.remote("publisher.commit", ticket, digests, sent)
+            if score:
+                self._referee(ticket, score)
+            return cast(PublishReport, self._wait(committing))
+        except PublishRejected as rejection:
+            self._call("publisher.reject", ticket, str(rejection))
+            raise
+
+    def _referee(self, ticket: int, score: "Scorer") -> None:
         """On the caller's thread, which is where its model expects to run."""
-        from fleet.reference import ask
-
         while question := self._call("publisher.question", ticket):
             try:
-                scores = ask(score, *question)
+                scores = score(*question)
             except BaseException as error:  # the fleet must not wait for an answer
                 self._call("publisher.answer", ticket, describe(error))
                 raise
@@ -180,6 +217,16 @@ class Fleet:
 
     def _wait(self, reference: Any) -> Any:
         return while_responsive(reference, self._actor)
+
+
+class PendingBatch:
+    """What `Fleet.submit` returns."""
+
+    def __init__(self, wait: Callable[[], Batch]) -> None:
+        self._wait = wait
+
+    def result(self) -> Batch:
+        return self._wait()
 
 
 def _at_most(limit: int, items: Iterable[Any]) -> list[Any]:

@@ -15,6 +15,8 @@ BF16_ROUNDING = 2**-8
 
 Reference = Callable[[list[list[int]]], Iterable[Iterable[float]]]
 """For each list of token ids, the raw logprob of every token after the first."""
+Scorer = Callable[[Sequence[Sequence[int]], bool], list[list[float]]]
+"""`ask`, with its reference given."""
 
 
 def ask(

@@ -76,5 +76,7 @@ class PublishReport:
     replicas: list[str]
     """Those that now serve the version."""
     bytes: int
+    """Sent to each node."""
+    transport: str
     seconds: dict[str, float]
-    """By stage: stage, drain, load."""
+    """By stage: stage, drain, load, verify."""

@@ -33,7 +33,13 @@ SAMPLING = Sampling(n=8, max_tokens=16, ignore_eos=True)
 STEPS_PER_FAULT = 4
 RECOVERY_SECONDS = 600
 MEMORY_GROWTH = 1.1
-ALARMS = {"check_failed", "replica_restarting", "publish_rejected", "store_failed"}
+ALARMS = {
+    "check_failed",
+    "replica_restarting",
+    "publish_rejected",
+    "store_failed",
+    "transport_failed",
+}
 
 
 def publish_in_vain(fleet, weights):
@@ -219,8 +225,9 @@ def main():
     print(f"{len(own)} rollouts rescored, {wrong} wrong; {retried} retried; errors {dict(errors)}")
     print(f"gap to the version named: median {median(own):.3f}, most {max(own):.3f}")
     print(f"gap to the nearer neighbour: median {median(other):.3f}, least {min(other):.3f}")
+    canaries = [one for e in events if e["event"] == "verified" for one in e["replicas"].values()]
     for kind in ("trainer_gap", "peer_gap"):
-        print(f"the canary's largest {kind}: {max(event.get(kind, 0) for event in events):.3f}")
+        print(f"the canary's largest {kind}: {max(one.get(kind, 0) for one in canaries):.3f}")
     print(f"memory, GiB: {' '.join(f'{size:.2f}' for size in memory)}")
     grew = memory[-1] > MEMORY_GROWTH * max(memory[:3])
     sys.exit(bool(grew or unnoticed or wrong or lost or (arguments.clean and alarms)))

@@ -11,7 +11,7 @@ import psutil
 import ray
 import torch
 
-from fleet import client
+from fleet.control import sender
 from fleet.control.remote import actor_name
 
 TENSOR = "model.layers.1.self_attn.o_proj.weight"
@@ -21,10 +21,13 @@ def status_of(fleet, replica):
     return next(status for status in fleet.status().replicas if status.name == replica)
 
 
+def actor_of(fleet, replica):
+    return ray.get_actor(actor_name(fleet.run_dir, replica, status_of(fleet, replica).restarts))
+
+
 def on_workers(fleet, replica, function):
     """Call function(worker) in each of a replica's vLLM workers."""
-    actor = ray.get_actor(actor_name(fleet.run_dir, replica, status_of(fleet, replica).restarts))
-    return ray.get(actor.collective_rpc.remote(function), timeout=120)
+    return ray.get(actor_of(fleet, replica).collective_rpc.remote(function), timeout=120)
 
 
 def on_last_rank(fleet, replica, function):
@@ -86,14 +89,14 @@ def flip_a_bit(fleet, replica):
 @contextmanager
 def a_bit_flipped_in_transit():
     """Between the trainer and the stores."""
-    pack = client.pack
+    pack = sender.pack
 
     def flipping(*arguments):
         for bucket in pack(*arguments):
             bucket.data[0] ^= 1
             yield bucket
 
-    with patch.object(client, "pack", flipping):
+    with patch.object(sender, "pack", flipping):
         yield
 
 

@@ -1,11 +1,12 @@
 """The public interface on two real replicas of a real model. The last test closes it."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
+import ray
 import torch
 from transformers import AutoTokenizer
 
@@ -15,7 +16,8 @@ from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.profiles import PROFILES
 from fleet.runs.reader import read_events, read_steps
-from tests.support.live import descendants, in_workers, listening_addresses, running
+from jobs.faults import actor_of
+from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
 from tests.support.models import SMOL, distance, load, logprobs_of, perturbed
 
 pytestmark = pytest.mark.engine
@@ -30,6 +32,7 @@ def fleet(tmp_path_factory):
     config = {
         "model": SMOL,
         "run_dir": tmp_path_factory.mktemp("run"),
+        "max_staleness": 1,
         "pools": {"rollout": {"replicas": 2, "engine": {"max_model_len": MAX_MODEL_LEN}}},
     }
     with Fleet.start(config) as fleet:
@@ -161,27 +164,45 @@ def test_a_huge_but_correct_update_passes_with_or_without_the_trainer(fleet, cha
     for reference in (False, None):
         assert len(fleet.publish(wrecked, reference=reference).replicas) == 2
     events = read_events(fleet.run_dir)
-    assert max(event.get("trainer_gap", 0) for event in events) > PROFILES["bf16"].trainer_gap
+    figures = [event for event in events if event["event"] == "verified"][-1]["replicas"]
+    assert figures["rollout-0"]["trainer_gap"] > PROFILES["bf16"].trainer_gap
     assert "check_failed" not in {event["event"] for event in events}
 
 
-def test_requests_beside_a_publish_come_from_the_version_that_they_name(fleet, original, changed):
-    def one_call(_):
-        sampling = Sampling(max_tokens=8, temperature=0, ignore_eos=True)
-        return fleet.generate([CHAT], sampling).rollouts[0]
+def test_a_request_that_spans_a_reload_names_each_tokens_version(fleet, original, changed):
+    before = fleet.publish(original).version
+    pending = fleet.submit([CHAT], Sampling(n=2, max_tokens=40, ignore_eos=True))
+    models = {before: original, fleet.publish(changed).version: changed}
+    for rollout in pending.result().rollouts:
+        assert (rollout.error, set(rollout.weight_versions)) == (None, set(models))
+        assert rollout.text == AutoTokenizer.from_pretrained(SMOL).decode(
+            rollout.token_ids, skip_special_tokens=True
+        )
+        sequence, served = rollout.prompt_ids + rollout.token_ids, rollout.logprobs
+        scores = {version: logprobs_of(model, sequence)[-40:] for version, model in models.items()}
+        named = [scores[version][i] for i, version in enumerate(rollout.weight_versions)]
+        assert distance(served, named) < NOISE < distance(served, scores[before])
+        assert distance(served, named) < distance(served, scores[before + 1])
 
-    before = fleet.status().version
-    rollouts = [one_call(0)]
-    with ThreadPoolExecutor(3) as threads:
-        publishing = threads.submit(fleet.publish, changed)
-        while rollouts[-1].weight_versions[0] == before and len(rollouts) < 200:
-            rollouts += threads.map(one_call, range(2))
-    models = {before: original, publishing.result().version: changed}
-    assert {r.weight_versions[0] for r in rollouts} == set(models)
-    for rollout in rollouts:
-        (version,) = set(rollout.weight_versions)
-        expected = logprobs_of(models[version], rollout.prompt_ids + rollout.token_ids)[-8:]
-        assert distance(rollout.logprobs, expected) < 2 * NOISE
+
+@pytest.mark.anyio
+async def test_a_stream_gives_what_is_finished_and_frees_the_rest(fleet):
+    def running_requests():
+        async def count(llm):
+            return llm.get_num_unfinished_requests()
+
+        return sum(ray.get([actor_of(fleet, f"rollout-{i}").bypass.remote(count) for i in (0, 1)]))
+
+    endless = Sampling(max_tokens=1000, ignore_eos=True)
+    async with aclosing(fleet.stream([[5], [10**6]], endless)) as stream:
+        place, rollout = await anext(stream)
+        assert (place, rollout.error) == (1, "invalid_prompt")
+        eventually(running_requests)
+    eventually(lambda: not running_requests(), seconds=10)
+    streamed = [pair async for pair in fleet.stream(["One", "Two"], Sampling(n=2, max_tokens=2))]
+    assert sorted((place, r.error) for place, r in streamed) == [(i, None) for i in range(4)]
+    with pytest.raises(ValueError, match="no pool is named"):
+        await anext(fleet.stream(["One"], pool="other"))
 
 
 def test_rejected_weights_change_nothing(fleet, changed, text, cold):

@@ -19,7 +19,7 @@ from tests.support.models import distance, logprobs_of, perturbed, save, tiny_mo
 pytestmark = pytest.mark.engine
 
 ALL = ["r-0", "r-1", "r-2"]
-SAMPLING = Sampling(n=6, max_tokens=12, ignore_eos=True)
+SAMPLING = Sampling(n=12, max_tokens=12, ignore_eos=True)
 NOISE = 0.05
 RESTART_SECONDS = 400
 
@@ -86,7 +86,10 @@ def test_finite_weights_that_give_nan_roll_back_to_the_checkpoint(fleet):
 def test_a_large_correct_update_passes(fleet, events, reference):
     model = version(1 + (reference is None)).train()
     assert fleet.publish(model, reference=reference).replicas == ALL
-    assert ["trainer_gap" in event for event in events("verified")] == [reference is None] * 3
+    (verified,) = events("verified")
+    assert ["trainer_gap" in one for one in verified["replicas"].values()] == [
+        reference is None
+    ] * 3
     assert model.model.training
     assert_serves(fleet, model)
 
@@ -130,7 +133,7 @@ def test_a_bit_flipped_in_transit_touches_no_replica(fleet, events):
         pytest.raises(PublishRejected, match="bytes of lm_head"),
     ):
         fleet.publish(version(6))
-    assert events("audited") == []
+    assert events("rolled_back") == []
 
 
 @pytest.mark.parametrize("before_digests", [True, False])

@@ -1,10 +1,12 @@
 """Commands and exit statuses. Each command imports what it needs, so that --help is quick."""
 
 import logging
+import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,6 +26,10 @@ app = typer.Typer(
 )
 
 RunDir = Annotated[Path, typer.Argument(help="The run's directory.")]
+Runs = Annotated[
+    Path, typer.Argument(metavar="DIR", help="A run's directory, or a folder of them.")
+]
+Sink = StrEnum("Sink", ["tensorboard", "wandb"])
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as pools.rollout.replicas=4."),
@@ -93,6 +99,60 @@ def scale(
     if pool is not None and not re.fullmatch(POOL_NAME, pool):
         raise ConfigError(f"no pool is named {pool!r}")
     print_status(live.order_scale(run_dir, replicas, pool))
+
+
+@app.command()
+def dashboard(
+    folder: Runs,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65_535, help="Default: 8300, or any that is free.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs FLEET_TOKEN.")] = "127.0.0.1",
+    sink: Annotated[
+        list[Sink] | None, typer.Option(help="Also copy the run's figures there.")
+    ] = None,
+) -> None:
+    """Show a run, live or finished, or a folder of runs."""
+    from fleet import web
+    from fleet.config import Dashboard
+    from fleet.dashboard.app import make_app
+    from fleet.dashboard.sinks import check_sinks, copying
+
+    pages = make_app(folder)
+    check_sinks(folder, sinks := list(map(str, sink or ())))
+    with (
+        web.listen(host, Dashboard.port if port is None else port, or_any=port is None) as listener,
+        copying(folder, sinks),
+    ):
+        print(f"dashboard: {web.address(listener)}", flush=True)
+        web.serve(pages, listener)
+
+
+@app.command()
+def report(
+    folder: Runs,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: NAME-report.html, here.")
+    ] = None,
+) -> None:
+    """Write the dashboard as one HTML file, to attach to a bug report."""
+    from fleet.dashboard import page
+
+    output = output or Path(f"{folder.resolve().name}-report.html")
+    output.write_text(page.report(folder), encoding="utf-8", newline="")
+    print(f"wrote {output}. It holds prompts and model output, so read it before you share it.")
+
+
+@app.command()
+def bench(
+    names: Annotated[list[str] | None, typer.Argument(help="Which. Default: all.")] = None,
+    json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
+) -> None:
+    """Measure the fleet, each figure beside its baseline."""
+    from fleet.cli.bench import run_benchmarks
+
+    os.environ.pop("RAY_ADDRESS", None)  # the figures are this machine's
+    run_benchmarks(names or [], json)
 
 
 def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = True) -> "Plan":

@@ -38,12 +38,13 @@ def print_plan(plan: Plan) -> None:
         console.print(f"Kernels of {pool.name}: {PROFILES[pool.profile].kernels}.")
         if pool.profile == "kimi_k3":
             console.print("\n".join(_about_kimi_k3(plan, pool)))
-    console.print("\nFigures are estimates for one of each row. A replica lies on one node.")
+    console.print("\nFigures are estimates for one of each row.")
     if on_gpus:
         console.print("Per GPU counts weights, optimizer state and KV: by default, one sequence's.")
     console.print(
         f"In all: {total_gpus:g} GPUs and {_gib(total_memory)} of host memory, plus a weight store "
-        f"of {_gib(memory.weight_store(shape))} on each node that has a replica."
+        f"of {_gib(memory.weight_store(shape))} on each node that has a replica"
+        + (", and on the one that publishes." if plan.config.weights.deltas else ".")
     )
 
 

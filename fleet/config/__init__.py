@@ -1,11 +1,12 @@
 """The YAML schema, and reading it."""
 
 from fleet.config.load import DEFAULT_CONFIG, dump_config, load_config
-from fleet.config.schema import Config, Pool, Recovery, Timeouts, Train
+from fleet.config.schema import Config, Dashboard, Pool, Recovery, Timeouts, Train
 
 __all__ = [
     "DEFAULT_CONFIG",
     "Config",
+    "Dashboard",
     "Pool",
     "Recovery",
     "Timeouts",

@@ -22,7 +22,9 @@ class Pool:
     replicas: int = bounded(1, 1, MAX_REPLICAS)
     """How many engines."""
     tensor_parallel: int = bounded(1, 1, 256)
-    """Ranks in each engine, all on one node."""
+    """Ranks in each engine."""
+    span_nodes: bool = False
+    """Let a replica's ranks lie on several nodes, through vLLM's Ray executor."""
     engine: dict[str, Any] = field(default_factory=dict)
     """vLLM engine arguments for this pool."""
     waive_deferral: bool = False
@@ -33,14 +35,18 @@ class Pool:
 
 @dataclass
 class Weights:
-    transport: Literal["auto", "object_store"] = "auto"
-    """How a publish reaches each node."""
+    transport: Literal["auto", "object_store", "collective", "directory"] = "auto"
+    """How a publish reaches the other nodes."""
+    deltas: bool = True
+    """Send only what changed. It needs a weight store on the sender's node too."""
     bucket_mib: int = bounded(64, 1, 4096)
     """The largest piece of a publish that travels at once."""
     store_dir: str | None = None
     """An existing folder on each node, to keep the weight store on disk. Default: in memory."""
     verify_first: bool = False
     """Verify each publish on one replica of every pool before touching the rest."""
+    rolling: bool = False
+    """Reload half of each pool at a time, while the other half serves."""
 
 
 @dataclass
@@ -69,6 +75,16 @@ class Timeouts:
     """For a replica to show that it is alive. It must outlast the slowest forward pass."""
     train: float = bounded(3600.0, 0.1, DAY)
     """For the built-in trainer to load, update or save."""
+
+
+@dataclass
+class Dashboard:
+    """The one that `fleet run` starts."""
+
+    port: int = bounded(8300, 0, 65_535)
+    """On loopback. If it is taken, any that is free."""
+    sinks: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)
+    """Where else each step's figures go."""
 
 
 @dataclass
@@ -102,7 +118,7 @@ class Train:
     pool: str | None = None
     """The pool to draw rollouts from, where pools differ in profile."""
     workers: int = bounded(1, 1, 4096)
-    """Data-parallel trainer actors."""
+    """Several are a Ray Train run, over which FSDP2 shards the model."""
     gpus_per_worker: int | None = bounded(None, 0, 1)
     """Default: 1 on cuda, 0 on cpu."""
 
@@ -125,8 +141,11 @@ class Config:
     """vLLM engine arguments for every pool. A pool's own take precedence."""
     guards: Literal["enforce", "record"] = "enforce"
     """record keeps a replica in service when a check fails. It is for experiments."""
+    max_staleness: int = bounded(0, 0, 1000)
+    """How many reloads a rollout may span. Above 0, generation overlaps training."""
     weights: Weights = field(default_factory=Weights)
     recovery: Recovery = field(default_factory=Recovery)
     timeouts: Timeouts = field(default_factory=Timeouts)
+    dashboard: Dashboard = field(default_factory=Dashboard)
     train: Train | None = field(default_factory=Train)
     """null for a fleet that only an outside trainer uses."""

@@ -1,7 +1,8 @@
 """The coordinator's Ray actor."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from fleet.control.desk import attend
 from fleet.control.placement import Reservation
 from fleet.control.remote import RayHardware
 from fleet.plan import Plan, installed, memory
+from fleet.rollout import Rollout
 from fleet.runs.logs import send_output_to
 from fleet.runs.writer import RunWriter
 
@@ -34,9 +36,10 @@ class CoordinatorActor:
         result = attrgetter(method)(self._coordinator)(*args)
         return await result if asyncio.iscoroutine(result) else result
 
-    async def broadcast(self, ticket: int, boxed: list[Any]) -> None:
-        """Ray resolves a bare reference, but not one in a list: the bytes go only to the stores."""
-        await self._coordinator.publisher.write(ticket, boxed[0])
+    async def stream(self, *args: Any) -> AsyncIterator[list[tuple[int, Rollout]]]:
+        async with aclosing(self._coordinator.stream(*args)) as stream:
+            async for finished in stream:
+                yield finished
 
     async def ping(self) -> None:
         pass

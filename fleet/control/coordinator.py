@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
 from typing import Any
 
 from fleet.config import Config
@@ -15,12 +15,12 @@ from fleet.control.member import Member
 from fleet.control.protocol import Hardware
 from fleet.control.publisher import Publisher
 from fleet.control.release import Release
-from fleet.control.requests import Requests
+from fleet.control.requests import Requests, known_pool
 from fleet.control.roster import Roster
 from fleet.control.router import Router
 from fleet.control.stores import Stores
 from fleet.control.trial import Court
-from fleet.errors import FleetError, describe, suggest
+from fleet.errors import FleetError, describe
 from fleet.rollout import Batch, Rollout, Sampling
 from fleet.runs.writer import RunWriter
 from fleet.status import ReplicaState, Status
@@ -35,7 +35,7 @@ class Coordinator:
         self._config, self._hardware, self._run = config, hardware, run
         deadline = config.timeouts.reload + SECONDS_PER_GB * nbytes / 1e9
         self._roster = roster = Roster(config.recovery, run.event)
-        guards, router = Guards(config, roster, run.event), Router(roster)
+        guards, router = Guards(config, roster, run.event), Router(roster, run.busy)
         court = Court(config, roster, guards, run.event, deadline)
         self._stores = Stores(hardware, run.event, deadline)
         self._keeper = Keeper(roster, guards, hardware, run, config.timeouts)
@@ -57,13 +57,34 @@ class Coordinator:
                 await self._healer.heal()
         finally:
             self._require_started(roster.members)
+        self._run.restart_clock()
         self.spawn(self._healer.run())
 
     async def generate(
         self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
     ) -> Batch:
         self._require_service()
-        return await self._requests.generate(prompts, sampling, pool, tag)
+        samples = self._requests.samples(prompts, sampling, pool, tag)
+        return Batch(rollouts=await asyncio.gather(*samples))
+
+    async def stream(
+        self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
+    ) -> AsyncGenerator[list[tuple[int, Rollout]]]:
+        """What has finished since the last time, with each one's place in the batch."""
+        self._require_service()
+        samples = self._requests.samples(prompts, sampling, pool, tag)
+        places = {sample: place for place, sample in enumerate(samples)}
+        finished: asyncio.Queue[asyncio.Task[Rollout]] = asyncio.Queue()
+        for sample in samples:
+            sample.add_done_callback(finished.put_nowait)
+        try:
+            while places:
+                ready = [await finished.get()]
+                ready += (finished.get_nowait() for _ in range(finished.qsize()))
+                yield [(places.pop(sample), sample.result()) for sample in ready]
+        finally:
+            for sample in places:
+                sample.cancel()
 
     async def score(self, sequences: Sequence[list[int]], pool: str | None) -> list[list[float]]:
         self._require_service()
@@ -159,9 +180,7 @@ class Coordinator:
             raise ValueError(f"replicas must be from 0 to {MAX_REPLICAS:,}, not {replicas!r}")
         if pool is None and len(known) > 1:
             raise ValueError(f"name the pool to scale: one of {list(known)}")
-        if pool is not None and pool not in known:
-            raise ValueError(f"no pool is named {pool!r}.{suggest(str(pool), known)}")
-        return pool or next(iter(known))
+        return next(iter(known)) if pool is None else known_pool(pool, known)
 
     def _any(self, state: ReplicaState) -> bool:
         return any(member.state is state for member in self._roster)
@@ -172,7 +191,6 @@ class Coordinator:
             raise FleetError(f"{member.name}: {member.reason}. Its log is {log}")
 
     def _require_service(self) -> None:
-        self._run.check()
-        self._roster.check()
+        self.publisher.check()
         if self._healer.release is None:
             raise FleetError("a resumed run has no weights yet: publish your checkpoint first")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,18 +10,20 @@ from fleet.control.coordinator import Coordinator
 from fleet.errors import FleetError
 from fleet.runs import live
 
+BEAT_SECONDS = 5  # by which a dashboard knows that the run is alive
+
 logger = logging.getLogger(__name__)
 
 
 async def attend(coordinator: Coordinator, folder: Path) -> None:
-    shown = None
+    shown, written = None, 0.0
     for unanswered in live.take_orders(folder):  # meant for an earlier run
         logger.warning("ignoring %s", unanswered)
     while True:
         try:
-            if (status := coordinator.status()) != shown:
-                live.write_status(folder, asdict(status))
-                shown = status
+            if (status := coordinator.status()) != shown or time.time() > written + BEAT_SECONDS:
+                shown, written = status, time.time()
+                live.write_status(folder, asdict(status) | {"time": written})
             for order in live.take_orders(folder):
                 coordinator.spawn(_carry_out(coordinator, folder, order))
         except OSError as error:  # the run's own records decide whether it can go on

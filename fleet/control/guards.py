@@ -1,6 +1,6 @@
 """What follows when a check fails: an event always, and action unless the guards only record."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from fleet.config import Config
 from fleet.control.health import Event
@@ -9,7 +9,7 @@ from fleet.control.protocol import Events
 from fleet.control.roster import Roster
 from fleet.engine.protocol import Findings
 from fleet.rollout import ErrorKind, Rollout
-from fleet.status import ReplicaState
+from fleet.status import KernelStatus, ReplicaState
 
 VIOLATIONS_RECORDED = 20
 
@@ -32,8 +32,8 @@ class Guards:
 
     def examine(self, member: Member, version: int, findings: Findings) -> None:
         """What the workers found in a load."""
-        member.kernel, violations = findings.kernel, findings.violations
-        if member.kernel or violations:
+        before, member.kernel, violations = member.kernel, findings.kernel, findings.violations
+        if violations or _without_counts(before) != _without_counts(member.kernel):
             self._event(
                 "audited",
                 replica=member.name,
@@ -65,3 +65,8 @@ class Guards:
             self._reloaded_for[member] = version
             detail = f"{member.non_finite} of its {member.rollouts} rollouts were not finite"
             self.fail(member, version, "rollouts", detail)
+
+
+def _without_counts(kernel: KernelStatus | None) -> KernelStatus | None:
+    """The `verified` event has those, so that a routine reload is one line for the whole fleet."""
+    return kernel and replace(kernel, builds=0, conversions=0)

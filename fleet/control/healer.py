@@ -27,7 +27,7 @@ class Healer:
         """One attempt for each, while the others serve. The caller holds the turn."""
         if not (release := self.release) or not (patients := self._patients()):
             return
-        nodes = {member.engine.node for member in patients}
+        nodes = {node for member in patients for node in member.engine.nodes}
         paths = await self._stores.images(release, nodes) if release.ticket else {}
         trial = Trial(self._court, release, paths, None)
         for member in patients:

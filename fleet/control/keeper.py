@@ -42,7 +42,14 @@ class Keeper:
         member.replica = self._hardware.launch(member.pool, member.name, member.health.restarts)
         term = member.term
         info = await self._roster.call(member, "starting", self._limits.start, member.replica.start)
-        self._run.event("replica_started", replica=member.name, pid=info.pid, node=info.address)
+        self._run.event(
+            "replica_started",
+            replica=member.name,
+            profile=member.profile,
+            pid=info.pid,
+            node=info.address,
+        )
+        member.kernel = None
         self._guards.examine(member, 0, info.findings)
         if member.term == term:
             member.info, member.version = info, 0
@@ -53,6 +60,6 @@ class Keeper:
             async with asyncio.timeout(BEAT_SECONDS):
                 await member.changed.wait()
         except TimeoutError:
-            if member.state in WATCHED:
+            if member.state in WATCHED or member.in_flight:
                 ping = member.replica.ping
                 await self._roster.call(member, "a heartbeat", self._limits.heartbeat, ping)

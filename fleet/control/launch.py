@@ -3,9 +3,10 @@
 import logging
 import os
 import secrets
+import shutil
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from fleet.control import cluster, placement
 from fleet.control.actors import CoordinatorActor
 from fleet.control.calls import while_responsive
 from fleet.control.remote import UNLIMITED_CALLS
+from fleet.fetch import fetch
 from fleet.plan import Plan
+from fleet.runs import records
 from fleet.status import DeferralStatus, ReplicaStatus
 
 PROGRESS_EVERY_SECONDS = 15
@@ -26,9 +29,14 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def launch(
-    plan: Plan, reservations: dict[str, placement.Reservation]
+    plan: Plan,
+    reservations: dict[str, placement.Reservation],
+    companion: Callable[[Path], AbstractContextManager[None]] = lambda _: nullcontext(),
 ) -> Iterator[tuple[Any, Path]]:
-    """The coordinator's handle and the run directory, once every replica has started."""
+    """The coordinator's handle and the run directory, once every replica has started.
+
+    `companion` is entered as soon as the directory exists, and left after the run is closed.
+    """
     with ExitStack() as stack:
         folder = run_folder(plan.config.run_dir)
         plan = replace(plan, config=replace(plan.config, run_dir=str(folder)))
@@ -44,12 +52,21 @@ def launch(
             return while_responsive(reference, coordinator)
 
         wait(coordinator.launch.remote(plan, folder, reservations, placement.patience(plan)))
-        stack.callback(lambda: wait(coordinator.call.remote("close")))
         logger.info("run directory: %s", folder)
+        stack.enter_context(companion(folder))
+        stack.callback(lambda: wait(coordinator.call.remote("close")))
         progress = _Progress(coordinator, list(reservations))
         while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
         progress.report()
+        _keep_vocabulary(plan, folder)
         yield coordinator, folder
+
+
+def _keep_vocabulary(plan: Plan, folder: Path) -> None:
+    """With it, the dashboard shows tokens as text on a machine that lacks the model."""
+    if (tokenizer := fetch(plan.model, weights=False) / records.TOKENIZER).exists():
+        shutil.copyfile(tokenizer, partial := folder / f".{records.TOKENIZER}")
+        partial.rename(folder / records.TOKENIZER)
 
 
 def run_folder(run_dir: str | None) -> Path:

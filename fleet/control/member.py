@@ -28,6 +28,7 @@ class Member:
     term: int = 0
     """Grows whenever it is taken out of service, which voids the calls that it was answering."""
     deadlines: set[asyncio.Timeout] = field(default_factory=set)
+    idle: asyncio.Event = field(default_factory=asyncio.Event)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

@@ -31,7 +31,8 @@ class Reservation:
     group: PlacementGroup
     index: int
     bundle: Bundle
-    node: str
+    nodes: tuple[str, ...]
+    """Its own, and then the others of its group."""
 
     def options(self) -> dict[str, Any]:
         """For the actor that fills it."""
@@ -77,9 +78,10 @@ def place_replicas(
     """All or none. The widest go first, before narrower ones can break up the nodes."""
     widest_first = sorted(replicas, key=lambda name: -replicas[name].ranks)
     with ExitStack() as held:
-        groups = _place({name: [replicas[name].resources] for name in widest_first}, deadline, held)
+        groups = _place({name: replicas[name].bundles for name in widest_first}, deadline, held)
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        check_software({only.node for (only,) in groups.values()} | beside & alive, plan)
+        nodes = {node for first, *_ in groups.values() for node in first.nodes}
+        check_software(nodes | beside & alive, plan)
         held.pop_all()
     return {name: groups[name][0] for name in replicas}
 
@@ -104,7 +106,10 @@ def _place(
 
 def _reservations(group: PlacementGroup, bundles: list[Bundle]) -> list[Reservation]:
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    return [Reservation(group, index, bundle, nodes[index]) for index, bundle in enumerate(bundles)]
+    return [
+        Reservation(group, index, bundle, tuple(dict.fromkeys([nodes[index], *nodes.values()])))
+        for index, bundle in enumerate(bundles)
+    ]
 
 
 def shortfall(unplaced: Mapping[str, list[Bundle]], nodes: list[Bundle], free: Bundle) -> str:

@@ -1,40 +1,36 @@
-"""A publish: stage, close admission, drain, load, verify, and then commit or roll back."""
+"""A publish: stage, drain, load, verify, and then commit or roll back."""
 
+import asyncio
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
+from fleet.control.drain import drain
 from fleet.control.healer import Healer
 from fleet.control.health import LOADABLE, Event
 from fleet.control.member import Member
 from fleet.control.referee import Answer, Question, Referee
 from fleet.control.release import Release
 from fleet.control.router import Router
-from fleet.control.stores import Stores
+from fleet.control.stores import Sent, Staging, Stores
 from fleet.control.trial import Court, Trial
 from fleet.errors import PublishRejected
 from fleet.runs.writer import RunWriter
 from fleet.status import PublishReport, ReplicaState
-from fleet.weights.buckets import Bucket
 from fleet.weights.digests import Digests
-from fleet.weights.manifest import Manifest, payload_bytes
+from fleet.weights.manifest import Manifest
+from fleet.weights.transports import Parcel
 
 
 @dataclass
 class Pending:
     release: Release
     referee: Referee | None
+    sent: Sent = field(default_factory=Sent)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     began: float = field(default_factory=time.monotonic)
-
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self.seconds[stage] += time.monotonic() - began
 
 
 class Publisher:
@@ -45,21 +41,25 @@ class Publisher:
         """The latest that was committed."""
         self._court, self._roster, self._router = court, court.roster, router
         self._stores, self._healer, self._run = stores, healer, run
+        self._settings = court.config.weights
         self._tickets = itertools.count(1)
         self._pending: Pending | None = None
 
-    async def begin(self, manifest: Manifest, refereed: bool) -> int:
+    async def begin(self, manifest: Manifest, refereed: bool, sender: str) -> Staging:
         """Replaces any publish still being staged, so a trainer that died blocks nobody."""
         async with self._healer.turn:
-            self._check()
+            self.check()
             await self._drop()
             release = Release(self.version + 1, next(self._tickets), manifest)
             self._pending = Pending(release, Referee(self._court.deadline) if refereed else None)
-            await self._stores.begin(release, self._nodes())
-            return release.ticket
+            if not self._settings.deltas:
+                return await self._stores.begin(release, self._nodes(), sender, None)
+            nodes = self._nodes() | {sender}  # its own node keeps the base of its next delta
+            return await self._stores.begin(release, nodes, sender, self._healer.release)
 
-    async def write(self, ticket: int, bucket: Bucket) -> None:
-        await self._stores.write(self._staged(ticket).release, bucket)
+    async def write(self, ticket: int, parcels: Mapping[str, Parcel]) -> None:
+        seconds = self._court.config.timeouts.reload
+        await self._stores.write(self._staged(ticket).release, parcels, seconds)
 
     async def reject(self, ticket: int | None, reason: str) -> None:
         self._run.event("publish_rejected", version=self.version, reason=reason)
@@ -67,17 +67,27 @@ class Publisher:
             if self._pending and self._pending.release.ticket == ticket:
                 await self._drop()
 
-    async def commit(self, ticket: int, digests: Digests) -> PublishReport:
+    async def commit(self, ticket: int, digests: Digests, sent: Sent) -> PublishReport:
         async with self._healer.turn:
             pending = self._staged(ticket)
             try:
-                pending.release.digests = digests
+                pending.release.digests, pending.sent = digests, sent
+                if sent.failure:
+                    self._run.event(
+                        "transport_failed", transport=sent.transport, reason=sent.failure
+                    )
+                    sent.transport = "object_store"
                 await self._roster.until(lambda: any(m.state in LOADABLE for m in self._roster))
                 paths = await self._stores.seal(pending.release, self._nodes())
                 pending.seconds["stage"] = time.monotonic() - pending.began
-                return await self._install(pending, paths)
+                report = await self._install(pending, paths)
             finally:
                 await self._drop()
+            if not self._settings.rolling:
+                return report
+            await self._healer.heal()
+            serving = [m.name for m in self._roster if m.state is ReplicaState.SERVING]
+            return replace(report, replicas=serving)
 
     async def question(self, ticket: int) -> Question | None:
         """What the trainer must score for the commit to go on. None once that has ended."""
@@ -93,20 +103,22 @@ class Publisher:
     ) -> PublishReport:
         trial = Trial(self._court, pending.release, paths, pending.referee)
         lost: list[Member] = []
-        with self._router.closed():
-            try:
-                with pending.timing("drain"):
-                    await self._router.drained()
-                with pending.timing("load"):
-                    await self._load(trial)
-                if not (objection := trial.objection()):
-                    return self._advance(pending, trial)
-                if all(member.state is ReplicaState.STARTING for member in trial.objectors()):
-                    lost = trial.objectors()
-            except PublishRejected as rejection:
-                objection = str(rejection)
-            finally:
-                trial.dismiss()
+        try:
+            await self._load(trial, pending)
+            if not trial.objection():
+                with self._router.closed():
+                    await self._drain_the_rest(pending)
+                    if not trial.objection():
+                        return self._advance(pending, trial)
+            objection, objectors = trial.objection(), trial.objectors()
+            if all(member.state is ReplicaState.STARTING for member in objectors):
+                lost = objectors or [m for m in self._roster if m.state is ReplicaState.STARTING]
+        except PublishRejected as rejection:
+            objection = str(rejection)
+        finally:
+            trial.dismiss()
+        if touched := [member.name for member in trial.tried]:
+            self._run.event("rolled_back", version=self.version, replicas=touched)
         await self._healer.heal()
         # A crash or a disagreement may be a replica's own fault, which would not come twice.
         if not (again and (lost or trial.split)):
@@ -115,38 +127,58 @@ class Publisher:
         paths = await self._stores.seal(pending.release, self._nodes())
         return await self._install(pending, paths, again=False)
 
-    async def _load(self, trial: Trial) -> None:
+    async def _load(self, trial: Trial, pending: Pending) -> None:
         in_service = self._healer.release
         irreplaceable = in_service and not self._stores.can_restore(in_service)
-        if self._court.config.weights.verify_first or irreplaceable:
+        if scouting := self._settings.verify_first or irreplaceable:
             await trial.load(self._scouts(trial, spare=0))
             await trial.load(self._scouts(trial, spare=1))  # the first may have been at fault
-            if trial.objection():
-                return
-        await trial.load([member for member in self._roster if member not in trial.tried])
-        trial.compare()
+        if not (scouting and trial.objection()):
+            untried = self._untried(trial).values()
+            if self._settings.rolling and in_service:  # the healer loads the other half
+                await trial.load(member for pool in untried for member in pool[::2])
+            else:
+                await trial.load(itertools.chain(*untried))
+            trial.compare()
+        for stage, seconds in trial.seconds.items():
+            pending.seconds[stage] += seconds
+
+    async def _drain_the_rest(self, pending: Pending) -> None:
+        """No request outlasts the version that it was admitted under."""
+        began, version, config = time.monotonic(), pending.release.version, self._court.config
+        busy = [member for member in self._roster if member.in_flight]
+        if busy:
+            await asyncio.gather(*(drain(m, version, self._roster, config) for m in busy))
+        pending.seconds["drain"] += time.monotonic() - began
+
+    def _untried(self, trial: Trial) -> dict[str, list[Member]]:
+        pools, tried = defaultdict(list), set(trial.tried)
+        for member in self._roster:
+            if trial.can_load(member) and member not in tried:
+                pools[member.pool].append(member)
+        return pools
 
     def _scouts(self, trial: Trial, spare: int) -> list[Member]:
         """One for each pool that has none passing, if that leaves `spare` others untouched."""
-        pools = defaultdict(list)
-        for member in self._roster:
-            if trial.can_load(member) and member not in trial.tried:
-                pools[member.pool].append(member)
+        pools = self._untried(trial)
         return [m[0] for pool, m in pools.items() if len(m) > spare and not trial.passing(pool)]
 
     def _advance(self, pending: Pending, trial: Trial) -> PublishReport:
         """Without an await, so that no rollout can name a version before it is on record."""
-        self._check()
+        self.check()
+        passing = set(trial.passing())
         report = PublishReport(
             version=pending.release.version,
             step=self._run.step,
-            replicas=[member.name for member in self._roster if member in trial.passing()],
-            bytes=payload_bytes(pending.release.manifest),
+            replicas=[member.name for member in self._roster if member in passing],
+            bytes=pending.sent.bytes,
+            transport=pending.sent.transport,
             seconds=dict(pending.seconds),
         )
         for member in self._roster:
             if member.state is ReplicaState.SERVING:
-                self._roster.report(member, Event.OUTDATED, f"it missed version {report.version}")
+                missed = None if self._settings.rolling else f"it missed version {report.version}"
+                self._roster.report(member, Event.OUTDATED, missed)
             elif member.health.stranded:
                 self._roster.report(member, Event.OUTDATED)
         resuming, previous = self._healer.release is None, self.version
@@ -175,8 +207,8 @@ class Publisher:
         return pending.referee if pending and pending.release.ticket == ticket else None
 
     def _nodes(self) -> set[str]:
-        return {member.info.node for member in self._roster.staying() if member.info}
+        return {node for m in self._roster.staying() if m.info for node in m.info.nodes}
 
-    def _check(self) -> None:
+    def check(self) -> None:
         self._run.check()
         self._roster.check()

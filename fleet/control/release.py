@@ -29,4 +29,5 @@ class Release:
     """By pool."""
     stretch: float = 1.0
     """How much wider the canary's tolerances are, for weights that amplify rounding."""
-    holders: set[Store] = field(default_factory=set)
+    holders: dict[Store, str] = field(default_factory=dict)
+    """The path of its image in each."""

@@ -12,6 +12,7 @@ from ray.util.placement_group import remove_placement_group
 
 from fleet.control import placement
 from fleet.control.protocol import Store
+from fleet.control.sender import BUCKETS_IN_FLIGHT
 from fleet.engine.actor import ReplicaActor
 from fleet.engine.protocol import Replica
 from fleet.errors import FleetError, describe
@@ -33,8 +34,13 @@ class Remote:
 
     def __getattr__(self, method: str) -> Any:
         async def call(*args: Any) -> Any:
+            reference = getattr(self.actor, method).remote(*args)
             try:
-                return await getattr(self.actor, method).remote(*args)
+                return await reference
+            except asyncio.CancelledError:
+                if method == "generate":  # or the engine would go on with it
+                    ray.cancel(reference)
+                raise
             except RayTaskError as error:
                 if not isinstance(error.cause, FleetError):
                     logger.error("%s", error)  # with the actor's traceback
@@ -66,7 +72,7 @@ class RayHardware:
         self._engines: dict[str, Remote] = {}
 
     def nodes(self) -> set[str]:
-        return {reservation.node for reservation in self._reservations.values()}
+        return {node for reservation in self._reservations.values() for node in reservation.nodes}
 
     async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
         needs = dict.fromkeys(replicas, self._pools[pool])
@@ -77,10 +83,13 @@ class RayHardware:
     def launch(self, pool: str, replica: str, restarts: int) -> Replica:
         if previous := self._engines.get(replica):
             previous.kill()
+        options = self._reservations[replica].options()
+        if self._pools[pool].spans_nodes:  # its GPU is for the worker that vLLM puts beside it
+            options["num_gpus"] = 0
         actor = ray.remote(ReplicaActor).options(
             name=actor_name(self._folder, replica, restarts),
             max_concurrency=UNLIMITED_CALLS,
-            **self._reservations[replica].options(),
+            **options,
         )
         log = records.log_path(self._folder, replica)
         self._engines[replica] = Remote(actor.remote(replica, self._plan, self._pools[pool], log))
@@ -99,8 +108,8 @@ class RayHardware:
             remove_placement_group(reservation.group)
 
     def open_store(self, node: str) -> Store:
-
-        actor = ray.remote(WeightStore).options(num_cpus=0, **placement.on_node(node))
+        options = {"num_cpus": 0, "max_concurrency": BUCKETS_IN_FLIGHT, **placement.on_node(node)}
+        actor = ray.remote(WeightStore).options(**options)
         return cast(Store, RemoteStore(actor.remote(self._plan.config.weights.store_dir)))
 
 

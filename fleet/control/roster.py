@@ -1,7 +1,7 @@
 """Which replicas exist, and the one place where their health changes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from typing import TypeVar
 
 from fleet.config import Recovery
@@ -23,7 +23,7 @@ class Roster:
         self.members: list[Member] = []
         self.halted: str | None = None
         """Why the fleet does no more work."""
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[Member | None], None] = lambda _: None
         self._recovery, self._event = recovery, event
         self._changed = asyncio.Event()
 
@@ -33,6 +33,10 @@ class Roster:
     def staying(self) -> list[Member]:
         """Those that serve, or may again."""
         return [m for m in self.members if m.state not in (*GONE, ReplicaState.DRAINING)]
+
+    def may_serve(self, pools: Container[str]) -> bool:
+        """Whether a request may wait for a replica of these pools."""
+        return not self.halted and any(m.pool in pools and m.health.may_serve for m in self.members)
 
     def report(self, member: Member, event: Event, reason: str | None = None) -> None:
         before = member.health
@@ -104,7 +108,7 @@ class Roster:
             member.changed.set()
         self._changed.set()
         self._changed = asyncio.Event()
-        self.on_change()
+        self.on_change(member)
 
 
 def _event_name(member: Member) -> str:

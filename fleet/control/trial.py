@@ -1,6 +1,7 @@
 """Load a release on replicas, and find out which of them may serve it."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fleet.config import Config
+from fleet.control.drain import drain
 from fleet.control.guards import Guards
 from fleet.control.health import LOADABLE, Event
 from fleet.control.member import Member
@@ -20,6 +22,8 @@ from fleet.engine.protocol import Image
 from fleet.errors import RequestRefused
 from fleet.profiles import PROFILES
 from fleet.status import ReplicaState
+
+STAGES = ("drain", "load", "verify")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Trial:
         self, court: Court, release: Release, paths: Mapping[str, str], referee: Referee | None
     ) -> None:
         self.tried: list[Member] = []
+        self.seconds = dict.fromkeys(STAGES, 0.0)
         self.split = False
         """Whether replicas disagreed, with no way to tell which is right."""
         self._court, self._release, self._paths, self._referee = court, release, paths, referee
@@ -49,7 +54,7 @@ class Trial:
 
     def can_load(self, member: Member) -> bool:
         return member.state in LOADABLE and (
-            not self._release.ticket or member.engine.node in self._paths
+            not self._release.ticket or self._paths.keys() >= set(member.engine.nodes)
         )
 
     def passing(self, pool: str | None = None) -> list[Member]:
@@ -69,10 +74,17 @@ class Trial:
 
     async def load(self, members: Iterable[Member]) -> None:
         """Digests, the ledger and the audit, then the canary alone and against the trainer."""
-        await asyncio.gather(*map(self._load, members))
+        ends = dict.fromkeys(STAGES, began := time.monotonic())  # a stage ends with its slowest
+        await asyncio.gather(*(self._load(member, ends) for member in members))
         if self._referee:
-            for member in [m for m in self._judged() if "trainer_gap" not in self._gaps[m]]:
-                await self._hold_to_trainer(member, self._referee)
+            fresh = {m: self._probes[m] for m in self._judged() if not self._gaps[m]}
+            await self._referee.scores(fresh.values())  # all in one question
+            for member in fresh:
+                await self._hold_to_trainer(member, fresh, self._referee)
+        ends["verify"] = time.monotonic()
+        for stage, end in ends.items():
+            self.seconds[stage] += max(0.0, end - began)
+            began = max(began, end)
 
     def compare(self) -> None:
         """The canary against like replicas. Call it once all are loaded."""
@@ -87,28 +99,40 @@ class Trial:
 
     def admit(self) -> None:
         version, self._release.standards = self._release.version, self._standards
+        if verified := {member.name: self._figures(member) for member in self._judged()}:
+            self._court.event("verified", version=version, replicas=verified)
         for member in self.passing():
             member.version, member.rollouts, member.non_finite = version, 0, 0
-            if member in self._probes:
-                gaps = self._gaps[member]
-                self._court.event("verified", replica=member.name, version=version, **gaps)
             self._court.roster.report(member, Event.VERIFIED)
 
     def dismiss(self) -> None:
         for member in self.passing():
             self._court.roster.report(member, Event.OUTDATED)
 
-    async def _load(self, member: Member) -> None:
+    def _figures(self, member: Member) -> dict[str, float]:
+        gaps = {kind: round(gap, 6) for kind, gap in self._gaps[member].items()}
+        kernel = member.kernel
+        return gaps | (
+            {"builds": kernel.builds, "conversions": kernel.conversions} if kernel else {}
+        )
+
+    async def _load(self, member: Member, ends: dict[str, float]) -> None:
         if not self.can_load(member):
             return
         roster, version = self._court.roster, self._release.version
         cold = version == member.version == 0
         roster.report(member, Event.LOADING)
-        member.version = None
         self.tried.append(member)
+        await drain(member, version, roster, self._court.config)
+        ends["drain"] = time.monotonic()
+        if member.state is not ReplicaState.RELOADING:
+            self.tried.remove(member)  # it was lost before it met these weights
+            return
+        member.version = None
         with suppress(ReplicaLost):
             if not cold:
                 await self._reload(member)
+            ends["load"] = time.monotonic()
             if member.state is ReplicaState.RELOADING:
                 probe = await roster.call(
                     member, "the canary", self._court.deadline, member.replica.probe
@@ -121,7 +145,8 @@ class Trial:
     async def _reload(self, member: Member) -> None:
         court, release, image = self._court, self._release, None
         if release.ticket:
-            image = Image(self._paths[member.engine.node], release.manifest, release.digests)
+            paths = {node: self._paths[node] for node in member.engine.nodes}
+            image = Image(paths, release.manifest, release.digests)
         doing = f"loading version {release.version}"
         reload = partial(member.replica.reload, release.version, image)
         try:
@@ -134,12 +159,15 @@ class Trial:
     def _judged(self, pool: str | None = None) -> list[Member]:
         return [member for member in self.passing(pool) if member in self._probes]
 
-    async def _hold_to_trainer(self, member: Member, referee: Referee) -> None:
-        probes, probe = [self._probes[m] for m in self._judged()], self._probes[member]
-        scores = await referee.scores(probes)
+    async def _hold_to_trainer(
+        self, member: Member, probes: Mapping[Member, canary.Probe], referee: Referee
+    ) -> None:
+        probe = probes[member]
+        scores = await referee.scores([probe])
         gap, limit = canary.gap_to_trainer(probe, scores), self._limit(member.pool, "trainer_gap")
         if gap > limit:  # the trainer is asked, since a faulty replica would excuse itself
-            noise = canary.trainer_noise(probe, scores, await referee.scores(probes, jittered=True))
+            jittered = await referee.scores(probes.values(), jittered=True)
+            noise = canary.trainer_noise(probe, scores, jittered)
             self._gaps[member]["trainer_noise"], stretch = noise, noise / canary.USUAL_NOISE
             if gap <= limit * stretch / self._release.stretch:
                 self._release.stretch = stretch

@@ -1,6 +1,7 @@
 """The replica's Ray actor: a thin shell that prepares a process for an Engine."""
 
 import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class ReplicaActor:
         findings = await self._engine.watch(waive_deferral=waived)
         return EngineInfo(
             pid=os.getpid(),
-            node=ray.get_runtime_context().get_node_id(),
+            nodes=_nodes(),
             address=ray.util.get_node_ip_address(),
             max_model_len=self._engine.max_model_len,
             capacity=self._pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY,
@@ -43,6 +44,9 @@ class ReplicaActor:
 
     async def score(self, token_ids: list[int]) -> list[float]:
         return await self._engine.score(token_ids)
+
+    async def interrupt(self, oldest: int) -> None:
+        await self._engine.interrupt(oldest)
 
     async def reload(self, version: int, image: Image | None) -> Findings:
         return await self._engine.reload(version, image)
@@ -57,5 +61,16 @@ class ReplicaActor:
         """vLLM's own way into each worker, for tests and debugging."""
         return await self._engine.collective_rpc(method, *args)
 
+    async def bypass(self, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        """Run function(llm, *args) on the bare AsyncLLM, for the baselines of `fleet bench`."""
+        return await function(self._engine.llm, *args)
+
     async def stop(self) -> None:
         self._engine.stop()
+
+
+def _nodes() -> tuple[str, ...]:
+    """As they are now: Ray moves a placement group off a node that is lost."""
+    group = ray.util.placement_group_table(ray.util.get_current_placement_group())
+    nodes = [ray.get_runtime_context().get_node_id(), *group["bundles_to_node_id"].values()]
+    return tuple(dict.fromkeys(nodes))

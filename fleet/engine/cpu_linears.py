@@ -11,6 +11,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from fleet import matmul
 
 
+def mend_after_load(model: torch.nn.Module, device: torch.device) -> None:
+    if device.type == "cpu":
+        refresh_tied_heads(model)
+        speed_up_fallbacks(model, device)
+
+
 def refresh_tied_heads(model: torch.nn.Module) -> None:
     """A reload processes only the layers that receive a tensor, and a tied head receives none.
 

@@ -3,9 +3,13 @@
 import os
 from pathlib import Path
 
+import ray
+
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.installed import threads_each
 from fleet.profiles import PROFILES
+
+LOOPBACK = "127.0.0.1"
 
 
 def required_variables(plan: Plan) -> dict[str, str]:
@@ -14,10 +18,6 @@ def required_variables(plan: Plan) -> dict[str, str]:
         "VLLM_RAISE_ON_LOGIT_NANS": "0",  # it would kill the engine, where we want a count
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENGINE_READY_TIMEOUT_S": str(int(plan.config.timeouts.start) + 1),
-        # A replica's ranks share a node.
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
     }
     if plan.device == "cpu":
         variables |= {
@@ -31,6 +31,12 @@ def required_variables(plan: Plan) -> dict[str, str]:
 def configure(plan: Plan, pool: PoolPlan, replica: str) -> None:
     """Call before vLLM is imported. Its processes inherit what is set here."""
     os.environ.update(required_variables(plan))
+    address = ray.util.get_node_ip_address() if pool.spans_nodes else LOOPBACK
+    os.environ["VLLM_HOST_IP"] = address
+    if address == LOOPBACK:
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if pool.spans_nodes:  # or vLLM's engine core might start a cluster of its own
+        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     if plan.device == "cuda":
         os.environ.update(PROFILES[pool.profile].cuda_environment)
         # vLLM writes its compile cache's index without a lock.

@@ -10,12 +10,16 @@ from fleet.status import DeferralStatus, KernelStatus
 from fleet.weights.digests import Digests
 from fleet.weights.manifest import Manifest
 
+INTERRUPTED = "interrupted"
+"""The finish_reason of a rollout that is to be continued. No caller sees it."""
+
 
 @dataclass(frozen=True)
 class Request:
     """One sample."""
 
-    prompt_ids: list[int]
+    begun: Rollout
+    """The prompt, and what was sampled before a reload interrupted it."""
     sampling: Sampling
     seed: int
     timeout: float
@@ -23,9 +27,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Image:
-    """A version of the weights in the store of the replica's node."""
+    """A version of the weights in the stores of the replica's nodes."""
 
-    path: str
+    paths: dict[str, str]
+    """By node, the actor's first."""
     manifest: Manifest
     digests: Digests
 
@@ -80,8 +85,8 @@ class Findings:
 @dataclass(frozen=True)
 class EngineInfo:
     pid: int
-    node: str
-    """Ray's id for it."""
+    nodes: tuple[str, ...]
+    """Ray's ids for those that hold its ranks, the actor's first."""
     address: str
     max_model_len: int
     capacity: int
@@ -98,6 +103,9 @@ class Replica(Protocol):
     async def generate(self, request: Request) -> Rollout: ...
 
     async def score(self, token_ids: list[int]) -> list[float]: ...
+
+    async def interrupt(self, oldest: int) -> None:
+        """End the requests in flight that have no token from a version before this one."""
 
     async def reload(self, version: int, image: Image | None) -> Findings:
         """Load an image, or else the checkpoint again. It aborts any request in flight."""

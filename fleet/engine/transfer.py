@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ray
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
@@ -12,7 +13,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
 from fleet.engine import compat
-from fleet.engine.cpu_linears import refresh_tied_heads, speed_up_fallbacks
+from fleet.engine.cpu_linears import mend_after_load, speed_up_fallbacks
 from fleet.engine.ledger import Ledger
 from fleet.weights.checkpoint import read_checkpoint
 from fleet.weights.digests import Digests
@@ -27,8 +28,8 @@ class StoreInitInfo(WeightTransferInitInfo):
 
 @dataclass
 class StoreUpdateInfo(WeightTransferUpdateInfo):
-    path: str | None
-    """None for the checkpoint that the engine started from."""
+    paths: dict[str, str]
+    """By node. Empty for the checkpoint that the engine started from."""
     manifest: Manifest
     digests: Digests
 
@@ -45,22 +46,23 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     def receive_weights(self, update_info: StoreUpdateInfo) -> None:
         self._ledger = Ledger(update_info.digests)
-        if update_info.path is None:
+        if not update_info.paths:
             stored = dict(read_checkpoint(Path(self.model_config.model)))
             self.model.load_weights(
                 (name, stored[name]) for name in sorted(stored, key=layer_order)
             )
             return
-        tensors = self._ledger.receive(read_image(update_info.path, update_info.manifest))
+        path, *others = update_info.paths.values()
+        if others:  # then this worker is a Ray actor
+            path = update_info.paths[ray.get_runtime_context().get_node_id()]
+        tensors = self._ledger.receive(read_image(path, update_info.manifest))
         with self._ledger:
             self.model.load_weights(tensors)
 
     def finish_weight_update(self) -> None:
         with self._ledger:  # vLLM holds some layers back until now
             compat.finish_reload(self.model, self.model_config, self.device)
-        if self.device.type == "cpu":
-            refresh_tied_heads(self.model)
-            speed_up_fallbacks(self.model, self.device)
+        mend_after_load(self.model, self.device)
 
     def report(self) -> dict[str, Any]:
         """Of the last load. Under expert parallel, an expert need only be read by some rank."""

@@ -117,8 +117,8 @@ class KimiK3MiniatureForCausalLM(LlamaForCausalLM):
         model.eval()
         return model
 
-    def save_pretrained(self, folder: Path) -> None:
-        stored = {PREFIX + name: tensor for name, tensor in self.state_dict().items()}
+    def save_pretrained(self, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
+        stored = {PREFIX + name: t for name, t in (state_dict or self.state_dict()).items()}
         for name in [name for name in stored if ".experts." in name]:
             encoded = mxfp4.quantize(stored.pop(name).bfloat16())
             stored[f"{name}_packed"], stored[f"{name}_scale"] = encoded

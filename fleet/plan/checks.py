@@ -1,7 +1,8 @@
 """Mistakes that vLLM would only report after minutes of starting, or not at all."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from importlib import util
 from typing import Any
 
 from fleet.config import Config, Pool
@@ -61,6 +62,11 @@ def _matches(value: object, annotation: str) -> bool:
 def check_run_dir(run_dir: str | None) -> None:
     if run_dir and os.path.isfile(os.path.expanduser(run_dir)):
         raise ConfigError(f"run_dir: {run_dir} is a file")
+
+
+def check_sinks(key: str, sinks: Container[str]) -> None:
+    if "wandb" in sinks and not util.find_spec("wandb"):
+        raise ConfigError(f"{key}: wandb is not installed")
 
 
 def check_profile(name: str, config: Config, shape: Shape, device: str) -> None:

@@ -10,7 +10,13 @@ from fleet.config import Config, Train
 from fleet.errors import ConfigError
 from fleet.model import Model
 from fleet.plan import installed, memory
-from fleet.plan.checks import check_engine_arguments, check_profile, check_run_dir, check_topology
+from fleet.plan.checks import (
+    check_engine_arguments,
+    check_profile,
+    check_run_dir,
+    check_sinks,
+    check_topology,
+)
 from fleet.profiles import EVERY_PROFILE, PROFILES
 from fleet.shape import Shape
 
@@ -18,6 +24,7 @@ from fleet.shape import Shape
 CPU_PER_RANK = 0.1
 CPU_MAX_MODEL_LEN = 4096
 EXECUTORS = {"cuda": "mp", "cpu": "fleet.engine.executor.ForkingExecutor"}
+SPANNING_EXECUTORS = {"cuda": "ray", "cpu": "fleet.engine.ray_executor.CpuRayExecutor"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,15 @@ class PoolPlan:
     """Per replica, as are the weights. On GPUs, by default what one full sequence needs."""
     resources: dict[str, float]
     """What Ray reserves for each replica."""
+    spans_nodes: bool = False
+
+    @property
+    def bundles(self) -> list[dict[str, float]]:
+        """Each lies on one node."""
+        if not self.spans_nodes:
+            return [self.resources]
+        share = {kind: round(amount / self.ranks, 1) for kind, amount in self.resources.items()}
+        return [share | {"memory": int(share["memory"])}] * self.ranks
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,7 @@ class Plan:
 
 def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     check_run_dir(config.run_dir)
+    check_sinks("dashboard.sinks", config.dashboard.sinks)
     model = Model.find(config.model, for_planning=not to_start)
     device = _choose_device(config)
     check_engine_arguments("engine", config.engine, model.shape)
@@ -88,6 +105,8 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
     check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
     profile = PROFILES[pool.profile]
     check_profile(name, config, shape, device)
+    spans = pool.span_nodes and ranks > 1
+    executors = SPANNING_EXECUTORS if spans else EXECUTORS
     engine = {
         **_merge(profile.cuda_defaults if device == "cuda" else {}, config.engine, pool.engine),
         **EVERY_PROFILE,
@@ -95,7 +114,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         "seed": config.seed,
         "tensor_parallel_size": ranks,
         # Left unset inside a placement group, vLLM would choose its Ray executor.
-        "distributed_executor_backend": "uni" if ranks == 1 else EXECUTORS[device],
+        "distributed_executor_backend": "uni" if ranks == 1 else executors[device],
     }
     weight_bytes = memory.weights(shape)
     resources = {"CPU": round(CPU_PER_RANK * ranks, 1), "memory": memory.engine_processes(ranks)}
@@ -113,7 +132,9 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         kv_bytes = ranks * (engine.get("kv_cache_memory_bytes") or kv)
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
-    return PoolPlan(name, pool.profile, replicas, ranks, engine, weight_bytes, kv_bytes, resources)
+    return PoolPlan(
+        name, pool.profile, replicas, ranks, engine, weight_bytes, kv_bytes, resources, spans
+    )
 
 
 def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +147,7 @@ def _plan_trainer(train: Train, shape: Shape, device: str) -> TrainerPlan:
         raise ConfigError("train: the built-in trainer cannot hold this model. Set train: null")
     if train.layers is not None and train.layers > shape.layers:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")
-    state_bytes = memory.trainer_state(shape, train.layers)
+    state_bytes = memory.trainer_state(shape, train.layers) // train.workers
     resources = {"CPU": CPU_PER_RANK, "memory": memory.PROCESS}
     if device == "cuda" if train.gpus_per_worker is None else train.gpus_per_worker:
         resources["GPU"] = 1

@@ -22,6 +22,8 @@ CHECKPOINTS = "checkpoints"
 LOGS = "logs"
 STATUS = "status.json"
 ORDERS = "orders"
+OUTBOX = "outbox"
+TOKENIZER = "tokenizer.json"
 
 TRAIN_TAG = "train"
 
@@ -99,9 +101,9 @@ class Tally:
         if rollout.replica is not None:
             self.replicas[rollout.replica].add(rollout)
 
-    def retry(self, attempt: Rollout) -> None:
-        for counts in (self.total, self.replicas[str(attempt.replica)]):
-            counts.retried[str(attempt.error)] += 1
+    def retry(self, replica: str, kind: str) -> None:
+        for counts in (self.total, self.replicas[replica]):
+            counts.retried[kind] += 1
 
     def record(self, replicas: set[str]) -> dict[str, Any]:
         names = sorted(replicas | self.replicas.keys(), key=lambda name: (len(name), name))

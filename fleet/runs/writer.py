@@ -46,11 +46,15 @@ class RunWriter:
 
     def _begin_step(self) -> None:
         self.step += 1
-        self._began = time.monotonic()
+        self._began, self._busy = time.monotonic(), 0.0
         self._tallies: defaultdict[str, records.Tally] = defaultdict(records.Tally)
         self._metrics: dict[str, float | None] = {}
         self._rows: list[dict[str, Any]] = []
         self._table: pq.ParquetWriter | None = None
+
+    def restart_clock(self) -> None:
+        """The engines' start is no part of the first step."""
+        self._began = time.monotonic()
 
     def log_of(self, process: str) -> Path:
         return records.log_path(self.folder, process)
@@ -66,8 +70,11 @@ class RunWriter:
         self._calls += 1
         return self._calls - 1
 
-    def retry(self, attempt: Rollout, *, tag: str) -> None:
-        self._tallies[tag].retry(attempt)
+    def retry(self, replica: str, kind: str, *, tag: str) -> None:
+        self._tallies[tag].retry(replica, kind)
+
+    def busy(self, seconds: float) -> None:
+        self._busy += seconds
 
     def log(self, metrics: Mapping[str, float]) -> None:
         self._metrics |= {name: records.finite_or_null(value) for name, value in metrics.items()}
@@ -93,7 +100,7 @@ class RunWriter:
             "tags": {tag: tally.record(self.replicas) for tag, tally in self._tallies.items()},
             "metrics": self._metrics,
             "time": time.time(),
-            "seconds": {"step": time.monotonic() - self._began, **seconds},
+            "seconds": {"step": time.monotonic() - self._began, "generate": self._busy, **seconds},
         }
         with self._writing():
             # The rollouts go first, so that a step's record implies its file.

@@ -1,7 +1,7 @@
-"""The trainer's actors, driven as one."""
+"""The trainer's workers, driven as one."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,38 +14,36 @@ from fleet.errors import describe
 from fleet.plan import Plan
 from fleet.runs import records
 from fleet.train.grpo import Example
+from fleet.train.ray_train import Call, start_workers
 from fleet.train.worker import TrainerWorker
 
 
 class TrainerGroup:
-    def __init__(self, workers: list[Any], deadline: float) -> None:
+    def __init__(self, workers: list[Call], deadline: float) -> None:
         self._workers, self._deadline = workers, deadline
-        self._loading = [worker.load.remote() for worker in workers]  # while the engines start
+        self._loading = [worker("load") for worker in workers]  # while the engines start
 
     def attach(self, fleet: Fleet) -> None:
         self._log = records.log_path(fleet.run_dir, "trainer")
         self._wait(self._loading)
         if len(self._workers) > 1:
-            address = self._wait(self._workers[0].listen.remote())
-            self._wait([worker.join.remote(*address, self._deadline) for worker in self._workers])
-        self._wait(self._workers[0].attach.remote(fleet))
+            self._everyone("join", *self._wait(self._workers[0]("listen")), self._deadline)
+        self._everyone("attach", fleet)
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
-        tokens = sum(len(example.rollout.token_ids) for example in examples)
-        size = len(self._workers)
-        shares = [
-            w.update.remote(examples[rank::size], tokens) for rank, w in enumerate(self._workers)
-        ]
-        return cast(dict[str, float], self._wait(shares)[0])
+        return cast(dict[str, float], self._everyone("update", examples))
 
     def publish(self) -> PublishReport:
-        return cast(PublishReport, self._wait(self._workers[0].publish.remote()))
+        return cast(PublishReport, self._everyone("publish"))
 
     def save(self, folder: Path, updates: int) -> None:
-        self._wait(self._workers[0].save.remote(folder, updates))
+        self._everyone("save", folder, updates)
 
     def restore(self, folder: Path) -> int:
-        return cast(int, self._wait([worker.restore.remote(folder) for worker in self._workers])[0])
+        return cast(int, self._everyone("restore", folder))
+
+    def _everyone(self, *call: Any) -> Any:
+        return self._wait([worker(*call) for worker in self._workers])[0]
 
     def _wait(self, references: Any) -> Any:
         try:
@@ -63,14 +61,16 @@ class TrainerGroup:
 
 @contextmanager
 def start_trainer(plan: Plan) -> Iterator[TrainerGroup]:
+    """One worker is a plain actor, which ends with its reservation."""
     assert plan.trainer
     needs = {"the trainer": [plan.trainer.resources] * plan.trainer.workers}
-    with placement.reserve(needs, placement.patience(plan)) as groups:  # its end ends them
-        (reservations,) = groups.values()
-        placement.check_software({reservation.node for reservation in reservations})
-        actor = ray.remote(TrainerWorker)
-        workers = [
-            actor.options(**reservation.options()).remote(plan.model, plan.config.train, rank)
-            for rank, reservation in enumerate(reservations)
-        ]
+    with ExitStack() as stack:
+        (room,) = stack.enter_context(placement.reserve(needs, placement.patience(plan))).values()
+        placement.check_software(set(room[0].nodes))
+        if len(room) == 1:
+            actor = ray.remote(TrainerWorker).options(**room[0].options())
+            workers = [actor.remote(plan.model, plan.config.train, 0).call.remote]  # type: ignore[attr-defined]
+        else:
+            stack.close()  # Ray Train takes the room again, and would not say what is missing
+            workers = stack.enter_context(start_workers(plan))
         yield TrainerGroup(workers, plan.config.timeouts.train)

@@ -1,12 +1,13 @@
 """The GRPO loop."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean, pstdev
 from typing import NamedTuple, Protocol
 
-from fleet import Batch, Fleet, FleetError, PublishReport, Rollout, Sampling
+from fleet import Batch, Fleet, FleetError, PendingBatch, PublishReport, Rollout, Sampling
 from fleet.config import Train
-from fleet.train.tasks import Sums
+from fleet.train.tasks import Problem, Sums
 
 
 class Example(NamedTuple):
@@ -27,13 +28,19 @@ class Step(NamedTuple):
 
 
 def grpo(
-    fleet: Fleet, trainer: Trainer, task: Sums, settings: Train, done: int = 0
+    fleet: Fleet, trainer: Trainer, task: Sums, settings: Train, *, done: int = 0, ahead: int = 0
 ) -> Iterator[Step]:
+    """The rollouts of `ahead` later steps are generated while this one trains."""
     n = settings.samples
     sampling = Sampling(n=n, max_tokens=settings.max_tokens, temperature=settings.temperature)
+    coming: deque[tuple[list[Problem], PendingBatch]] = deque()
     for number in range(done + 1, settings.steps + 1):
-        problems = task.draw(number, settings.prompts)
-        batch = fleet.generate([p.messages for p in problems], sampling, pool=settings.pool)
+        for step in range(number + len(coming), min(number + ahead, settings.steps) + 1):
+            problems = task.draw(step, settings.prompts)
+            prompts = [problem.messages for problem in problems]
+            coming.append((problems, fleet.submit(prompts, sampling, pool=settings.pool)))
+        problems, pending = coming.popleft()
+        batch = pending.result()
 
         examples: list[Example] = []
         rewards: list[float] = []

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from fleet import ConfigError, Fleet
 from fleet.control import cluster, placement
 from fleet.control.launch import launch
+from fleet.dashboard.companion import accompany
 from fleet.plan import Plan
 from fleet.train.checkpoints import Checkpointing
 from fleet.train.group import start_trainer
@@ -25,13 +27,17 @@ def run_job(plan: Plan, on_step: Callable[[Step], None]) -> None:
         cluster.connect(plan),
         placement.reserve_replicas(plan) as reservations,  # before the trainer, which fits anywhere
         start_trainer(plan) as trainer,
-        launch(plan, reservations) as (coordinator, folder),
+        launch(plan, reservations, partial(accompany, settings=config.dashboard)) as (
+            coordinator,
+            folder,
+        ),
     ):
         fleet = Fleet(plan, coordinator, folder)
         trainer.attach(fleet)
         checkpointing = Checkpointing(trainer, fleet, settings)
         checkpointing.resume()
         task = TASKS[settings.task](config.seed)
-        for step in grpo(fleet, checkpointing, task, settings, done=checkpointing.updates):
+        done, ahead = checkpointing.updates, config.max_staleness
+        for step in grpo(fleet, checkpointing, task, settings, done=done, ahead=ahead):
             on_step(step)
         logger.info("checkpoint: %s", checkpointing.latest())

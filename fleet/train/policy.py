@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
 
-from fleet import ConfigError, Rollout
+from fleet import ConfigError, FleetError, Rollout
 from fleet.config import Train
 from fleet.matmul import fast_products
 from fleet.train.grpo import Example
@@ -18,20 +22,37 @@ from fleet.train.grpo import Example
 MAX_GRAD_NORM = 1.0
 
 
-class Policy:
-    """Steps are far below BF16's resolution, so they add up in the masters."""
+def load_model(folder: Path) -> Any:
+    """Memory-mapped, so that a worker reads only the shards that it keeps."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return model.eval()  # no dropout: the rollouts had none
 
-    def __init__(self, folder: Path, settings: Train, device: str) -> None:
-        self._settings = settings
-        self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-        self.model.to(device).eval()  # no dropout: the rollouts had none
-        layers = DynamicCache(config=self.model.config).layers
-        self._shares_prefixes = all(type(layer) is DynamicLayer for layer in layers)
+
+class Policy:
+    """Steps are far below BF16's resolution, so they add up in the masters.
+
+    In a process group, FSDP2 shards the model, and each rank keeps the masters of its shards.
+    """
+
+    def __init__(self, model: Any, settings: Train, device: str) -> None:
+        self.model, self._settings, self._device = model, settings, torch.device(device)
+        sharded = dist.is_initialized()
+        self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if sharded else (0, 1)
+        # Ranks must make the same number of forward passes, and only some might share a prefix.
+        caches = DynamicCache(config=model.config).layers
+        self._shares_prefixes = not sharded and all(type(c) is DynamicLayer for c in caches)
         if settings.layers is not None:
-            self.model.requires_grad_(False)
-            _decoder_layers(self.model)[-settings.layers :].requires_grad_(True)
-        self._trained = [p for p in self.model.parameters() if p.requires_grad]
-        self._masters = [p.detach().to(torch.float32, copy=True) for p in self._trained]
+            model.requires_grad_(False)
+            _decoder_layers(model)[-settings.layers :].requires_grad_(True)
+        if sharded:
+            mesh = init_device_mesh(device, (self._ranks,))
+            precision = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+            for part in (*_decoder_layers(model), model):
+                fully_shard(part, mesh=mesh, mp_policy=precision)
+        else:
+            model.to(device)
+        self._trained = [p for p in model.parameters() if p.requires_grad]
+        self._masters = [_local(p).to(torch.float32, copy=True) for p in self._trained]
         self._gradients = [torch.zeros_like(master) for master in self._masters]
         for master, gradient in zip(self._masters, self._gradients, strict=True):
             master.grad = gradient
@@ -39,24 +60,33 @@ class Policy:
             self._masters, lr=settings.learning_rate, weight_decay=0, fused=True
         )
 
-    def update(self, examples: Sequence[Example], tokens: int) -> dict[str, float]:
-        """One optimizer step on this worker's share of a batch of `tokens` tokens in all."""
-        totals = torch.zeros(2, device=self.model.device)
-        size = self._settings.micro_batch
+    def update(self, examples: Sequence[Example]) -> dict[str, float]:
+        """One optimizer step. Every rank is given the whole batch, and takes its share."""
+        tokens = sum(len(example.rollout.token_ids) for example in examples)
+        totals, size = torch.zeros(3, device=self._device), self._settings.micro_batch * self._ranks
         for start in range(0, len(examples), size):
-            totals += self._accumulate(examples[start : start + size], tokens)
-        if dist.is_initialized():
-            for tensor in (totals, *self._gradients):
-                dist.all_reduce(tensor)
-        norm = torch.nn.utils.clip_grad_norm_(self._masters, MAX_GRAD_NORM, error_if_nonfinite=True)
+            share = examples[start + self._rank : start + size : self._ranks]
+            totals[:2] += self._accumulate(share or examples[:1], bool(share) / tokens)
+        totals[2] = torch.nn.utils.get_total_norm(self._gradients) ** 2
+        if self._ranks > 1:
+            dist.all_reduce(totals)
+        if not (norm := totals[2].sqrt()).isfinite():
+            raise FleetError("the trainer's gradient is not finite")
+        torch.nn.utils.clip_grads_with_norm_(self._masters, MAX_GRAD_NORM, norm)
         self._optimizer.step()
         self._optimizer.zero_grad(set_to_none=False)
         self._round_masters()
-        kl, truncated = totals.tolist()
+        kl, truncated, _ = totals.tolist()
         return {"mismatch_kl": kl, "truncated_fraction": truncated, "grad_norm": norm.item()}
 
+    def whole_weights(self) -> dict[str, torch.Tensor]:
+        """On rank 0, in host memory. Every rank must call it."""
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        weights = get_model_state_dict(self.model, options=options) if self._ranks > 1 else None
+        return dict(self.model.state_dict() if weights is None else weights)
+
     def state(self) -> dict[str, Any]:
-        """What a resumed run needs beyond the original model."""
+        """What this rank of a resumed run needs beyond the original model."""
         return {"masters": self._masters, "moments": self._optimizer.state_dict()["state"]}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -69,12 +99,12 @@ class Policy:
     def logprobs(self, rollouts: Sequence[Rollout]) -> torch.Tensor:
         """Of every sampled token at the sampling temperature, one rollout after another."""
         rows = [torch.tensor(r.prompt_ids + r.token_ids[:-1]) for r in rollouts]
-        inputs = pad_sequence(rows, batch_first=True).to(self.model.device)  # causal: needs no mask
+        inputs = pad_sequence(rows, batch_first=True).to(self._device)  # causal: needs no mask
         starts = torch.tensor([len(r.prompt_ids) - 1 for r in rollouts])[:, None]
         ends = torch.tensor([len(row) for row in rows])[:, None]
         kept = torch.arange(int(starts.min()), inputs.shape[1])
         shared = _common_length([r.prompt_ids[:-1] for r in rollouts]) * self._shares_prefixes
-        with fast_products(self.model.device):
+        with fast_products(self._device):
             cache = self._prefill(inputs[:1, :shared], len(rows)) if shared else None
             logits = self.model(
                 inputs[:, shared:], past_key_values=cache, logits_to_keep=len(kept), use_cache=False
@@ -89,26 +119,26 @@ class Policy:
         cache.batch_repeat_interleave(copies)
         return cache
 
-    @torch.no_grad()
     def _round_masters(self) -> None:
         for parameter, master in zip(self._trained, self._masters, strict=True):
-            parameter.copy_(master)
+            _local(parameter).copy_(master)
 
-    def _accumulate(self, examples: Sequence[Example], tokens: int) -> torch.Tensor:
+    def _accumulate(self, examples: Sequence[Example], weight: float) -> torch.Tensor:
         logprobs = self.logprobs([example.rollout for example in examples])
         sampled = logprobs.new_tensor([p for e in examples for p in e.rollout.logprobs])
         advantages = logprobs.new_tensor(
             [e.advantage for e in examples for _ in e.rollout.logprobs]
         )
         cap = self._settings.importance_cap
-        (surrogate_loss(logprobs, sampled, advantages, cap) / tokens).backward()
+        loss = surrogate_loss(logprobs, sampled, advantages, cap) * weight
+        (loss * self._ranks).backward()  # FSDP averages over the ranks, where we want a sum
         for parameter, gradient in zip(self._trained, self._gradients, strict=True):
             if parameter.grad is not None:
-                gradient += parameter.grad
+                gradient += _local(parameter.grad)
                 parameter.grad = None
         log_ratio = logprobs.detach() - sampled
         kl = log_ratio.expm1() - log_ratio  # the k3 estimator of KL(rollout || trainer)
-        return torch.stack([kl.sum(), (log_ratio.exp() > cap).sum()]) / tokens
+        return torch.stack([kl.sum(), (log_ratio.exp() > cap).sum()]) * weight
 
 
 def surrogate_loss(
@@ -120,6 +150,10 @@ def surrogate_loss(
     """
     weights = (logprobs.detach() - sampled).exp().clamp(max=cap)
     return -(weights * advantages * logprobs).sum()
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def _common_length(rows: list[list[int]]) -> int:

@@ -1,21 +1,20 @@
-"""The trainer's Ray actor: a thin shell around a Policy."""
+"""One of the trainer's processes: a thin shell around a Policy."""
 
 import os
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import ray
 
-from fleet import Fleet, PublishReport
+from fleet import ConfigError, Fleet, PublishReport
 from fleet.config import Train
 from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.plan.installed import threads_each
 from fleet.train.grpo import Example
-
-STATE = "trainer.pt"
 
 
 class TrainerWorker:
@@ -24,16 +23,19 @@ class TrainerWorker:
     def __init__(self, model: Model, settings: Train, rank: int) -> None:
         self._model, self._settings, self._rank = model, settings, rank
         self._device = "cuda" if ray.get_gpu_ids() else "cpu"
+        self._state_file = f"trainer-{rank}.pt" if rank else "trainer.pt"
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self, method)(*args)
 
     def load(self) -> None:
         import torch
         from transformers import AutoTokenizer
 
-        from fleet.train.policy import Policy
+        from fleet.train.policy import load_model
 
-        # Training and generation take turns, so the trainer may use every core.
         torch.set_num_threads(threads_each(self._settings.workers))
-        self._policy = Policy(folder := fetch(self._model), self._settings, self._device)
+        self._loaded = load_model(folder := fetch(self._model))
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def listen(self) -> tuple[str, int]:
@@ -55,24 +57,30 @@ class TrainerWorker:
             backend, store=store, rank=self._rank, world_size=size, timeout=timeout
         )
 
-    def update(self, examples: Sequence[Example], tokens: int) -> dict[str, float]:
-        return self._policy.update(examples, tokens)
-
     def attach(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+        from fleet.train.policy import Policy
+
+        self._fleet, self._policy = fleet, Policy(self._loaded, self._settings, self._device)
+
+    def update(self, examples: Sequence[Example]) -> dict[str, float]:
+        return self._policy.update(examples)
 
     def publish(self) -> PublishReport:
         return self._fleet.publish(self._policy.model)
 
     def save(self, folder: Path, updates: int) -> None:
-        """In a form that transformers loads, with the optimizer's state beside it."""
+        """In a form that transformers loads, with each worker's part of the optimizer beside it."""
         import torch
 
-        self._policy.model.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
-        with open(folder / STATE, "wb") as state:  # a path would hide why a write failed
-            torch.save(self._policy.state() | {"updates": updates}, state)
-        for file in folder.iterdir():
+        weights = self._policy.whole_weights()
+        folder.mkdir(exist_ok=True)
+        if not self._rank:
+            self._policy.model.save_pretrained(folder, state_dict=weights)
+            self._tokenizer.save_pretrained(folder)
+        about = {"updates": updates, "workers": self._settings.workers}
+        with open(folder / self._state_file, "wb") as state:  # a path would hide why a write failed
+            torch.save(self._policy.state() | about, state)
+        for file in [folder / self._state_file] if self._rank else folder.iterdir():
             with open(file, "rb") as written:
                 os.fsync(written.fileno())
 
@@ -80,6 +88,9 @@ class TrainerWorker:
         """The number of updates that the checkpoint has had."""
         import torch
 
-        state = torch.load(folder / STATE, map_location="cpu")
+        workers = torch.load(folder / "trainer.pt", "cpu", mmap=True).get("workers", 1)
+        if workers != self._settings.workers:
+            raise ConfigError(f"train.workers: the run being resumed had {workers}")
+        state = torch.load(folder / self._state_file, "cpu")
         self._policy.restore(state)
         return int(state["updates"])

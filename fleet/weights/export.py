@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fleet.errors import PublishRejected, describe
 from fleet.weights.checklist import Checklist, is_plain_float
 from fleet.weights.checkpoint import read_checkpoint, read_headers
-from fleet.weights.digests import Digests, digest
+from fleet.weights.digests import Digester, Digests
 from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
 from fleet.weights.manifest import lay_out, layer_order
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os.PathLike[str]
+
+PIECE_VALUES = 1 << 20  # cast, checked and hashed at once, however large the tensor
 
 # What DDP, torch.compile and activation checkpointing add to names.
 WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
@@ -39,7 +41,7 @@ class Exporter:
         )
 
     def export(self, weights: Weights, digests: Digests) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """Stream each tensor's offset and bytes, and fill `digests`.
+        """Stream the bytes in pieces, each with its offset, and fill `digests`.
 
         The set is whole only if this ends normally.
         """
@@ -59,10 +61,14 @@ class Exporter:
             if not self._naming.is_weight(name):
                 continue
             entry = checklist.tick(name, tuple(tensor.shape), tensor.dtype)
-            data = _bytes_of(name, tensor.to(getattr(torch, entry.dtype)))
-            digests[name] = digest(data)
-            if name not in tied:
-                yield entry.offset, data
+            offset, digester = entry.offset, Digester()
+            for piece in tensor.reshape(-1).split(PIECE_VALUES):
+                data = _bytes_of(name, piece.to(getattr(torch, entry.dtype)))
+                digester.update(data.data)
+                if name not in tied:
+                    yield offset, data
+                offset += len(data)
+            digests[name] = digester.intdigest()
         checklist.finish()
         for alias, source in tied.items():
             if digests.pop(alias, digests[source]) != digests[source]:
@@ -98,9 +104,16 @@ def _named_tensors(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _bytes_of(name: str, tensor: torch.Tensor) -> NDArray[np.uint8]:
     """Call it after the cast, which can overflow."""
-    if not _is_finite(tensor):
+    data = tensor.contiguous().view(torch.uint8).cpu().numpy()
+    if not (_is_finite_bf16(data) if tensor.dtype == torch.bfloat16 else _is_finite(tensor)):
         raise PublishRejected(f"{name} holds non-finite values")
-    return tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy()
+    return data
+
+
+def _is_finite_bf16(data: NDArray[np.uint8]) -> bool:
+    """As integers, which a CPU compares many times faster: the exponent is never all ones."""
+    positive, negative = data.view(np.int16).max(initial=0), data.view(np.uint16).max(initial=0)
+    return bool(positive < 0x7F80 and negative < 0xFF80)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

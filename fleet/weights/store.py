@@ -3,65 +3,106 @@
 import mmap
 import os
 import tempfile
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
 from fleet.errors import FleetError
-from fleet.weights.buckets import Bucket
-from fleet.weights.digests import Digests, digest
+from fleet.weights import deltas
+from fleet.weights.buckets import Bucket, pieces_of, write_at
+from fleet.weights.digests import Digests, digest, fingerprint
 from fleet.weights.manifest import Manifest
+from fleet.weights.transports import Inbox, Parcel
 
 
 class WeightStore:
-    """Images are files without names, so the kernel frees them however the store ends."""
+    """Images are files without names, so the kernel frees them however the store ends.
+
+    Two threads may call it, so that one bucket is written while the next arrives.
+    """
 
     def __init__(self, folder: str | None = None) -> None:
         self._folder = folder and os.path.expanduser(folder)
+        self._inbox = Inbox()
+        self._lock = threading.Lock()
         self._images: dict[int, int] = {}
         """A file descriptor for each publish's ticket."""
+        self._verified: dict[int, int] = {}
+        """The fingerprint of each image that is whole."""
+        self._spare: int | None = None
+        """The image that left service last. Overwriting its pages is quicker than getting new."""
 
     def begin(self, ticket: int, nbytes: int) -> None:
         self.keep(self._images.keys() - {ticket})
-        with self._reporting():
-            if self._folder:
-                with tempfile.TemporaryFile(dir=self._folder) as file:
-                    self._images[ticket] = os.dup(file.fileno())
-            else:
-                self._images[ticket] = os.memfd_create("fleet-weights")
+        with self._reporting(), self._lock:
+            self._images[ticket] = self._new_image() if self._spare is None else self._spare
+            self._spare = None
             os.ftruncate(self._images[ticket], nbytes)
 
+    def receive(self, ticket: int, parcel: Parcel) -> None:
+        self.write(ticket, parcel.collect(self._inbox))
+
     def write(self, ticket: int, bucket: Bucket) -> None:
-        with self._reporting(), open(self._image(ticket), "wb", closefd=False) as image:
-            start = 0
-            for offset, length in bucket.spans:
-                image.seek(offset)
-                image.write(bucket.data[start : start + length].data)
-                start += length
+        with ExitStack() as stack:
+            stack.enter_context(self._reporting())
+            image = stack.enter_context(self._open(ticket))
+            pieces = pieces_of(bucket.spans, bucket.data, len(bucket.data))
+            if bucket.base:
+                tickets = {mark: ticket for ticket, mark in self._verified.copy().items()}
+                if bucket.base not in tickets:
+                    raise FleetError("it does not hold the weights that a delta is based on")
+                pieces = deltas.decode(
+                    bucket, stack.enter_context(self._open(tickets[bucket.base]))
+                )
+            for offset, data in pieces:
+                write_at(image, offset, data)
 
     def read(self, ticket: int, offset: int, length: int) -> Bucket:
-        data = np.frombuffer(os.pread(self._image(ticket), length, offset), np.uint8)
+        with self._open(ticket) as image:
+            data = np.frombuffer(os.pread(image, length, offset), np.uint8)
         return Bucket([(offset, len(data))], data)
 
     def verify(self, ticket: int, manifest: Manifest, digests: Digests) -> str:
         """The path at which this node's workers can map the image, if it is what was sent."""
-        image = self._image(ticket)
-        with mmap.mmap(image, 0, access=mmap.ACCESS_READ) as mapping, memoryview(mapping) as view:
+        with (
+            self._open(ticket) as image,
+            mmap.mmap(image, 0, access=mmap.ACCESS_READ) as mapping,
+            memoryview(mapping) as view,
+        ):
             for name, (_, _, offset, nbytes) in manifest.items():
                 if digest(view[offset : offset + nbytes]) != digests[name]:
                     raise FleetError(f"the bytes of {name} differ from those that were sent")
-        return f"/proc/{os.getpid()}/fd/{image}"
+        self._verified[ticket] = fingerprint(digests)
+        return f"/proc/{os.getpid()}/fd/{self._images[ticket]}"
 
     def keep(self, tickets: Collection[int]) -> None:
-        """Free every other image."""
-        for ticket in self._images.keys() - set(tickets):
-            os.close(self._images.pop(ticket))
+        """Free every other image. One that is unfinished may yet be written to, so is no spare."""
+        with self._lock:
+            for ticket in self._images.keys() - set(tickets):
+                unwanted: int | None = self._images.pop(ticket)
+                if self._verified.pop(ticket, None):
+                    unwanted, self._spare = self._spare, unwanted
+                if unwanted is not None:
+                    os.close(unwanted)
 
-    def _image(self, ticket: int) -> int:
-        if ticket not in self._images:
-            raise FleetError("it does not hold these weights")
-        return self._images[ticket]
+    def _new_image(self) -> int:
+        if not self._folder:
+            return os.memfd_create("fleet-weights")
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            return os.dup(file.fileno())
+
+    @contextmanager
+    def _open(self, ticket: int) -> Iterator[int]:
+        with self._lock:
+            if ticket not in self._images:
+                raise FleetError("it does not hold these weights")
+            image = os.dup(self._images[ticket])
+        try:
+            yield image
+        finally:
+            os.close(image)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

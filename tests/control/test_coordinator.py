@@ -31,7 +31,7 @@ async def test_a_slow_replica_is_given_only_what_it_can_hold(rig):
 
 
 async def test_light_traffic_reaches_every_replica(rig):
-    assert {(await rig.generate())[0].replica for _ in range(2)} == {"r-0", "r-1"}
+    assert {(await rig.generate([[i]]))[0].replica for i in range(2)} == {"r-0", "r-1"}
 
 
 async def seeds_of(rig, **sampling):

@@ -6,11 +6,8 @@ from fleet import FleetError, PublishRejected
 from fleet.engine.protocol import Findings, Violation
 from tests.support.scripted import (
     LETHAL,
-    MANIFEST,
     POISON,
-    bucket_of,
     crash,
-    digests_of,
     hang,
     settle,
 )
@@ -162,23 +159,23 @@ async def test_a_disagreement_that_lasts_rejects_the_publish(rig):
 async def test_slack_widens_the_canary(start):
     rig = await start("pools.r.canary_slack=10")
     assert (await rig.publish(9, trainer=8)).version == 1
-    assert rig.events("verified")[-1]["trainer_gap"] == 1
+    assert rig.events("verified")[-1]["replicas"]["r-0"]["trainer_gap"] == 1
 
 
 async def test_weights_that_amplify_the_trainers_own_rounding_widen_the_canary(rig):
     with pytest.raises(PublishRejected, match="1 from the trainer's"):
         await rig.publish(9, trainer=8, noise=0.3)
     assert (await rig.publish(9, trainer=8, noise=0.5)).version == 1
-    assert [event.get("trainer_noise") for event in rig.events("verified")[-2:]] == [0.5, None]
+    assert rig.events("verified")[-1]["replicas"]["r-0"]["trainer_noise"] == 0.5
     with pytest.raises(PublishRejected, match=r"0\.3 is allowed"):
         await rig.publish(9, trainer=8)
 
 
 async def test_a_trainer_that_never_answers_costs_only_its_publish(rig):
-    ticket = await rig.publisher.begin(MANIFEST, True)
-    await rig.publisher.write(ticket, bucket_of(9))
+    ticket = await rig.begin(refereed=True)
+    await rig.write(ticket, 9)
     with pytest.raises(PublishRejected, match="did not score the canary"):
-        await rig.publisher.commit(ticket, digests_of(9))
+        await rig.commit(ticket, 9)
     assert await served(rig) == {("r-0", 0, 0), ("r-1", 0, 0)}
 
 
@@ -210,16 +207,16 @@ async def test_guards_that_only_record_leave_the_replica_serving(start):
 
 
 async def test_a_newer_publish_replaces_one_that_was_left_unfinished(rig):
-    abandoned = await rig.publisher.begin(MANIFEST, True)
+    abandoned = await rig.begin(refereed=True)
     asking = asyncio.create_task(rig.publisher.question(abandoned))
     await settle()
-    newer = await rig.publisher.begin(MANIFEST, False)
+    newer = await rig.begin(refereed=False)
     assert await asking is None
     with pytest.raises(PublishRejected, match="a newer publish"):
-        await rig.publisher.write(abandoned, bucket_of(1))
+        await rig.write(abandoned, 1)
     await rig.publisher.reject(abandoned, "superseded")
-    await rig.publisher.write(newer, bucket_of(2))
-    assert (await rig.publisher.commit(newer, digests_of(2))).version == 1
+    await rig.write(newer, 2)
+    assert (await rig.commit(newer, 2)).version == 1
 
 
 async def test_a_reload_that_finishes_after_close_commits_nothing(rig):

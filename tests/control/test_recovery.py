@@ -123,7 +123,7 @@ async def test_prompts_that_give_nan_cost_a_lone_replica_one_reload(start):
     rig = await start("pools.r.replicas=1")
 
     async def nan(request):
-        return Rollout(prompt_ids=request.prompt_ids, error=ErrorKind.NON_FINITE)
+        return Rollout(prompt_ids=request.begun.prompt_ids, error=ErrorKind.NON_FINITE)
 
     rig.replicas[0].generate = nan
     assert {r.error for r in await rig.generate(n=400)} == {"non_finite"}

@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -24,16 +25,20 @@ class FleetMachine(RuleBasedStateMachine):
         replicas=st.integers(1, 3),
         restarts=st.integers(1, 9),
         verify_first=st.booleans(),
+        rolling=st.booleans(),
+        staleness=st.integers(0, 2),
         two_pools=st.booleans(),
         refereed=st.booleans(),
     )
-    def start(self, replicas, restarts, verify_first, two_pools, refereed):
-        self.refereed = refereed
+    def start(self, replicas, restarts, verify_first, rolling, staleness, two_pools, refereed):
+        self.refereed, self.staleness = refereed, staleness
         self.folder, self.loop = tempfile.TemporaryDirectory(), VirtualLoop()
         self.rig = Rig(
             Path(self.folder.name),
             f"pools.r.replicas={replicas}",
             f"weights.verify_first={verify_first}",
+            f"weights.rolling={rolling}",
+            f"max_staleness={staleness}",
             f"recovery.max_restarts={restarts}",
             *["pools.other.replicas=1"] * two_pools,
             *TIMEOUTS,
@@ -132,7 +137,7 @@ class FleetMachine(RuleBasedStateMachine):
     async def once_the_faults_stop_it_works(self, roster):
         for replica in self.rig.replicas:
             replica.skips = 0
-            for method in ("generate", "score", "reload", "probe", "ping"):
+            for method in ("generate", "interrupt", "score", "reload", "probe", "ping"):
                 vars(replica).pop(method, None)
         await settle()
         if any(member.health.may_serve for member in roster):
@@ -143,11 +148,16 @@ class FleetMachine(RuleBasedStateMachine):
 
     def check_records(self):
         events, steps = read_events(self.rig.folder), self.rig.steps()
-        verified = {(e["replica"], e["version"]) for e in events if e["event"] == "verified"}
+        trials = [event for event in events if event["event"] == "verified"]
+        verified = {(name, trial["version"]) for trial in trials for name in trial["replicas"]}
         for rollout in self.rollouts:
             for token, version in zip(rollout.token_ids, rollout.weight_versions, strict=True):
-                assert (rollout.replica, version) in verified
                 assert rollout.error or token == self.committed[version]
+            if versions := rollout.weight_versions:
+                assert (rollout.replica, versions[-1]) in verified
+                assert 0 <= versions[-1] - versions[0] <= self.staleness
+        for row in pq.read_table(self.rig.folder / "rollouts").to_pylist() if steps else ():
+            assert row["weight_versions"][-1:] in ([], [steps[row["step"] - 1]["weight_version"]])
         assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
         assert sum(step["rollouts"] for step in steps) == len(self.rollouts)
         recorded = sum((Counter(step["errors"]) for step in steps), Counter())

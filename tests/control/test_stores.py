@@ -1,17 +1,20 @@
+import asyncio
+
 import pytest
 
 from fleet import FleetError, PublishRejected
+from fleet.weights.transports import Undelivered
 from tests.support.scripted import POISON, bucket_of, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
 
 def flip_a_bit(store):
-    async def write(ticket, bucket):
-        del store.write
-        await store.write(ticket, bucket_of(bucket.data[0] ^ 4))
+    async def receive(ticket, parcel):
+        del store.receive
+        await store.write(ticket, bucket_of(parcel.collect(None).data[0] ^ 4))
 
-    store.write = write
+    store.receive = receive
 
 
 @pytest.mark.parametrize("fault", [crash, hang, flip_a_bit])
@@ -20,7 +23,7 @@ async def test_a_node_that_missed_the_weights_copies_them_from_another(rig, faul
     if fault is flip_a_bit:
         flip_a_bit(store)
     else:
-        store.write = fault
+        store.receive = fault
     assert (await rig.publish(9)).replicas == ["r-0", "r-1"]
     assert rig.replicas[1].loads == [9]
     assert {event["node"] for event in rig.events("store_failed")} == {"r-1"}
@@ -55,11 +58,11 @@ async def test_a_node_that_stays_full_serves_nothing_stale(rig):
     async def full(*_):
         raise FleetError("cannot write")
 
-    rig.hardware.stores["r-1"].write = full
+    rig.hardware.stores["r-1"].receive = rig.hardware.stores["r-1"].write = full
     assert (await rig.publish()).replicas == ["r-0"]
     await settle()
     assert {r.replica for r in await rig.generate(n=8)} == {"r-0"}
-    del rig.hardware.stores["r-1"].write
+    del rig.hardware.stores["r-1"].write, rig.hardware.stores["r-1"].receive
     assert (await rig.publish()).replicas == ["r-0", "r-1"]
 
 
@@ -67,6 +70,30 @@ async def test_a_store_keeps_only_the_version_in_service(rig):
     for _ in range(3):
         await rig.publish()
     assert [len(store.store._images) for store in rig.hardware.stores.values()] == [1, 1]
+
+
+async def test_deltas_are_offered_only_while_every_store_holds_the_base(start):
+    rig, without = await start(), await start("weights.deltas=false", folder="without")
+    offered = []
+    for step in range(4):
+        if step == 2:
+            rig.hardware.stores["r-1"].kill()
+        await asyncio.gather(rig.publish(), without.publish())
+        offered.append((bool(rig.staging.base_path), bool(without.staging.base_path)))
+    assert offered == [(False, False), (True, False), (False, False), (True, False)]
+
+
+async def test_a_store_that_its_transport_let_down_can_take_the_bucket_again(rig):
+    async def undelivered(*_):
+        del rig.hardware.stores["r-1"].receive
+        raise Undelivered("planted")
+
+    rig.hardware.stores["r-1"].receive = undelivered
+    with pytest.raises(Undelivered):
+        await rig.write(ticket := await rig.begin(), 9)
+    await rig.write(ticket, 9)
+    assert (await rig.commit(ticket, 9)).replicas == ["r-0", "r-1"]
+    assert rig.events("store_failed") == []
 
 
 async def test_a_missing_store_dir_stops_the_start_before_any_engine(start, tmp_path):

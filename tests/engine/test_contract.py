@@ -23,7 +23,7 @@ from vllm.v1.metrics.stats import RequestStateStats
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
-from fleet import Sampling
+from fleet import Rollout, Sampling
 from fleet.config import load_config
 from fleet.engine import engine, environment, plugin
 from fleet.engine.lifecycle.audit import Audit
@@ -90,10 +90,14 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch):
     monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda _: llm)
     pool = SimpleNamespace(profile="bf16", engine=EVERY_PROFILE)
     ours = await engine.Engine.start(Path("model"), pool)
-    rollout = await ours.generate(Request([5], Sampling(), seed=1, timeout=10))
+    rollout = await ours.generate(Request(Rollout(prompt_ids=[5]), Sampling(), seed=1, timeout=10))
     assert (rollout.error, rollout.weight_versions) == (None, [3])
     assert await ours.score([5, 7]) == [-1.0]
     await ours.ping()
+    await ours.interrupt(0)
+    llm.get_tokenizer.return_value.encode.return_value = [5]
+    llm.add_request.return_value.get = lambda: anext(llm.generate.side_effect())
+    assert [sample.token_ids for sample in await ours.probe()] == [[7]] * 8
     await ours.reload(4, None)
     llm.finish_weight_update.assert_awaited_once_with("4")
     ours.stop()

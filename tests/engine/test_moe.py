@@ -7,7 +7,7 @@ from fleet import Fleet, Sampling
 from fleet.runs.reader import read_events, read_steps
 from tests.support import fp4
 from tests.support.live import in_workers
-from tests.support.models import distance, logprobs_of, save, tiny_model
+from tests.support.models import distance, logprobs_of, nudged, save, tiny_model
 
 pytestmark = pytest.mark.engine
 
@@ -74,8 +74,8 @@ def test_five_reloads_raise_no_error_and_build_no_kernel(fleet):
         assert (replica.state, replica.kernel.method) == ("serving", method)
         assert (replica.kernel.builds, replica.kernel.conversions) == (1, RELOADS + 1)
         assert "CPUUnquantizedExperts" in replica.kernel.experts
-    audits = [event for event in read_events(fleet.run_dir) if event["event"] == "audited"]
-    mine = [event["kernel"]["conversions"] for event in audits if event["replica"] == "nvfp4-1"]
+    trials = [event for event in read_events(fleet.run_dir) if event["event"] == "verified"]
+    mine = [event["replicas"]["nvfp4-1"]["conversions"] for event in trials]
     assert mine == list(range(1, RELOADS + 2))
 
 
@@ -107,6 +107,14 @@ def test_etp4_and_tp1_round_to_the_same_values(fleet):
         for index, expected in enumerate((model.gate_up_proj, model.down_proj)):
             held = torch.cat([torch.tensor(rank[index]) for rank in ranks], dim=1)
             assert held.sort().values.equal(expected.flatten(1).float().sort().values)
+
+
+def test_a_small_step_travels_as_a_delta_and_equals_a_full_sync(fleet):
+    delta = fleet.publish(model := nudged(version(RELOADS)))
+    after_the_delta = scores(fleet)
+    fleet.publish(version(1))
+    assert delta.bytes < 0.05 * fleet.publish(model).bytes
+    assert scores(fleet) == after_the_delta
 
 
 def test_a_kernel_rebuilt_in_one_rank_takes_its_replica_out(fleet):

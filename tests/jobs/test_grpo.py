@@ -99,16 +99,16 @@ def cluster():
         shutil.rmtree(home)
 
 
-def test_a_submitted_job_trains_on_two_workers_and_keeps_its_run(cluster, tiny_llama):
+def test_a_submitted_job_trains_ahead_on_two_workers_and_keeps_its_run(cluster, tiny_llama):
     overrides = [f"model={tiny_llama}", "run_dir=kept", "train.steps=3", "train.workers=2"]
+    overrides += ["max_staleness=1", ONE_REPLICA]
     result = cluster.submit("jobs/grpo.py", *overrides)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "step 3/3" in result.stdout
     run = cluster.home / "kept"
     steps = read_steps(run)
-    assert [(s["weight_version"], s["rollouts"], s["errors"]) for s in steps] == [
-        (version, 32, {}) for version in range(3)
-    ]
+    assert [(s["weight_version"], s["errors"]) for s in steps] == [(v, {}) for v in range(3)]
+    assert steps[0]["rollouts"] > 32 == sum(step["rollouts"] for step in steps) / 3
     assert all(0 < step["metrics"]["mismatch_kl"] < 0.01 for step in steps)
     assert load(run / "checkpoints" / "step-000003").num_parameters() > 0
 

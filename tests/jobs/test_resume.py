@@ -38,6 +38,7 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path):
 
     command = [sys.executable, "-m", "fleet", "run", f"model={tiny_llama}", f"run_dir={tmp_path}"]
     command += ["pools.rollout.replicas=1", "train.steps=100000", "resume=true"]
+    command += ["train.checkpoint_every=1"]
 
     with attempt() as driver:
         driver.kill()

@@ -12,10 +12,12 @@ from fleet.config import Train
 from fleet.miniature import checkpoint
 from fleet.runs.reader import read_events, read_steps
 from fleet.train.grpo import Example, advantages
-from fleet.train.policy import Policy
+from fleet.train.policy import Policy, load_model
+from fleet.weights.export import Exporter
+from fleet.weights.manifest import payload_bytes
 from jobs.faults import on_workers
 from tests.support.live import in_workers
-from tests.support.models import logprobs_of
+from tests.support.models import logprobs_of, nudged
 
 pytestmark = pytest.mark.engine
 
@@ -45,11 +47,11 @@ def fleet(tmp_path_factory, log):
 @pytest.fixture(scope="module", autouse=True)
 def trained(fleet):
     """Five RL steps of 40 requests. Rewarding large tokens gives every step a gradient."""
-    policy = Policy(checkpoint.cached(), Train(learning_rate=3e-3), "cpu")
+    policy = Policy(load_model(checkpoint.cached()), Train(learning_rate=3e-3), "cpu")
     for _ in range(RELOADS):
         rollouts = fleet.generate(["What is 3 + 4?"], Sampling(n=40, max_tokens=4)).rollouts
         scores = advantages([sum(rollout.token_ids) for rollout in rollouts])
-        policy.update(list(map(Example, rollouts, scores)), 160)
+        policy.update(list(map(Example, rollouts, scores)))
         fleet.publish(policy.model)
     return policy.model
 
@@ -72,6 +74,11 @@ def test_it_then_agrees_with_its_twin(fleet, trained, sequence):
     untrained = logprobs_of(checkpoint.random_twin(seed=0), sequence)
     assert typical_gap(served, logprobs_of(trained, sequence)) < 0.03
     assert typical_gap(served, untrained) > 0.3
+
+
+def test_a_small_step_travels_as_a_delta(fleet, trained):
+    full = payload_bytes(Exporter(checkpoint.cached()).manifest)
+    assert fleet.publish(nudged(trained)).bytes < 0.05 * full
 
 
 def test_deferral_shows_in_the_status_the_events_and_once_in_the_log(fleet, log):

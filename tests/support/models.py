@@ -59,6 +59,14 @@ def perturbed(model, scale, seed=1):
 
 
 @torch.no_grad()
+def nudged(model):
+    """As an optimizer step leaves it: one value in 50 moves by a unit in the last place."""
+    for parameter in model.parameters():
+        parameter.view(torch.int16).add_(torch.rand(parameter.shape) < 0.02)
+    return model
+
+
+@torch.no_grad()
 def logprobs_of(model, sequence, temperature=1.0):
     ids = torch.tensor(sequence)
     with fast_products(ids.device):

@@ -5,15 +5,18 @@ tokens and in its canary.
 """
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
-from fleet import ErrorKind, PublishRejected, Rollout, Sampling
+from fleet import ErrorKind, PublishRejected, Sampling
 from fleet.config import dump_config, load_config
 from fleet.control.coordinator import Coordinator
+from fleet.control.stores import Sent
 from fleet.engine.canary import Sample
-from fleet.engine.protocol import EngineInfo, Findings
+from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings
 from fleet.errors import RequestRefused
 from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
@@ -44,6 +47,10 @@ def bucket_of(weights):
     return Bucket([(0, 1)], np.array([weights], np.uint8))
 
 
+def parcel_of(weights):
+    return SimpleNamespace(collect=lambda _: bucket_of(weights))
+
+
 def digests_of(weights):
     return {"w": digest(bytes([weights]))}
 
@@ -63,9 +70,11 @@ class ScriptedReplica:
         self.unblocked = asyncio.Event()
         self.unblocked.set()
         self.stopped = False
+        self.token_seconds, self.tokens = 0.5, 2
+        self._interruptions = {}
 
     def fail(self, how):
-        self.generate = self.score = self.reload = self.probe = self.ping = how
+        self.generate = self.interrupt = self.score = self.reload = self.probe = self.ping = how
 
     @property
     def logprob(self):
@@ -73,33 +82,43 @@ class ScriptedReplica:
 
     async def start(self):
         await asyncio.sleep(START_SECONDS)
-        return EngineInfo(1, self.node, "127.0.0.1", MAX_MODEL_LEN, 4, self.findings)
+        return EngineInfo(1, (self.node,), "127.0.0.1", MAX_MODEL_LEN, 4, self.findings)
 
     async def generate(self, request):
         self.requests.append(request)
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        begun, interrupted, new = request.begun, asyncio.Event(), 0
+        self._interruptions[interrupted] = [*begun.weight_versions, self.version][0]
         try:
-            await asyncio.sleep(1)
+            while (left := self.tokens - len(begun.token_ids) - new) and not interrupted.is_set():
+                await asyncio.sleep(self.token_seconds)
+                new += 1
             await self.unblocked.wait()
         finally:
             self.in_flight -= 1
-        return Rollout(
-            prompt_ids=request.prompt_ids,
-            token_ids=[self.weights] * 2,
-            logprobs=[self.logprob] * 2,
-            finish_reason="length",
-            weight_versions=[self.version] * 2,
+            del self._interruptions[interrupted]
+        return replace(
+            begun,
+            token_ids=begun.token_ids + [self.weights] * new,
+            logprobs=begun.logprobs + [self.logprob] * new,
+            finish_reason=INTERRUPTED if left else "length",
+            weight_versions=begun.weight_versions + [self.version] * new,
             error=ErrorKind.NON_FINITE if self.weights == POISON else None,
         )
+
+    async def interrupt(self, oldest):
+        for interrupted, first in self._interruptions.items():
+            if first >= oldest:
+                interrupted.set()
 
     async def score(self, token_ids):
         return [self.logprob] * (len(token_ids) - 1)
 
     async def reload(self, version, image):
-        if image and not Path(image.path).exists():
+        if image and not Path(image.paths[self.node]).exists():
             raise RequestRefused("its node's weight store was lost")
-        weights = Path(image.path).read_bytes()[0] if image else 0
+        weights = Path(image.paths[self.node]).read_bytes()[0] if image else 0
         self.loads.append(weights)
         await (crash() if weights == LETHAL else asyncio.sleep(1))
         self.version = version
@@ -133,7 +152,7 @@ class LocalStore:
 
     def kill(self):
         self.store.keep([])
-        self.begin = self.write = self.read = self.verify = self.keep = crash
+        self.begin = self.write = self.receive = self.read = self.verify = self.keep = crash
 
 
 class ScriptedHardware:
@@ -187,10 +206,10 @@ class Rig:
     async def publish(self, weights=None, *, trainer=None, noise=0.01):
         """`trainer` is the weights that the reference holds, if there is one."""
         weights = self.publisher.version + 1 if weights is None else weights
-        ticket = await self.publisher.begin(MANIFEST, trainer is not None)
+        ticket = await self.begin(refereed=trainer is not None)
         try:
-            await self.publisher.write(ticket, bucket_of(weights))
-            committing = asyncio.create_task(self.publisher.commit(ticket, digests_of(weights)))
+            await self.write(ticket, weights)
+            committing = asyncio.create_task(self.commit(ticket, weights))
             while question := await self.publisher.question(ticket):
                 logprob = -1.0 - trainer - noise * question.jittered
                 self.publisher.answer(ticket, [[logprob] * 2] * len(question.sequences))
@@ -198,6 +217,16 @@ class Rig:
         except PublishRejected as rejection:
             await self.publisher.reject(ticket, str(rejection))
             raise
+
+    async def begin(self, refereed=False):
+        self.staging = await self.publisher.begin(MANIFEST, refereed, "r-0")
+        return self.staging.ticket
+
+    async def write(self, ticket, weights):
+        await self.publisher.write(ticket, dict.fromkeys(self.hardware.stores, parcel_of(weights)))
+
+    async def commit(self, ticket, weights):
+        return await self.publisher.commit(ticket, digests_of(weights), Sent())
 
     async def close(self):
         await self.coordinator.close()

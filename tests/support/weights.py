@@ -18,7 +18,7 @@ def staged(exporter, weights):
     try:
         for bucket in pack(exporter.export(weights, digests), 10_000):
             store.write(1, bucket)
-        yield Image(store.verify(1, manifest, digests), manifest, digests)
+        yield Image({"node": store.verify(1, manifest, digests)}, manifest, digests)
     finally:
         store.keep([])
 
@@ -26,7 +26,7 @@ def staged(exporter, weights):
 def received(exporter, weights):
     """What a worker would read after this publish."""
     with staged(exporter, weights) as image:
-        return dict(read_image(image.path, image.manifest))
+        return dict(read_image(image.paths["node"], image.manifest))
 
 
 def assert_same(actual, expected):

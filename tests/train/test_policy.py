@@ -8,7 +8,7 @@ from fleet import ConfigError, Rollout
 from fleet.config import Train
 from fleet.matmul import ThroughFloat32
 from fleet.train.grpo import Example
-from fleet.train.policy import Policy, surrogate_loss
+from fleet.train.policy import Policy, load_model, surrogate_loss
 from tests.support.models import logprobs_of, tiny_model
 from tests.support.weights import assert_same
 
@@ -25,15 +25,15 @@ def examples_for(policy, advantages=(1.0, -1.0), temperature=1.0):
 
 
 def test_the_kl_is_zero_against_the_same_model_at_the_same_temperature(tiny_llama):
-    policy = Policy(tiny_llama, Train(temperature=0.5, learning_rate=0), "cpu")
-    assert policy.update(examples_for(policy, temperature=0.5), 7)["mismatch_kl"] < 1e-3
-    assert policy.update(examples_for(policy, temperature=1.0), 7)["mismatch_kl"] > 0.1
+    policy = Policy(load_model(tiny_llama), Train(temperature=0.5, learning_rate=0), "cpu")
+    assert policy.update(examples_for(policy, temperature=0.5))["mismatch_kl"] < 1e-3
+    assert policy.update(examples_for(policy, temperature=1.0))["mismatch_kl"] > 0.1
 
 
 def test_an_update_favours_the_better_rollout(tiny_llama):
-    policy = Policy(tiny_llama, Train(learning_rate=1e-3), "cpu")
+    policy = Policy(load_model(tiny_llama), Train(learning_rate=1e-3), "cpu")
     before = examples_for(policy)
-    policy.update(before, 7)
+    policy.update(before)
     better, worse = (
         sum(new.rollout.logprobs) - sum(old.rollout.logprobs)
         for old, new in zip(before, examples_for(policy), strict=True)
@@ -42,8 +42,8 @@ def test_an_update_favours_the_better_rollout(tiny_llama):
 
 
 def test_micro_batches_do_not_change_the_gradient(tiny_llama):
-    policies = [Policy(tiny_llama, Train(micro_batch=size), "cpu") for size in (1, 2)]
-    first, second = (p.update(examples_for(p), 7)["grad_norm"] for p in policies)
+    policies = [Policy(load_model(tiny_llama), Train(micro_batch=size), "cpu") for size in (1, 2)]
+    first, second = (p.update(examples_for(p))["grad_norm"] for p in policies)
     assert first == pytest.approx(second, rel=0.02)
 
 
@@ -55,10 +55,10 @@ def test_a_shared_prefix_is_computed_once_and_changes_no_gradient(model, request
     ]
     gradients, computed = [], []
     for size in (1, 2):
-        model = (policy := Policy(folder, Train(micro_batch=size), "cpu")).model
+        model = (policy := Policy(load_model(folder), Train(micro_batch=size), "cpu")).model
         policy._shares_prefixes &= size == 2
         model.register_forward_pre_hook(lambda _, args: computed.append(args[0].shape))
-        policy.update(list(map(Example, rollouts, [1, -1])), 7)
+        policy.update(list(map(Example, rollouts, [1, -1])))
         gradients.append(
             torch.cat([s["exp_avg"].flatten() for s in policy.state()["moments"].values()])
         )
@@ -67,20 +67,20 @@ def test_a_shared_prefix_is_computed_once_and_changes_no_gradient(model, request
 
 
 def test_steps_too_small_for_bf16_add_up(tiny_llama):
-    policy = Policy(tiny_llama, Train(learning_rate=5e-4), "cpu")
+    policy = Policy(load_model(tiny_llama), Train(learning_rate=5e-4), "cpu")
     norm = policy.model.model.norm.weight  # all ones, where BF16 moves in steps of 1/256
     examples = examples_for(policy)
-    policy.update(examples, 7)
+    policy.update(examples)
     assert (norm == 1).all()
     for _ in range(9):
-        policy.update(examples, 7)
+        policy.update(examples)
     assert (norm != 1).any()
 
 
 def test_only_the_last_layers_are_trained_when_asked(tiny_llama):
-    policy = Policy(tiny_llama, Train(layers=1, learning_rate=1e-2), "cpu")
+    policy = Policy(load_model(tiny_llama), Train(layers=1, learning_rate=1e-2), "cpu")
     before = {name: tensor.clone() for name, tensor in policy.model.state_dict().items()}
-    policy.update(examples_for(policy), 7)
+    policy.update(examples_for(policy))
     changed = {n for n, t in policy.model.state_dict().items() if not t.equal(before[n])}
     assert changed == {name for name in before if ".layers.1." in name}
 
@@ -103,13 +103,15 @@ def test_products_through_float32_are_bf16_arithmetic(kind):
 
 
 def test_a_restored_policy_carries_on_as_the_saved_one_would(tiny_llama):
-    saved, restored = (Policy(tiny_llama, Train(learning_rate=1e-3), "cpu") for _ in range(2))
+    saved, restored = (
+        Policy(load_model(tiny_llama), Train(learning_rate=1e-3), "cpu") for _ in range(2)
+    )
     examples = examples_for(saved)
-    saved.update(examples, 7)
+    saved.update(examples)
     restored.restore(copy.deepcopy(saved.state()))
     for _ in range(2):
         assert_same(restored.model.state_dict(), saved.model.state_dict())
         for policy in (saved, restored):
-            policy.update(examples, 7)
+            policy.update(examples)
     with pytest.raises(ConfigError, match=r"train\.layers"):
-        Policy(tiny_llama, Train(layers=1), "cpu").restore(saved.state())
+        Policy(load_model(tiny_llama), Train(layers=1), "cpu").restore(saved.state())

@@ -41,12 +41,21 @@ def test_a_store_on_disk_leaves_no_file(tmp_path):
     store.keep([])
 
 
-def test_it_frees_every_image_that_it_is_not_told_to_keep():
-    store = WeightStore()
-    first, second = stage(store, 1, [(0, b"first")]), stage(store, 2, [(0, b"second")])
-    store.keep([1])
-    assert (first.read_bytes(), second.exists()) == (b"first", False)
+def test_it_never_holds_more_than_two_images():
+    store, files = WeightStore(), set()
+    for ticket in range(1, 6):
+        image = stage(store, ticket, [(0, data := bytes([ticket]) * (9 - ticket))])
+        store.keep([ticket])
+        assert image.read_bytes() == data
+        files.add(image.stat().st_ino)
+    assert len(files) == 2
+
+
+def test_an_unfinished_image_is_freed():
+    (store := WeightStore()).begin(1, 4)
+    image = Path(f"/proc/self/fd/{store._images[1]}")
     store.keep([])
+    assert not image.exists()
 
 
 def test_an_image_with_a_bucket_missing_names_the_tensor():

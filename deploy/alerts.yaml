@@ -1,0 +1,25 @@
+# Example Prometheus rules, for the /metrics route of `fleet dashboard`.
+groups:
+  - name: fleet
+    rules:
+      - alert: FleetNonFiniteRollouts
+        expr: increase(fleet_rollout_errors_total{kind="non_finite"}[15m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.run }} gave non-finite rollouts"}
+      - alert: FleetReplicaFailsOften
+        expr: increase(fleet_replica_errors_total[30m]) / increase(fleet_replica_rollouts_total[30m]) > 0.01
+        labels: {severity: warning}
+        annotations: {summary: "over 1% of the rollouts of {{ $labels.replica }} in {{ $labels.run }} fail"}
+      - alert: FleetReloadWentWrong
+        expr: increase(fleet_events_total{event=~"check_failed|publish_rejected|halted"}[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.run }}: {{ $labels.event }}"}
+      - alert: FleetReplicaOutOfService
+        expr: fleet_replica_serving == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.replica }} of {{ $labels.run }} is out of service"}
+      - alert: FleetStoppedReporting
+        expr: time() - fleet_last_report_timestamp_seconds > 300 and fleet_running == 1
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.run }} was not closed, and has stopped reporting"}

@@ -1,0 +1,1 @@
+"""`fleet bench`: each measure beside its baseline, in the same run."""

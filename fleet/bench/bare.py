@@ -1,0 +1,51 @@
+"""The baselines: a replica's own vLLM engine, driven without the fleet and with no check."""
+
+import asyncio
+import secrets
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+
+async def generate(llm: Any, prompts: list[list[int]], n: int, tokens: int) -> float:
+    """Seconds."""
+    from vllm import SamplingParams
+    from vllm.inputs import tokens_input
+    from vllm.sampling_params import RequestOutputKind
+
+    async def sample(prompt: list[int], seed: int) -> None:
+        final = RequestOutputKind.FINAL_ONLY
+        params = SamplingParams(
+            max_tokens=tokens, ignore_eos=True, seed=seed, logprobs=0, output_kind=final
+        )
+        async for _ in llm.generate(tokens_input(prompt), params, secrets.token_hex(8)):
+            pass
+
+    began = perf_counter()
+    await asyncio.gather(*(sample(prompt, seed) for prompt in prompts for seed in range(n)))
+    return perf_counter() - began
+
+
+async def reload(llm: Any, folder: Path, keep: bool) -> None:
+    """With `keep`, the tensors stay in the worker's memory for the next time."""
+
+    def load(worker: Any) -> None:
+        from vllm.config import set_current_vllm_config
+
+        from fleet.engine import compat, cpu_linears
+        from fleet.weights.checkpoint import read_checkpoint
+        from fleet.weights.manifest import layer_order
+
+        tensors = keep and getattr(worker, "kept_tensors", None)
+        tensors = tensors or sorted(read_checkpoint(folder), key=lambda item: layer_order(item[0]))
+        if keep:
+            worker.kept_tensors = tensors
+        with set_current_vllm_config(worker.vllm_config):
+            compat.start_reload(model := worker.get_model())
+            model.load_weights(tensors)
+            compat.finish_reload(model, worker.model_config, worker.device)
+        cpu_linears.mend_after_load(model, worker.device)
+
+    await llm.pause_generation(mode="abort", clear_cache=True)
+    await llm.collective_rpc(load)
+    await llm.resume_generation()

@@ -1,0 +1,100 @@
+"""What sending costs the trainer's process, as the model grows tenfold. No engine runs."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+import ray
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fleet.bench.models import folder_of, step
+from fleet.bench.results import Result, compare, paired, timed
+from fleet.config import load_config
+from fleet.control import cluster
+from fleet.control.sender import Sender
+from fleet.control.stores import Staging
+from fleet.plan import Plan, make_plan
+from fleet.weights.digests import Digests, fingerprint
+from fleet.weights.export import Exporter
+from fleet.weights.manifest import image_bytes
+from fleet.weights.store import WeightStore
+
+LAYERS = {"1x": 30, "10x": 372}  # SmolLM2, and as deep as makes it ten times the size
+SECONDS = 600
+
+
+def measure() -> Iterator[Result]:
+    plan = make_plan(load_config({"model": folder_of("smollm2"), "pools": {"a": {}}}))
+    with TemporaryDirectory(prefix="fleet-bench-") as scratch, cluster.connect(plan):
+        senders = {size: _Publisher(plan, Path(scratch, size), n) for size, n in LAYERS.items()}
+
+        def one_round() -> dict[str, float]:
+            figures = {}
+            for size, sender in senders.items():
+                step(sender.model)
+                with _watching_memory() as peak:
+                    figures[f"{size} s"] = timed(sender.send)
+                figures[f"{size} MiB"] = peak[0] / 2**20
+            return figures
+
+        found = paired(one_round)
+    yield compare("sender's memory at 10x", found["10x MiB"], "MiB", found["1x MiB"], at_most=1.25)
+    yield compare("sender's time at 10x", found["10x s"], "s", found["1x s"], at_most=11)
+
+
+class _Publisher:
+    """The real exporter, sender and store, without a coordinator between them."""
+
+    def __init__(self, plan: Plan, folder: Path, layers: int) -> None:
+        config = AutoConfig.from_pretrained(plan.model.name, num_hidden_layers=layers)
+        with torch.device("meta"):
+            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        self.model.to_empty(device="cpu").tie_weights()
+        for parameter in self.model.parameters():
+            parameter.data.fill_(0.01)
+        self.model.save_pretrained(folder)
+        self._exporter, self._sender = Exporter(folder), Sender(plan, folder)
+        self._store: Any = ray.remote(WeightStore).options(num_cpus=0).remote()
+        self._staging = Staging(1, "here", {"here": 0})
+        self.send()
+
+    def send(self) -> None:
+        ticket, manifest, digests = self._staging.ticket, self._exporter.manifest, Digests()
+
+        def call(method: str, *args: Any) -> Callable[[], Any]:
+            return partial(ray.get, getattr(self._store, method).remote(*args), timeout=SECONDS)
+
+        call("begin", ticket, image_bytes(manifest))()
+        pieces = self._exporter.export(self.model, digests)
+        self._sender.send(self._staging, pieces, lambda to: call("receive", ticket, to["here"]))
+        path = call("verify", ticket, manifest, digests)()
+        call("keep", [ticket])()
+        self._staging = Staging(ticket + 1, "here", {"here": 0}, fingerprint(digests), path)
+
+
+@contextmanager
+def _watching_memory() -> Iterator[list[int]]:
+    """The most by which this process's private memory grew, sampled every 2 ms."""
+
+    def private() -> int:
+        memory = process.memory_info()
+        return int(memory.rss - memory.shared)
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            peak[0] = max(peak[0], private() - before)
+
+    process, done, peak = psutil.Process(), threading.Event(), [0]
+    before = private()
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

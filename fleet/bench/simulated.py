@@ -1,0 +1,98 @@
+"""The control plane's own speed, and what its scheduling gains. The replicas are scripted."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
+
+from fleet import Fleet, PendingBatch, Rollout, Sampling
+from fleet.bench.results import Result, compare, paired, timed
+from fleet.bench.scripted import ScriptedReplica, publish, scripted_fleet
+from fleet.config import Train
+from fleet.engine.protocol import Request
+from fleet.train.grpo import Trainer, grpo
+from fleet.train.tasks import Sums
+
+ROLLOUTS, SAMPLES = 16_384, 8
+LEAST_ROLLOUTS_PER_SECOND = 5000
+TAIL_REPLICAS, TAIL_SLOTS, TAIL_REQUESTS = 16, 4, 1024
+STEPS, STEP_MS = 20, 500
+
+
+def measure() -> Iterator[Result]:
+    cost = paired(lambda: {str(n): asyncio.run(_microseconds_each(n)) for n in (16, 256)})
+    speed, floor = 1e6 / cost["256"], LEAST_ROLLOUTS_PER_SECOND
+    name, met = "control plane, 256 replicas (simulated)", speed >= floor
+    yield Result(name, speed, "rollouts/s", 1e6 / cost["16"], f"at least {floor:,}", met, {})
+    yield compare(
+        "cost per rollout, 256 replicas (simulated)", cost["256"], "µs", cost["16"], at_most=1.5
+    )
+
+    draws = random.Random(0)
+    tail = paired(lambda: asyncio.run(_heavy_tailed(draws)), rounds=5)
+    yield compare(
+        "heavy-tailed batch (simulated)", tail["fleet"], "rollouts/s", tail["split"], at_least=1.3
+    )
+
+    loop = paired(lambda: {str(ahead): asyncio.run(_steps_per_second(ahead)) for ahead in (0, 1)})
+    yield compare("asynchronous loop (simulated)", loop["1"], "steps/s", loop["0"], at_least=1.8)
+
+
+async def _microseconds_each(replicas: int) -> float:
+    """A whole step: routing, counting, the publish, and writing the rollouts."""
+    prompts = [[0, index, *range(126)] for index in range(ROLLOUTS // SAMPLES)]
+    async with scripted_fleet(replicas, capacity=32) as coordinator:
+        began = time.perf_counter()
+        await coordinator.generate(prompts, Sampling(n=SAMPLES), None, "train")
+        await publish(coordinator)
+        return (time.perf_counter() - began) / ROLLOUTS * 1e6
+
+
+async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
+    """A prompt's samples take alike long, by a log-normal draw cut off at 16 times the median."""
+    lengths = [min(320, round(draws.lognormvariate(3, 1))) for _ in range(TAIL_REQUESTS // SAMPLES)]
+    prompts, sampling = [[ms, index] for index, ms in enumerate(lengths)], Sampling(n=SAMPLES)
+    replicas = [ScriptedReplica(TAIL_SLOTS) for _ in range(TAIL_REPLICAS)]
+    split = [
+        replicas[index % TAIL_REPLICAS].generate(
+            Request(Rollout(prompt_ids=prompt), sampling, 0, 60)
+        )
+        for index, prompt in enumerate(prompts)
+        for _ in range(SAMPLES)
+    ]
+    async with scripted_fleet(TAIL_REPLICAS, TAIL_SLOTS) as coordinator:
+        times = [time.perf_counter()]
+        await coordinator.generate(prompts, sampling, None, "train")
+        times.append(time.perf_counter())
+        await asyncio.gather(*split)
+        times.append(time.perf_counter())
+    return {
+        "fleet": TAIL_REQUESTS / (times[1] - times[0]),
+        "split": TAIL_REQUESTS / (times[2] - times[1]),
+    }
+
+
+async def _steps_per_second(ahead: int) -> float:
+    """The built-in loop, with a trainer that sleeps as long as a batch takes to generate."""
+    settings, loop = Train(steps=STEPS), asyncio.get_running_loop()
+
+    def start(work: Coroutine[Any, Any, Any]) -> Callable[[], Any]:
+        return partial(asyncio.run_coroutine_threadsafe(work, loop).result, 60)
+
+    def submit(prompts: Sequence[Any], sampling: Sampling, pool: None) -> PendingBatch:
+        timed_prompts = [[STEP_MS]] * len(prompts)
+        return PendingBatch(start(coordinator.generate(timed_prompts, sampling, pool, "train")))
+
+    def update(_: object) -> dict[str, float]:
+        time.sleep(STEP_MS / 1000)
+        return {}
+
+    capacity = settings.prompts * settings.samples // 2  # one batch fills the fleet
+    async with scripted_fleet(2, capacity, max_staleness=ahead) as coordinator:
+        fleet = cast(Fleet, SimpleNamespace(submit=submit, log=lambda _: None))
+        trainer = SimpleNamespace(update=update, publish=lambda: start(publish(coordinator))())
+        steps = grpo(fleet, cast(Trainer, trainer), Sums(0), settings, ahead=ahead)
+        return STEPS / await asyncio.to_thread(timed, lambda: list(steps))

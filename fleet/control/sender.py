@@ -1,0 +1,138 @@
+"""The trainer's side of staging: weights become buckets or deltas, and travel to every store."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from fleet.control.stores import Sent, Staging
+from fleet.errors import PublishRejected
+from fleet.plan import Plan
+from fleet.runs import records
+from fleet.weights import deltas
+from fleet.weights.buckets import Bucket, Bytes, pack
+from fleet.weights.transports import Parcel, Transport, Undelivered
+from fleet.weights.transports.directory import DirectoryTransport
+from fleet.weights.transports.object_store import ObjectStoreTransport
+
+BUCKETS_IN_FLIGHT = 2
+
+Deliver = Callable[[dict[str, Parcel]], Callable[[], object]]
+"""Has each store collect its parcel, and returns the way to wait for that."""
+
+
+class Sender:
+    def __init__(self, plan: Plan, run_dir: Path) -> None:
+        self._plan, self._run_dir = plan, run_dir
+        self._seconds = plan.config.timeouts.reload / 2  # within the coordinator's wait
+        self._far: dict[str, int] = {}
+        self._transport: Transport | None = None
+
+    def send(self, staging: Staging, pieces: Iterable[tuple[int, Bytes]], deliver: Deliver) -> Sent:
+        """The sender's own node always takes its buckets from shared memory."""
+        far = {node: store for node, store in staging.stores.items() if node != staging.sender}
+        sent, near = Sent(transport=self._choose(len(far))), staging.stores.keys() - far.keys()
+        everywhere = ObjectStoreTransport(staging.stores, self._seconds)
+        route: list[Transport] = [everywhere]
+        if sent.transport != "object_store":
+            route = [ObjectStoreTransport(near, self._seconds), self._open(sent.transport, far)]
+        buckets = self._buckets(staging, pieces, sent)
+        unconfirmed: deque[Bucket] = deque()
+        try:
+            try:
+                _pipe(buckets, route, deliver, unconfirmed)
+            except Undelivered as failure:
+                self.close()
+                sent.failure = str(failure)
+                for rest in unconfirmed, buckets:  # writing a bucket twice does no harm
+                    _pipe(rest, [everywhere], deliver, deque())
+        except BaseException as error:
+            self.close()  # a group that was left in mid-bucket is out of step
+            if isinstance(error, Undelivered):
+                raise PublishRejected(str(error)) from error
+            raise
+        return sent
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+        self._transport = None
+
+    def _choose(self, far_nodes: int) -> str:
+        """With several nodes to reach, a broadcast spares the sender's link."""
+        wanted = self._plan.config.weights.transport
+        if wanted == "auto":
+            return "collective" if far_nodes > 1 else "object_store"
+        return wanted if far_nodes else "object_store"
+
+    def _open(self, name: str, far: dict[str, int]) -> Transport:
+        if self._transport and far == self._far:
+            return self._transport
+        self.close()
+        self._far = far
+        if name == "directory":
+            self._transport = DirectoryTransport(far, self._run_dir / records.OUTBOX)
+        else:
+            import torch
+
+            from fleet.weights.transports.collective import CollectiveTransport
+
+            nccl = self._plan.device == "cuda" and torch.cuda.is_available()
+            host = ray.util.get_node_ip_address()
+            self._transport = CollectiveTransport(far, host, self._seconds, nccl=nccl)
+        return self._transport
+
+    def _buckets(
+        self, staging: Staging, pieces: Iterable[tuple[int, Bytes]], sent: Sent
+    ) -> Iterator[Bucket]:
+        settings = self._plan.config.weights
+        with _opened(staging.base_path if settings.deltas else None) as base:
+            for bucket in pack(pieces, settings.bucket_mib << 20):
+                if base is not None:
+                    bucket = deltas.encode(bucket, base, staging.base)
+                sent.bytes += len(bucket.data)
+                yield bucket
+
+
+def _pipe(
+    buckets: Iterable[Bucket], route: list[Transport], deliver: Deliver, unconfirmed: deque[Bucket]
+) -> None:
+    """The next bucket is made while the last ones travel."""
+    flights: deque[tuple[ExitStack, Any]] = deque()
+
+    def land() -> None:
+        posted, wait = flights.popleft()
+        with posted:
+            wait()
+        unconfirmed.popleft()
+
+    try:
+        for bucket in buckets:
+            unconfirmed.append(bucket)
+            if len(flights) == BUCKETS_IN_FLIGHT:
+                land()
+            with ExitStack() as posted:
+                parcels = [posted.enter_context(transport.post(bucket)) for transport in route]
+                wait = deliver({node: parcel for some in parcels for node, parcel in some.items()})
+                flights.append((posted.pop_all(), wait))
+        while flights:
+            land()
+    finally:
+        for posted, wait in flights:  # or one might be written after the image is sealed
+            with suppress(Undelivered, PublishRejected), posted:  # the first failure is on its way
+                wait()
+
+
+@contextmanager
+def _opened(path: str | None) -> Iterator[int | None]:
+    """None if the store that held the base has gone meanwhile."""
+    with ExitStack() as stack:
+        yield (
+            stack.enter_context(open(path, "rb")).fileno()
+            if path and os.path.exists(path)
+            else None
+        )

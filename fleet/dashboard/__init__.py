@@ -1,0 +1,1 @@
+"""Shows a run directory. It needs neither torch, Ray nor vLLM, and never writes a record."""

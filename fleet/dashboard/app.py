@@ -1,0 +1,68 @@
+"""The dashboard's routes."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from fleet.dashboard import page
+from fleet.dashboard.library import Library, current, detail
+from fleet.dashboard.metrics import RunCollector
+from fleet.dashboard.rollouts import read_page
+from fleet.dashboard.run import Run
+from fleet.errors import FleetError
+
+Count = Annotated[int, Query(ge=0, le=10**12)]
+Number = Annotated[int, Query(ge=1, le=10**12)]
+
+
+def make_app(folder: Path) -> FastAPI:
+    app, library = FastAPI(openapi_url=None), Library(folder)
+
+    def find(name: str) -> Run:
+        if run := library.find(name):
+            return run
+        raise HTTPException(404, f"no run is named {name}")
+
+    @app.get("/")
+    def index() -> Response:
+        return HTMLResponse(page.live_page())
+
+    @app.get("/static/{name}")
+    def script(name: str) -> Response:
+        if name not in page.SCRIPTS:
+            raise HTTPException(404)
+        return FileResponse(page.SCRIPTS[name], headers={"Cache-Control": "no-cache"})
+
+    @app.get("/api/runs")
+    def runs() -> Response:
+        return _json(library.listing())
+
+    @app.get("/api/run")
+    def run(name: str, epoch: str = "", steps: Count = 0, incidents: Count = 0) -> Response:
+        with current(found := find(name)):
+            return _json(detail(name, found, epoch, steps, incidents))
+
+    @app.get("/api/rollouts")
+    def rollouts(name: str, step: Number, page: Number = 1) -> Response:
+        if (found := read_page(find(name), step, page)) is None:
+            raise HTTPException(404, f"step {step} has no stored rollouts")
+        return _json(found)
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(RunCollector(library)), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(FleetError)
+    @app.exception_handler(OSError)
+    def unreadable(_: Request, error: Exception) -> Response:
+        return JSONResponse({"detail": str(error)}, 500)
+
+    return app
+
+
+def _json(content: Any) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")

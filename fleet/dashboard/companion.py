@@ -1,0 +1,76 @@
+"""The dashboard of a run in progress, in a process of its own that can neither stop nor slow it."""
+
+import logging
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from fleet import web
+from fleet.config import Dashboard
+from fleet.errors import FleetError, describe
+from fleet.runs import records
+
+STOP_SECONDS = 70  # for the sinks to send their last steps
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            port = stack.enter_context(_process(folder, settings))
+        except (OSError, FleetError) as error:
+            logger.warning("the dashboard did not start: %s", describe(error))
+        else:
+            logger.info("dashboard: http://%s:%d", web.LOOPBACK, port)
+            if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or "SSH_CONNECTION" in os.environ:
+                tunnel = f"ssh -L {port}:{web.LOOPBACK}:{port} {socket.gethostname()}"
+                logger.info("to reach it from another machine: %s", tunnel)
+        yield
+    logger.info("to see the run again: fleet dashboard %s", shlex.quote(str(folder)))
+
+
+@contextmanager
+def _process(folder: Path, settings: Dashboard) -> Iterator[int]:
+    """It ends when its standard input closes, which happens however the driver ends."""
+    with (
+        web.listen(web.LOOPBACK, settings.port, or_any=True) as listener,
+        open(records.log_path(folder, "dashboard"), "ab") as log,
+    ):
+        port = listener.getsockname()[1]
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(listener.fileno()), folder, *settings.sinks],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,  # Ctrl-C is for the driver, which closes the run first
+        )
+    try:
+        yield port
+    finally:
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=STOP_SECONDS)
+        process.kill()
+
+
+def _main(descriptor: str, folder: str, *sinks: str) -> None:
+    os.nice(19)
+    from fleet.dashboard.app import make_app
+    from fleet.dashboard.sinks import copying
+
+    arguments = make_app(Path(folder)), socket.socket(fileno=int(descriptor))
+    threading.Thread(target=web.serve, args=arguments, daemon=True).start()
+    with copying(Path(folder), sinks):
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

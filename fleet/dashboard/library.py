@@ -1,0 +1,97 @@
+"""The runs under a folder, and the JSON that describes them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict
+
+from fleet.dashboard.run import Run
+from fleet.dashboard.verdict import judge
+from fleet.errors import ConfigError
+from fleet.runs import records
+
+DEPTH = 3  # as in runs/drill/drill-x/reloaded
+
+
+class Library:
+    """A run is only ever found by looking its name up here, never by making a path of it."""
+
+    def __init__(self, root: Path) -> None:
+        if not root.is_dir():
+            raise ConfigError(f"{root} is not a folder")
+        self._root = root.resolve()
+        self._runs: dict[str, Run] = {}
+
+    @property
+    def is_one_run(self) -> bool:
+        return (self._root / records.STEPS).exists()
+
+    def names(self) -> list[str]:
+        found = {self._name(folder): folder for folder in _find(self._root, DEPTH)}
+        self._runs = {name: self._runs.get(name) or Run(found[name]) for name in sorted(found)}
+        return list(self._runs)
+
+    def find(self, name: str) -> Run | None:
+        if name not in self._runs:
+            self.names()
+        return self._runs.get(name)
+
+    def each(self) -> Iterator[tuple[str, Run]]:
+        """Up to date, and locked until the next is taken."""
+        self.names()
+        for name, run in self._runs.items():
+            with current(run):
+                yield name, run
+
+    def listing(self) -> dict[str, Any]:
+        return {"single": self.is_one_run, "runs": [summary(*pair) for pair in self.each()]}
+
+    def _name(self, folder: Path) -> str:
+        name = folder.name if folder == self._root else str(folder.relative_to(self._root))
+        return os.fsencode(name).decode(errors="backslashreplace")
+
+
+@contextmanager
+def current(run: Run) -> Iterator[None]:
+    with run.lock:
+        run.update()
+        yield
+
+
+def summary(name: str, run: Run) -> dict[str, Any]:
+    return {
+        "name": name,
+        "state": run.state,
+        "reported": run.reported,
+        "verdict": judge(run)._asdict(),
+        "step_count": len(run.rows),
+        "version": run.version,
+        "rollouts": run.totals["all"]["rollouts"],
+        "errors": run.totals["errors"].total(),
+    }
+
+
+def detail(
+    name: str, run: Run, epoch: str = "", steps: int = 0, incidents: int = 0
+) -> dict[str, Any]:
+    """Leaves out as many steps and incidents as the caller has of this epoch."""
+    known = epoch == run.epoch
+    return summary(name, run) | {
+        "epoch": run.epoch,
+        "replicas": [asdict(replica) for replica in run.replicas.values()],
+        "steps": run.rows[steps * known :],
+        "incidents": run.incidents[incidents * known :],
+    }
+
+
+def _find(folder: Path, depth: int) -> Iterator[Path]:
+    """Links to folders are not followed."""
+    if os.path.exists(folder / records.STEPS):
+        yield folder
+    elif depth and os.access(folder, os.R_OK | os.X_OK):
+        for child in folder.iterdir():
+            if child.is_dir() and not child.is_symlink():
+                yield from _find(child, depth - 1)

@@ -1,0 +1,68 @@
+"""The runs' figures, for Prometheus."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+
+from fleet.dashboard.incidents import WORDS
+from fleet.dashboard.library import Library
+from fleet.dashboard.run import Run
+from fleet.rollout import ErrorKind
+
+FAMILIES = {
+    "rollouts": ("counter", "Training rollouts returned."),
+    "tokens": ("counter", "Tokens in them."),
+    "rollout_errors": ("counter", "Those that were returned with an error."),
+    "retries": ("counter", "Attempts that failed and were tried again."),
+    "events": ("counter", "Events of the run."),
+    "replica_rollouts": ("counter", "Training rollouts, by replica."),
+    "replica_errors": ("counter", "Those with an error, by replica."),
+    "replica_serving": ("gauge", "1 if the replica is in service."),
+    "step": ("gauge", "The latest step that has ended."),
+    "weight_version": ("gauge", "The version in service."),
+    "running": ("gauge", "1 until the run is closed."),
+    "last_report_timestamp_seconds": ("gauge", "When the run last showed a sign of life."),
+    "step_seconds": ("gauge", "Where the latest step's time went."),
+    "trainer_metric": ("gauge", "What the trainer logged in the latest step."),
+}
+
+Sample = tuple[str, dict[str, str], float]
+
+
+class RunCollector(Collector):
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def collect(self) -> list[Metric]:
+        metrics = {n: Metric(f"fleet_{n}", doc, kind) for n, (kind, doc) in FAMILIES.items()}
+        for name, run in self._library.each():
+            for family, labels, value in _samples(run):
+                metric = metrics[family]
+                suffix = "_total" * (metric.type == "counter")
+                metric.add_sample(metric.name + suffix, {"run": name, **labels}, value)
+        return list(metrics.values())
+
+
+def _samples(run: Run) -> Iterator[Sample]:
+    totals = run.totals
+    yield from ((name, {}, totals["all"][name]) for name in ("rollouts", "tokens"))
+    # Each begins at 0, or `increase` would miss the first of a kind.
+    for kind in sorted({*map(str, ErrorKind), *totals["errors"], *totals["retried"]}):
+        yield "rollout_errors", {"kind": kind}, totals["errors"][kind]
+        yield "retries", {"kind": kind}, totals["retried"][kind]
+    for event in sorted({*WORDS, *totals["events"]}):
+        yield "events", {"event": event}, totals["events"][event]
+    for name, replica in run.replicas.items():
+        yield "replica_rollouts", {"replica": name}, replica.rollouts
+        yield "replica_errors", {"replica": name}, replica.errors
+        if replica.state != "removed" and run.state != "finished":
+            yield "replica_serving", {"replica": name}, replica.state in ("serving", "reloading")
+    yield "weight_version", {}, run.version
+    yield "running", {}, run.state != "finished"
+    yield "last_report_timestamp_seconds", {}, run.reported
+    for row in run.rows[-1:]:
+        yield "step", {}, row.step
+        yield from (("step_seconds", {"stage": s}, seconds) for s, seconds in row.seconds.items())
+        for name, value in row.metrics.items():
+            yield "trainer_metric", {"name": name}, float("nan") if value is None else value

@@ -1,0 +1,61 @@
+"""The page: served with links to its parts, or written as one file that holds them and the data."""
+
+import base64
+import hashlib
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fleet.dashboard import library, rollouts
+from fleet.errors import ConfigError
+
+STATIC = Path(__file__).with_name("static")
+PLOTLY = Path(str(getattr(util.find_spec("plotly"), "origin", ""))).with_name("package_data")
+SCRIPTS = {
+    **{f"{name}.js": STATIC / f"{name}.js" for name in ("dom", "bins", "charts", "views", "main")},
+    "plotly.js": PLOTLY / "plotly.min.js",  # last: the verdict does not wait for it
+}
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {}"
+STEPS_IN_A_REPORT = 20
+
+
+def live_page() -> str:
+    links = "".join(
+        f'<script {"async" if name == "plotly.js" else "defer"} src="static/{name}"></script>'
+        for name in SCRIPTS
+    )
+    return _page(POLICY.format("'self'; connect-src 'self'"), links)
+
+
+def report(folder: Path) -> str:
+    """It holds the first page of rollouts of the last step, and of the first that had errors."""
+    runs = library.Library(folder)
+    answers: dict[str, Any] = {"runs": runs.listing()}
+    if not answers["runs"]["runs"]:
+        raise ConfigError(f"{folder} holds no run")
+    for name, run in runs.each():
+        answers[f"run {name}"] = library.detail(name, run)
+        steps = {row.step for row in run.failing[:STEPS_IN_A_REPORT] + run.rows[-1:]}
+        for step in steps | {answers[f"run {name}"]["verdict"]["step"]} - {None}:
+            answers[f"rollouts {name} {step} 1"] = rollouts.read_page(run, step, 1)
+    data = msgspec.json.encode(answers).decode().replace("<", "\\u003c")
+    scripts = [file.read_text(encoding="utf-8") for file in SCRIPTS.values()]
+    hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    return _page(
+        POLICY.format(" ".join(f"'sha256-{one}'" for one in hashes)),
+        f'<script id="report" type="application/json">{data}</script>'
+        + "".join(f"<script>{script}</script>" for script in scripts),
+    )
+
+
+def _page(policy: str, scripts: str) -> str:
+    style = (STATIC / "style.css").read_text(encoding="utf-8")
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>fleet</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<link rel="icon" href="data:,"><style>{style}</style></head>
+<body><header id="header"></header><main id="main"></main>{scripts}</body></html>
+"""

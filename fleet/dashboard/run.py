@@ -1,0 +1,173 @@
+"""What is known of one run. An update reads only what was appended."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from fleet.dashboard.incidents import incident_of
+from fleet.dashboard.schema import (
+    EventRecord,
+    Figures,
+    Incident,
+    LiveStatus,
+    Replica,
+    Row,
+    StepRecord,
+)
+from fleet.dashboard.tail import Tail
+from fleet.runs import records
+
+SILENT_AFTER_SECONDS = 60  # many heartbeats, and room for two machines' clocks to differ
+STATES = {
+    "replica_started": "stale",
+    "replica_restarting": "starting",
+    **{f"replica_{s}": s for s in ("quarantined", "stale", "draining", "failed", "removed")},
+}
+
+
+class Run:
+    """Hold `lock` from `update` until you are done with its figures."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.lock = folder.resolve(), threading.Lock()
+        self._forget()
+
+    def file(self, *parts: str) -> Path | None:
+        """None unless it exists, and lies inside the run directory once links are followed."""
+        path = self.folder.joinpath(*parts).resolve()
+        return path if path.is_relative_to(self.folder) and path.is_file() else None
+
+    def update(self) -> None:
+        steps, events = self.file(records.STEPS), self.file(records.EVENTS)
+        if self._steps.is_replaced(steps) or self._events.is_replaced(events):
+            self._forget()
+        ended = list(self._steps.read(steps))  # first, so that no step is ahead of its events
+        for event in self._events.read(events):
+            self._add_event(event)
+        for step in ended:
+            self._add_step(step)
+        self._add_status()
+
+    @property
+    def state(self) -> str:
+        if self._closed:
+            return "finished"
+        return "silent" if time.time() - self.reported > SILENT_AFTER_SECONDS else "running"
+
+    @property
+    def damage(self) -> list[str]:
+        return self._steps.damage + self._events.damage
+
+    def _forget(self) -> None:
+        self.epoch = str(time.time_ns())
+        """Changes when the directory is read afresh, which voids what a page has of it."""
+        self.rows: list[Row] = []
+        self.failing: list[Row] = []
+        self.incidents: list[Incident] = []
+        self.replicas: dict[str, Replica] = {}
+        self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.version, self.opened, self.reported, self._closed = 0, 0.0, 0.0, False
+        self._reloaded: defaultdict[int, set[str]] = defaultdict(set)
+        self._steps, self._events = Tail(StepRecord), Tail(EventRecord)
+
+    def _replica(self, name: str) -> Replica:
+        return self.replicas.get(name) or self.replicas.setdefault(name, Replica(name))
+
+    def _add_step(self, step: StepRecord) -> None:
+        failed, served, reloaded = {}, set(), self._reloaded.pop(step.step, ())
+        for name, counts in step.replicas.items():
+            replica = self.replicas.get(name) or self._replica(name)
+            if counts.rollouts:
+                replica.rollouts += counts.rollouts
+                served.add(name)
+            if counts.errors:
+                replica.errors += sum(counts.errors.values())
+                failed[name] = counts
+        row = Row(
+            step=step.step,
+            version=step.weight_version,
+            time=step.time,
+            rollouts=step.rollouts,
+            tokens=step.tokens,
+            errors=step.errors,
+            retried=step.retried,
+            tags=step.tags,
+            metrics=step.metrics,
+            seconds=step.seconds,
+            failed=failed,
+            served=self._flags(served),
+            reloaded=self._flags(reloaded),
+        )
+        self.rows.append(row)
+        if step.errors:
+            self.failing.append(row)
+        self.totals["errors"].update(step.errors)
+        self.totals["retried"].update(step.retried)
+        self.totals["all"].update(rollouts=step.rollouts, tokens=step.tokens)
+        for tag, counts in step.tags.items():
+            self.totals["tagged_errors"][tag] += sum(counts.errors.values())
+        self.reported = max(self.reported, step.time)
+
+    def _flags(self, names: Collection[str]) -> str:
+        if len(names) == len(self.replicas):
+            return "1" * len(names)
+        return "".join(["01"[name in names] for name in self.replicas])
+
+    def _add_event(self, event: EventRecord) -> None:
+        self.opened, self.reported = self.opened or event.time, max(self.reported, event.time)
+        self.totals["events"][event.event] += 1
+        if event.event in ("run_opened", "run_closed"):
+            self._closed = event.event == "run_closed"
+        elif event.event == "published":
+            self.version = event.version or 0
+        elif event.event == "verified" and isinstance(event.replicas, dict):
+            self._add_verified(event, event.replicas)
+        elif event.replica:
+            self._add_to_replica(event, self._replica(event.replica))
+        if incident := incident_of(event):
+            self.incidents.append(incident)
+
+    def _add_verified(self, event: EventRecord, figures: dict[str, Figures]) -> None:
+        version = event.version
+        for name, canary in figures.items():
+            replica = self.replicas.get(name) or self._replica(name)
+            replica.state, replica.reason, replica.canary_failure = "serving", None, None
+            replica.version = replica.canary_version = version
+            replica.canary, replica.builds, replica.conversions = (
+                canary,
+                canary.builds,
+                canary.conversions,
+            )
+        if version:
+            self._reloaded[event.step].update(figures)
+
+    def _add_to_replica(self, event: EventRecord, replica: Replica) -> None:
+        if event.event in STATES:
+            replica.state, replica.version = STATES[event.event], None
+            replica.reason = event.reason or replica.reason
+        if event.event == "replica_started":
+            replica.node, replica.profile = event.node, event.profile
+        elif event.event == "replica_restarting":
+            replica.restarts += 1
+        elif event.event == "audited" and (kernel := event.kernel):
+            replica.kernel, replica.builds = kernel, kernel.get("builds")
+            replica.conversions = kernel.get("conversions")
+        elif event.check == "canary":
+            replica.canary_version, replica.canary_failure = event.version, event.detail
+
+    def _add_status(self) -> None:
+        """The coordinator's heartbeat, and the states that are too brief to be events."""
+        if self._closed or not (file := self.file(records.STATUS)):
+            return
+        try:
+            status = msgspec.json.decode(file.read_bytes(), type=LiveStatus)
+        except msgspec.DecodeError:  # it is no record, and another release may write it otherwise
+            return
+        self.reported = max(self.reported, status.time)
+        for live in status.replicas:
+            replica = self._replica(live.name)
+            replica.state, replica.profile = live.state, live.profile

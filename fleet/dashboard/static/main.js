@@ -1,0 +1,105 @@
+// Fetches what is new, and keeps the page in step with its address.
+"use strict";
+
+const POLL_MS = 2000;
+const PATIENCE_MS = 60000;
+const report = JSON.parse(document.getElementById("report")?.textContent ?? "null");
+const [header, main] = ["header", "main"].map((id) => document.getElementById(id));
+const runs = new Map();
+const chosen = new Set();
+let listing = null;
+
+async function ask(route, query = {}) {
+  if (report) {
+    const answer = report[[route, query.name, query.step, query.page].filter((part) => part != null).join(" ")];
+    if (!answer) throw new Error("This report does not hold that. Run `fleet dashboard` on the run directory.");
+    return answer;
+  }
+  const response = await fetch(`api/${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const answer = await response.json();
+  if (!response.ok) throw new Error(typeof answer.detail === "string" ? answer.detail : "This address is not valid.");
+  return answer;
+}
+
+async function fetchRun(name) {
+  const old = runs.get(name) ?? { epoch: "", steps: [], incidents: [] };
+  const run = await ask("run", { name, epoch: old.epoch, steps: old.steps.length, incidents: old.incidents.length });
+  const grown = !report && run.epoch === old.epoch;
+  runs.set(name, grown ? { ...run, steps: old.steps.concat(run.steps), incidents: old.incidents.concat(run.incidents) } : run);
+}
+
+function column() {
+  const panel = (title, body, kind = "") => el("section", { class: `panel ${kind}` }, title && el("h2", {}, title), body);
+  const key = el("span", { class: "key" }, el("i", { class: "clean" }), "none", el("i", { class: "ramp" }), "some to all");
+  const chart = (name, kind) => panel([CHARTS[name][0], name === "heat" && key], el("div", { class: "chart", "data-chart": name }), kind);
+  return el("div", { class: "run" },
+    el("div", { class: "summary" }), chart("errors", "wide"), chart("heat", "wide"), el("section", { class: "panel step", hidden: true }),
+    el("div", { class: "grid" }, ["reward", "kl", "speed", "time"].map((name) => chart(name))),
+    panel("Replicas", el("div", { class: "replicas scrolls" })), panel("Incidents", el("div", { class: "incidents scrolls" })));
+}
+
+async function showStep(node, run, first) {
+  const [step, page] = [Number(place().get("step")), Number(place().get("page") ?? 1)];
+  const key = JSON.stringify([run.epoch, step, page, step <= run.step_count]);
+  node.hidden = !step;
+  const opened = node.key !== key;
+  node.key = key;
+  if (!step) return;
+  if (opened) node.page = await ask("rollouts", { name: run.name, step, page }).catch((error) => ({ problem: error.message }));
+  fill(node, [key, location.hash, step < run.step_count], () => stepView(run, step, node.page));
+  if (opened && first) node.scrollIntoView({ block: "start" });
+}
+
+async function showRuns(shown) {
+  const last = Math.max(1, ...shown.map((run) => (run.steps.at(-1)?.step ?? 0) + (run.incidents.at(-1)?.step > run.step_count)));
+  const bound = (name, otherwise) => Number(place().get(name) ?? NaN) || otherwise;
+  const range = [bound("from", 1) - 0.6, Math.max(bound("to", last), bound("from", 1)) + 0.6];
+  fill(main, shown.map((run) => run.name), () => el("div", { class: shown.length > 1 ? "pair" : "" }, shown.map(column)));
+  const columns = [...main.querySelectorAll(".run")];
+  for (const [index, run] of shown.entries()) {
+    const part = (name) => columns[index].querySelector(`.${name}`);
+    const inView = run.incidents.filter((incident) => incident.step > range[0] && incident.step < range[1]);
+    fill(part("summary"), [run.verdict, run.state, run.step_count, run.version, location.hash], () => verdictView(run));
+    fill(part("replicas"), [run.replicas, run.state], () => replicasView(run));
+    fill(part("incidents"), [run.epoch, inView.length, run.step_count, location.hash], () => incidentsView(inView, run));
+    await showStep(part("step"), run, index === 0);
+  }
+  for (const name of window.Plotly ? Object.keys(CHARTS) : []) {
+    for (const [index, run] of shown.entries()) {
+      const node = columns[index].querySelector(`[data-chart=${name}]`);
+      const key = JSON.stringify([run.epoch, ...shown.map((one) => one.steps.length), run.incidents.length, run.replicas.length, range, node.clientWidth, color("ink")]);
+      if (node.dataset.drawn === key) continue;
+      await drawChart(node, run, shown.filter((other) => other !== run), range, CHARTS[name][1]);
+      node.dataset.drawn = key;
+      await new Promise((painted) => setTimeout(painted));
+    }
+  }
+}
+
+async function refresh() {
+  let problem = null;
+  try {
+    const named = place().getAll("run").slice(0, 2);
+    if (!listing || !(named.length || listing.single)) listing = await ask("runs");
+    const names = listing.single ? listing.runs.map((run) => run.name) : named;
+    document.title = [...names, "fleet"].join(" · ");
+    await Promise.all(names.map(fetchRun));
+    if (names.length) await showRuns(names.map((name) => runs.get(name)));
+    else fill(main, listing.runs.map((run) => ({ ...run, reported: 0 })), () => el("section", { class: "panel listing" }, listView(listing.runs, chosen)));
+  } catch (error) {
+    console.error(error);
+    problem = error.name === "Error" ? error.message : "The dashboard does not answer, so this page may be out of date.";
+  }
+  fill(header, [problem, listing?.single, location.hash], () => [
+    el("b", {}, "fleet"), listing && !listing.single && el("a", { href: "#" }, "all runs"),
+    place().has("from") && el("a", { href: address({ from: null, to: null }) }, "reset zoom"),
+    el("span", { class: problem ? "problem" : "muted hint", role: "status" }, problem ?? (report ? "a saved report" : "drag to zoom, click a step to open it")),
+  ]);
+}
+
+let turn = Promise.resolve();
+const soon = () => (turn = turn.then(refresh));
+const poll = () => soon().then(() => report || setTimeout(poll, POLL_MS));
+for (const event of ["hashchange", "resize", "load"]) addEventListener(event, soon);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", soon);
+poll();

@@ -1,0 +1,59 @@
+import asyncio
+from collections import Counter
+from contextlib import aclosing
+
+import pytest
+
+from fleet import Sampling
+from fleet.control import prefixes
+from tests.support.scripted import settle
+
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
+
+
+@pytest.fixture(autouse=True)
+def _short_blocks(monkeypatch):
+    monkeypatch.setattr(prefixes, "BLOCK", 2)
+
+
+async def test_a_prompts_samples_stay_on_one_replica(start):
+    rig = await start("pools.r.replicas=3")
+    rollouts = await rig.generate([[1], [2], [3]], n=4)
+    assert len({(r.prompt_ids[0], r.replica) for r in rollouts}) == 3
+    assert len({r.replica for r in rollouts}) == 3
+
+
+async def test_they_spill_over_from_a_replica_that_is_overloaded(rig):
+    assert Counter(r.replica for r in await rig.generate(n=4)) == {"r-0": 2, "r-1": 2}
+
+
+async def test_a_conversation_returns_to_its_replica_whatever_it_shares_with_others(rig):
+    system = [9, 9]
+    homes = {}
+    for turn in range(1, 4):
+        for topic in (1, 2, 1, 1):
+            (rollout,) = await rig.generate([system + [topic] * 3 * turn])
+            assert homes.setdefault(topic, rollout.replica) == rollout.replica
+    assert homes[1] != homes[2]
+
+
+async def test_a_stream_gives_each_rollout_as_it_finishes(rig):
+    rig.replicas[0].token_seconds = 5
+    stream = rig.coordinator.stream([[1], [2]], Sampling(n=2), None, "train")
+    batches = [[(place, r.replica) for place, r in finished] async for finished in stream]
+    assert list(map(sorted, batches)) == [[(2, "r-1"), (3, "r-1")], [(0, "r-0"), (1, "r-0")]]
+
+
+async def test_closing_a_stream_frees_its_requests(rig):
+    rig.replicas[0].unblocked.clear()
+    async with aclosing(rig.coordinator.stream([[1], [2]], Sampling(), None, "train")) as stream:
+        await anext(stream)
+    await asyncio.sleep(1)
+    assert rig.replicas[0].in_flight == 0
+
+
+async def test_a_step_records_how_long_it_generated(rig):
+    await rig.generate(n=9)
+    await settle()
+    await rig.publish()
+    assert rig.steps()[0]["seconds"]["generate"] == pytest.approx(2)

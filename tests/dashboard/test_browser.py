@@ -1,0 +1,159 @@
+"""The page in headless Chromium, served by the real command."""
+
+import re
+import subprocess
+import sys
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.test_verdict import BEGAN
+from tests.support.browser import CHROMIUM, chromium, dashboard
+from tests.support.runs import ScriptedRun
+
+pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
+
+SCRIPT = "</script><script>window.injected = true</script><img src=x onerror='window.injected = 1'>"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def address(root):
+    with dashboard(root) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    page, errors = browser.new_page(viewport={"width": 1280, "height": 720}), []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    yield page
+    injected = page.evaluate("window.injected")
+    page.close()
+    assert (errors, injected) == ([], None)
+
+
+@pytest.fixture
+def run(root, request):
+    return ScriptedRun(root / request.node.name, steps=4).step(failing=16, text="abcdef")
+
+
+@pytest.fixture
+def show(page, address):
+    def show(run, rest=""):
+        page.goto(f"{address}/#run={quote(run.folder.name)}{rest}")
+        expect(page.locator("[data-drawn]")).to_have_count(6)
+
+    return show
+
+
+def chart(page, name, expression):
+    return page.locator(f"[data-chart={name}]").evaluate(f"chart => {expression}")
+
+
+def test_the_first_screen_says_when_where_and_after_what(page, show, run):
+    run.event("replica_restarting", replica="rollout-0", reason="it died")
+    show(run)
+    expect(page.locator(".headline")).to_have_text(BEGAN)
+    expect(page.locator("[data-chart=heat]")).to_be_in_viewport(ratio=1)
+    assert chart(page, "errors", "chart.data.map(t => [t.name, t.x, t.y])") == [
+        ["non_finite", [5], [16]]
+    ]
+    assert chart(page, "heat", "chart.data[0].z") == [[0, 0, 0, 0, 16 / 72], [0] * 5]
+    assert chart(page, "heat", "chart.data.slice(1).map(t => t.name)") == ["reload", "restart"]
+    for words in ("10.0.0.7", "Nvfp4MoEMethod", "1 / 6", "is padded", "0.25 from the trainer"):
+        expect(page.locator(".replicas tr", has_text="rollout-1")).to_contain_text(words)
+
+
+def test_a_step_opens_to_its_failed_rollouts_with_the_first_bad_token_marked(page, show, run):
+    show(run)
+    page.locator("[data-chart=errors] .bars path").first.click(force=True)
+    expect(page.locator(".rollout")).to_have_count(25)
+    assert (
+        page.locator(".rollout").evaluate_all("all => all.map(r => r.matches('.failed'))")
+        == [True] * 16 + [False] * 9
+    )
+    expect(page.locator(".completion mark").first).to_have_text("c")
+    page.get_by_text("more →").click()
+    page.reload()
+    expect(page.locator(".step")).to_contain_text("page 2 of 6")
+
+
+def test_it_updates_by_itself_and_keeps_its_zoom_and_scroll(page, show, run):
+    show(run)
+    box = page.locator("[data-chart=errors] .nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + 0.3 * box["width"], y := box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.7 * box["width"], y, steps=3)
+    page.mouse.up()
+    page.wait_for_url("**from=2&to=4")
+    page.evaluate("scrollTo(0, 300)")
+    run.step()
+    expect(page.locator(".summary")).to_contain_text("6 steps")
+    expect(page.locator("[data-chart=time]")).to_have_attribute("data-drawn", re.compile(r'",6,'))
+    assert chart(page, "reward", "chart.layout.xaxis.range") == pytest.approx([1.4, 4.6])
+    assert page.locator("[data-chart=heat]").bounding_box()["y"] < box["y"]
+
+
+def test_an_empty_run_says_so(page, show, root):
+    show(ScriptedRun(root / "empty"))
+    expect(page.locator(".headline")).to_have_text("no step has ended yet")
+
+
+def test_a_torn_last_line_counts_once_it_is_whole(page, show, run):
+    whole = (steps := run.folder / "steps.jsonl").read_bytes()
+    steps.write_bytes(whole[:-40])
+    show(run)
+    expect(page.locator(".verdict")).to_have_text("✓no errors in 4 steps and 576 rollouts")
+    with open(steps, "ab") as file:
+        file.write(whole[-40:])
+    expect(page.locator(".headline")).to_have_text(BEGAN)
+
+
+def test_a_completion_and_a_runs_name_stay_text(page, show, root):
+    run = ScriptedRun(root / "<img src=x onerror=window.injected=1> & co").step(1, SCRIPT)
+    show(run, "&step=1")
+    expect(page.locator("h1")).to_have_text(run.folder.name)
+    for index in (0, 1):  # from its tokens, and from its text
+        expect(page.locator(".completion").nth(index)).to_have_text(SCRIPT)
+    expect(page.locator("details pre").first).to_have_text("<b>prompt</b> 143")
+
+
+def test_two_runs_lie_side_by_side_and_a_silent_one_is_called_so(page, address, root, run):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("time.time", lambda: 1e9)
+        ScriptedRun(root / "abandoned", steps=2)
+    page.goto(address)
+    for name in ("abandoned", run.folder.name):
+        page.get_by_label(f"compare {name}").check()
+    page.get_by_text("Compare two").click()
+    expect(page.locator(".headline")).to_have_text(["no errors in 2 steps and 288 rollouts", BEGAN])
+    expect(page.locator(".notice")).to_contain_text("has stopped reporting")
+    left, right = (column.bounding_box() for column in page.locator(".run").all())
+    assert (left["y"], left["x"] + left["width"] <= right["x"]) == (right["y"], True)
+
+
+def test_a_report_is_one_file_that_needs_no_server(page, run, tmp_path):
+    run.step(failing=1, text=SCRIPT)
+    command = [sys.executable, "-m", "fleet", "report", run.folder, "-o", tmp_path / "r.html"]
+    subprocess.run(command, check=True, timeout=100)
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(f"{(tmp_path / 'r.html').as_uri()}#step=6")
+    expect(page.locator("[data-drawn]")).to_have_count(6)
+    expect(page.locator(".headline")).to_have_text(BEGAN)
+    expect(page.locator(".completion").first).to_have_text(SCRIPT)
+    assert [url for url in requests if not url.startswith(("file:", "data:"))] == []

@@ -1,0 +1,53 @@
+"""Run directories from the real writer, with scripted rollouts."""
+
+import math
+
+from fleet import ErrorKind, Rollout
+from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.runs.writer import RunWriter
+
+REPLICAS = ["rollout-0", "rollout-1"]
+KERNEL = {"method": "Nvfp4MoEMethod", "experts": "CPUExperts", "builds": 1, "conversions": 1}
+TOKENIZER = byte_tokenizer(320)
+
+
+class ScriptedRun:
+    def __init__(self, folder, steps=0):
+        self.folder, self.writer = folder, RunWriter(folder, "model: m")
+        TOKENIZER.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        self.event = self.writer.event
+        self.event("run_opened")
+        kernel = KERNEL | {"deferral": {"on": False, "reason": "the hidden size is padded"}}
+        for name in REPLICAS:
+            self.event("replica_started", replica=name, profile="nvfp4", node="10.0.0.7")
+            self.event("audited", replica=name, version=0, kernel=kernel)
+        for _ in range(steps):
+            self.step()
+
+    def step(self, failing=0, text="fine", error=ErrorKind.NON_FINITE, tag="train"):
+        """144 rollouts. The last few fail, on rollout-0, from their third token."""
+        ids, version = TOKENIZER(text).input_ids, self.writer.step - 1
+        for index in range(144):
+            bad = index >= 144 - failing
+            rollout = Rollout(
+                prompt_ids=TOKENIZER(f"<b>prompt</b> {index}").input_ids,
+                token_ids=ids,
+                logprobs=[math.nan if bad and i >= 2 else -1.0 for i in range(len(ids))],
+                text=text,
+                weight_versions=[version] * len(ids),
+                replica=REPLICAS[index < 72],
+                error=error if bad else None,
+            )
+            self.writer.add(rollout, tag=tag, call=0, prompt_index=index, sample_index=0, seed=0)
+        self.writer.log(
+            {"reward_mean": version / 10, "mismatch_kl": math.nan if failing else 0.002}
+        )
+        figures = {"peer_gap": 0.0, "trainer_gap": 0.25, "builds": 1, "conversions": version + 2}
+        self.event("verified", version=version + 1, replicas=dict.fromkeys(REPLICAS, figures))
+        self.event("published", version=version + 1, replicas=REPLICAS)
+        self.writer.end_step(version, {"stage": 0.1, "load": 0.2}, published=True)
+        return self
+
+    def close(self):
+        self.writer.close(self.writer.step - 1)
+        return self

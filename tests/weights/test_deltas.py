@@ -1,0 +1,67 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleet import FleetError
+from fleet.weights import deltas
+from fleet.weights.buckets import pack
+from fleet.weights.digests import digest, fingerprint
+from fleet.weights.manifest import Entry
+from fleet.weights.store import WeightStore
+
+
+def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
+    """Returns the image's path and fingerprint, and the buckets as they travelled."""
+    store.begin(ticket, len(data))
+    ends = sorted({0, len(data), *(cut % len(data) for cut in cuts)})
+    pieces = [(start, data[start:end]) for start, end in pairwise(ends)]
+    buckets = list(pack(reversed(pieces), size))
+    if base:
+        with open(base[0], "rb") as image:
+            buckets = [deltas.encode(bucket, image.fileno(), base[1]) for bucket in buckets]
+    for bucket in buckets * 2:  # a bucket may be sent again
+        store.write(ticket, bucket)
+    digests = {"w": digest(data)}
+    path = store.verify(ticket, {"w": Entry("uint8", (), 0, len(data))}, digests)
+    return path, fingerprint(digests), buckets
+
+
+@given(
+    st.integers(1, 3000),
+    st.lists(st.tuples(st.integers(0), st.integers(1, 255)), max_size=30),
+    st.lists(st.integers(0), max_size=4),
+    st.integers(100, 2000),
+)
+def test_a_delta_is_lossless_however_the_image_is_cut(length, changes, cuts, size):
+    old = np.random.default_rng(length).integers(256, size=length, dtype=np.uint8)
+    new = old.copy()
+    for place, flip in changes:
+        new[place % length] ^= flip
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deltas, "BLOCK_BYTES", 64)
+        path, _, _ = send(store := WeightStore(), 2, new, cuts, size, base=send(store, 1, old))
+    assert np.fromfile(path, np.uint8).tobytes() == new.tobytes()
+    store.keep([])
+
+
+@pytest.mark.parametrize(("changed", "most"), [(0, 0.001), (0.02, 0.02), (0.6, 1)])
+def test_few_changes_cost_few_bytes_and_many_are_sent_in_full(changed, most):
+    generator = torch.Generator().manual_seed(0)
+    old = torch.randn(1 << 18, generator=generator).bfloat16().view(torch.int16)
+    new = old + (torch.rand(len(old), generator=generator) < changed)
+    base = send(store := WeightStore(), 1, old.numpy().view(np.uint8))
+    (bucket,) = send(store, 2, new.numpy().view(np.uint8), base=base)[2]
+    assert len(bucket.data) <= most * old.nbytes
+    assert bool(bucket.base) == (most < 1)
+
+
+def test_a_store_refuses_a_delta_on_weights_that_it_does_not_hold():
+    data = np.zeros(1000, np.uint8)
+    base = send(_sender := WeightStore(), 1, data)
+    send(other := WeightStore(), 1, data + 1)
+    with pytest.raises(FleetError, match="does not hold the weights that a delta is based on"):
+        send(other, 2, data, base=base)
