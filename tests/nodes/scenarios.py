@@ -12,8 +12,8 @@ from tests.support.models import distance, logprobs_of, nudged, tiny_model
 
 
 def version(seed):
-    """Large enough to need several buckets."""
-    return tiny_model(seed=seed, intermediate_size=2048, initializer_range=0.04)
+    """More than a frozen host's socket buffers would absorb."""
+    return tiny_model(seed=seed, intermediate_size=16384, initializer_range=0.03)
 
 
 def assert_serves(fleet, model, replicas):
