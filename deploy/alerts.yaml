@@ -1,4 +1,4 @@
-# Example Prometheus rules, for the /metrics route of `fleet dashboard`.
+# Example Prometheus rules, for the /metrics route of `fleet dashboard`, scraped as the job "fleet".
 groups:
   - name: fleet
     rules:
@@ -19,6 +19,16 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.replica }} of {{ $labels.run }} is out of service"}
+      - alert: FleetMakesNoProgress
+        expr: changes(fleet_step[1h]) == 0 and fleet_running == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.run }} has ended no step for an hour"}
+      - alert: FleetDashboardDown  # the one that `fleet run` starts dies with the run
+        expr: up{job="fleet"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "the dashboard does not answer"}
       - alert: FleetStoppedReporting
         expr: time() - fleet_last_report_timestamp_seconds > 300 and fleet_running == 1
         labels: {severity: critical}

@@ -65,8 +65,9 @@ def guard(app: "FastAPI", token: str | None) -> None:
             if not _is_loopback(request.url.hostname or ""):
                 return JSONResponse({"detail": "address this server as localhost"}, 403)
         elif is_token(request.query_params.get("token", "")):
-            (response := RedirectResponse(".")).set_cookie(cookie, token, httponly=True)
-            return response
+            if request.url.path == "/":
+                (response := RedirectResponse(".")).set_cookie(cookie, token, httponly=True)
+                return response
         elif not (is_token(bearer) or is_token(request.cookies.get(cookie, ""))):
             return JSONResponse(
                 {"detail": "add ?token=... to the address, or send it as a bearer"}, 401

@@ -71,6 +71,7 @@ def main():
     Console(width=140).print(table)
     print(f"Released storage was {'poisoned with NaN' if arguments.poison else 'left as it was'}.")
     print("On a CPU, the captured path is a callable bound at warm-up, not a CUDA graph.")
+    print(f"To see them side by side: fleet dashboard {arguments.runs}")
 
 
 if __name__ == "__main__":

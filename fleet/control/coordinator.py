@@ -135,6 +135,7 @@ class Coordinator:
             if not task.cancelled() and (error := task.exception()) and not self._roster.halted:
                 logger.error("the coordinator failed", exc_info=error)
                 self._roster.halt(f"the coordinator failed: {describe(error)}")
+                self._run.event("halted", reason=self._roster.halted)
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(finished)

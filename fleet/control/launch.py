@@ -6,7 +6,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from fleet.control import cluster, placement
 from fleet.control.actors import CoordinatorActor
 from fleet.control.calls import while_responsive
 from fleet.control.remote import UNLIMITED_CALLS
+from fleet.errors import describe
 from fleet.fetch import fetch
 from fleet.plan import Plan
 from fleet.runs import records
@@ -31,11 +32,11 @@ logger = logging.getLogger(__name__)
 def launch(
     plan: Plan,
     reservations: dict[str, placement.Reservation],
-    companion: Callable[[Path], AbstractContextManager[None]] = lambda _: nullcontext(),
+    on_open: Callable[[Path], object] = lambda _: None,
 ) -> Iterator[tuple[Any, Path]]:
     """The coordinator's handle and the run directory, once every replica has started.
 
-    `companion` is entered as soon as the directory exists, and left after the run is closed.
+    `on_open` is given the directory as soon as it exists.
     """
     with ExitStack() as stack:
         folder = run_folder(plan.config.run_dir)
@@ -53,8 +54,8 @@ def launch(
 
         wait(coordinator.launch.remote(plan, folder, reservations, placement.patience(plan)))
         logger.info("run directory: %s", folder)
-        stack.enter_context(companion(folder))
         stack.callback(lambda: wait(coordinator.call.remote("close")))
+        on_open(folder)
         progress = _Progress(coordinator, list(reservations))
         while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
         progress.report()
@@ -64,9 +65,12 @@ def launch(
 
 def _keep_vocabulary(plan: Plan, folder: Path) -> None:
     """With it, the dashboard shows tokens as text on a machine that lacks the model."""
-    if (tokenizer := fetch(plan.model, weights=False) / records.TOKENIZER).exists():
-        shutil.copyfile(tokenizer, partial := folder / f".{records.TOKENIZER}")
-        partial.rename(folder / records.TOKENIZER)
+    try:
+        if (tokenizer := fetch(plan.model, weights=False) / records.TOKENIZER).exists():
+            shutil.copyfile(tokenizer, partial := folder / f".{records.TOKENIZER}")
+            partial.rename(folder / records.TOKENIZER)
+    except Exception as error:  # of the hub or the disk, and no reason to stop a run
+        logger.warning("the dashboard will show tokens as ids: %s", describe(error))
 
 
 def run_folder(run_dir: str | None) -> Path:

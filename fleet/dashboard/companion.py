@@ -39,7 +39,7 @@ def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
 
 @contextmanager
 def _process(folder: Path, settings: Dashboard) -> Iterator[int]:
-    """It ends when its standard input closes, which happens however the driver ends."""
+    """It ends when it is sent a line, or when the driver dies and its standard input closes."""
     with (
         web.listen(web.LOOPBACK, settings.port, or_any=True) as listener,
         open(records.log_path(folder, "dashboard"), "ab") as log,
@@ -57,8 +57,9 @@ def _process(folder: Path, settings: Dashboard) -> Iterator[int]:
         yield port
     finally:
         with suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=STOP_SECONDS)
+            process.communicate(b"\n", timeout=STOP_SECONDS if settings.sinks else 0.01)
         process.kill()
+        process.wait(STOP_SECONDS)
 
 
 def _main(descriptor: str, folder: str, *sinks: str) -> None:
@@ -69,7 +70,7 @@ def _main(descriptor: str, folder: str, *sinks: str) -> None:
     arguments = make_app(Path(folder)), socket.socket(fileno=int(descriptor))
     threading.Thread(target=web.serve, args=arguments, daemon=True).start()
     with copying(Path(folder), sinks):
-        sys.stdin.read()
+        sys.stdin.readline()
 
 
 if __name__ == "__main__":

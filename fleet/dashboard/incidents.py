@@ -15,8 +15,9 @@ WORDS = {
     "store_failed": "a weight store failed: {reason}",
     "transport_failed": "a transport was abandoned: {reason}",
     "halted": "{reason}",
+    "run_opened": "the run was resumed",
 }
-HARMLESS = {"replica_readmitted", "replica_removed"}
+HARMLESS = {"replica_readmitted", "replica_removed", "run_opened"}
 
 
 def incident_of(event: EventRecord) -> Incident | None:

@@ -14,6 +14,7 @@ FAMILIES = {
     "rollouts": ("counter", "Training rollouts returned."),
     "tokens": ("counter", "Tokens in them."),
     "rollout_errors": ("counter", "Those that were returned with an error."),
+    "tagged_errors": ("counter", "Rollouts with an error under other tags."),
     "retries": ("counter", "Attempts that failed and were tried again."),
     "events": ("counter", "Events of the run."),
     "replica_rollouts": ("counter", "Training rollouts, by replica."),
@@ -51,6 +52,7 @@ def _samples(run: Run) -> Iterator[Sample]:
     for kind in sorted({*map(str, ErrorKind), *totals["errors"], *totals["retried"]}):
         yield "rollout_errors", {"kind": kind}, totals["errors"][kind]
         yield "retries", {"kind": kind}, totals["retried"][kind]
+    yield from (("tagged_errors", {"tag": t}, n) for t, n in totals["tagged_errors"].items())
     for event in sorted({*WORDS, *totals["events"]}):
         yield "events", {"event": event}, totals["events"][event]
     for name, replica in run.replicas.items():

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from fleet.dashboard import library, rollouts
-from fleet.errors import ConfigError
+from fleet.errors import ConfigError, FleetError
 
 STATIC = Path(__file__).with_name("static")
 PLOTLY = Path(str(getattr(util.find_spec("plotly"), "origin", ""))).with_name("package_data")
@@ -39,7 +39,11 @@ def report(folder: Path) -> str:
         answers[f"run {name}"] = library.detail(name, run)
         steps = {row.step for row in run.failing[:STEPS_IN_A_REPORT] + run.rows[-1:]}
         for step in steps | {answers[f"run {name}"]["verdict"]["step"]} - {None}:
-            answers[f"rollouts {name} {step} 1"] = rollouts.read_page(run, step, 1)
+            try:
+                page = rollouts.read_page(run, step, 1)
+            except FleetError as error:  # a damaged run is the one most worth reporting
+                page = {"problem": str(error)}
+            answers[f"rollouts {name} {step} 1"] = page
     data = msgspec.json.encode(answers).decode().replace("<", "\\u003c")
     scripts = [file.read_text(encoding="utf-8") for file in SCRIPTS.values()]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)

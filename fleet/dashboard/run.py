@@ -67,6 +67,8 @@ class Run:
         """Changes when the directory is read afresh, which voids what a page has of it."""
         self.rows: list[Row] = []
         self.failing: list[Row] = []
+        self.tagged: dict[str, int] = {}
+        """For each other tag that had errors, the first step with one."""
         self.incidents: list[Incident] = []
         self.replicas: dict[str, Replica] = {}
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -109,7 +111,9 @@ class Run:
         self.totals["retried"].update(step.retried)
         self.totals["all"].update(rollouts=step.rollouts, tokens=step.tokens)
         for tag, counts in step.tags.items():
-            self.totals["tagged_errors"][tag] += sum(counts.errors.values())
+            if counts.errors:
+                self.totals["tagged_errors"][tag] += sum(counts.errors.values())
+                self.tagged.setdefault(tag, step.step)
         self.reported = max(self.reported, step.time)
 
     def _flags(self, names: Collection[str]) -> str:
@@ -118,18 +122,31 @@ class Run:
         return "".join(["01"[name in names] for name in self.replicas])
 
     def _add_event(self, event: EventRecord) -> None:
-        self.opened, self.reported = self.opened or event.time, max(self.reported, event.time)
+        first, self.opened = not self.opened, self.opened or event.time
+        self.reported = max(self.reported, event.time)
         self.totals["events"][event.event] += 1
-        if event.event in ("run_opened", "run_closed"):
-            self._closed = event.event == "run_closed"
-        elif event.event == "published":
+        if event.event == "run_closed":
+            self._closed = True
+        elif event.event == "run_opened":
+            self._closed = False
+            for replica in self.replicas.values():  # a resumed run starts its own
+                replica.state, replica.version = "removed", None
+        elif event.event == "published" and isinstance(event.replicas, list):
             self.version = event.version or 0
+            self._add_published(event, event.replicas)
         elif event.event == "verified" and isinstance(event.replicas, dict):
             self._add_verified(event, event.replicas)
         elif event.replica:
             self._add_to_replica(event, self._replica(event.replica))
-        if incident := incident_of(event):
+        if (incident := incident_of(event)) and not (first and event.event == "run_opened"):
             self.incidents.append(incident)
+
+    def _add_published(self, event: EventRecord, names: list[str]) -> None:
+        """Where the guards only record, a replica serves a version without being verified."""
+        for name in set(names) - self._reloaded[event.step]:
+            replica = self._replica(name)
+            replica.state, replica.version = "serving", event.version
+            self._reloaded[event.step].add(name)
 
     def _add_verified(self, event: EventRecord, figures: dict[str, Figures]) -> None:
         version = event.version

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 class Counts(Struct, gc=False):
     rollouts: int = 0
+    tokens: int = 0
     errors: dict[str, int] = {}
 
 

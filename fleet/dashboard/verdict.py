@@ -8,6 +8,7 @@ from fleet.dashboard.run import Run
 from fleet.dashboard.schema import Incident, Row
 
 PROMPTS_FAULT = {"prompt_too_long", "invalid_prompt"}
+WRONG_OUTPUT = {"non_finite", "wrong_version"}
 WORDS = {
     "non_finite": "non-finite",
     "prompt_too_long": "refused as too long",
@@ -29,29 +30,39 @@ class Verdict(NamedTuple):
 
 
 def judge(run: Run) -> Verdict:
-    """The fleet's own errors come first, then incidents that cost no rollout, then bad prompts."""
+    """Wrong output comes first, then other errors, then incidents, and then bad prompts."""
     faulty = [row for row in run.failing if row.errors.keys() - PROMPTS_FAULT]
+    gravest = [row for row in faulty if row.errors.keys() & WRONG_OUTPUT] or faulty
     trouble = [incident for incident in run.incidents if incident.kind not in HARMLESS]
-    stopped = bool(trouble) and trouble[-1].kind == "halted"
-    if faulty:
-        level, headline, step = "bad", describe(faulty[0]), faulty[0].step
+    turns = [i for i in run.incidents if i.kind in ("halted", "run_opened")]
+    halt = turns[-1] if turns and turns[-1].kind == "halted" else None
+    stillborn = run.state == "finished" and not run.rows
+    step: int | None = None
+    if gravest:
+        level, headline, step = "bad", describe(gravest[0]), gravest[0].step
     elif trouble:
-        level, headline, step = "bad" if stopped else "warning", _at(trouble[0]), trouble[0].step
+        level = "bad" if halt or stillborn else "warning"
+        headline, step = _at(trouble[0]), trouble[0].step
     elif run.failing:
         level, headline, step = "warning", describe(run.failing[0]), run.failing[0].step
     elif run.rows:
-        rollouts = _count(run.totals["all"]["rollouts"], "rollout")
-        level, headline, step = (
-            "good",
-            f"no errors in {_count(len(run.rows), 'step')} and {rollouts}",
-            None,
+        steps, rollouts = (
+            _count(len(run.rows), "step"),
+            _count(run.totals["all"]["rollouts"], "rollout"),
         )
+        level, headline = (
+            "good",
+            f"no {'training ' * bool(run.tagged)}errors in {steps} and {rollouts}",
+        )
+    elif stillborn:
+        level, headline = "warning", "the run was closed before its first step; see its logs"
     else:
-        level, headline, step = "empty", "no step has ended yet", None
-    details = [*_since(run, faulty or run.failing, trouble, headline), *_elsewhere(run)]
-    if level == "good" and details:
-        level = "warning"
-    return Verdict(level, headline, step, details)
+        level, headline = "empty", "no step has ended yet"
+    details = [*_around(run, gravest or run.failing, faulty, trouble)]
+    if halt and _at(halt) != headline:
+        details.append(f"At {_at(halt)}")
+    details += _elsewhere(run)
+    return Verdict("warning" if level == "good" and details else level, headline, step, details)
 
 
 def describe(row: Row) -> str:
@@ -73,7 +84,11 @@ def describe(row: Row) -> str:
 
 
 def _where(row: Row, total: int) -> list[str]:
-    counts = {name: sum(failed.errors.values()) for name, failed in row.failed.items()}
+    counts = {
+        name: count
+        for name, failed in row.failed.items()
+        if (count := sum(n for kind, n in failed.errors.items() if kind not in PROMPTS_FAULT))
+    }
     worst = sorted(counts, key=lambda name: -counts[name])
     if [*counts.values()] == [total]:
         return [f"all on {worst[0]}"]
@@ -82,32 +97,37 @@ def _where(row: Row, total: int) -> list[str]:
     return [" and ".join(f"{counts[name]:,} on {name}" for name in worst)] if worst else []
 
 
-def _since(run: Run, failing: list[Row], trouble: list[Incident], headline: str) -> Iterator[str]:
-    if not failing:
-        yield from ["No rollout has failed."] * bool(trouble and run.rows)
-    else:
+def _around(
+    run: Run, failing: list[Row], faulty: list[Row], trouble: list[Incident]
+) -> Iterator[str]:
+    later = trouble[1:]
+    if failing:
         first, last = failing[0], failing[-1]
-        if trouble and trouble[0].step < first.step:
-            before = [incident for incident in trouble if incident.step < first.step][-1]
-            yield f"Before that, {_at(before)}"
-        yield from (
-            f"In that step, {i.text}" for i in [i for i in trouble if i.step == first.step][:1]
-        )
+        later = [incident for incident in trouble if incident.step > first.step]
+        if faulty and faulty[0] is not first:
+            yield f"Other errors began earlier, at {describe(faulty[0])}"
+        for incident in [i for i in trouble if i.step < first.step][-1:]:
+            yield f"Before that, {_at(incident)}"
+        for incident in [i for i in trouble if i.step == first.step][:1]:
+            yield f"In that step, {incident.text}"
         if last is not first:
             share = f"{len(failing):,} of {len(run.rows):,} steps"
             yield f"{share} had such errors. The latest is {describe(last)}"
         if clean := run.rows[-1].step - last.step:
-            yield f"The {_count(clean, 'step')} since had none."
-    if trouble and trouble[-1].kind == "halted" and _at(trouble[-1]) != headline:
-        yield f"At {_at(trouble[-1])}"
-    elif trouble and (trouble[-1].step > failing[0].step if failing else len(trouble) > 1):
-        yield f"The latest incident is {_at(trouble[-1])}"
+            yield f"The {_count(clean, 'step')} since had no such error."
+    elif trouble and run.rows:
+        yield f"No rollout had failed by the end of step {run.rows[-1].step}."
+    if later and later[-1].kind != "halted":
+        yield f"The latest incident is {_at(later[-1])}"
 
 
 def _elsewhere(run: Run) -> Iterator[str]:
-    for tag, count in run.totals["tagged_errors"].items():
-        if count:
-            yield f"Under the tag {tag}, {_count(count, 'rollout')} failed."
+    for tag, first in run.tagged.items():
+        failed = _count(run.totals["tagged_errors"][tag], "rollout")
+        yield f"Under the tag {tag}, {failed} failed, the first in step {first}."
+    if retried := run.totals["retried"]:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in retried.items())
+        yield f"Attempts that were tried again: {kinds}."
     if damage := run.damage:
         yield f"{_count(len(damage), 'damaged line')} could not be counted. See {damage[0]}"
 

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
+from pathlib import Path
 
 from fleet import ConfigError, Fleet
 from fleet.control import cluster, placement
@@ -23,11 +24,16 @@ def run_job(plan: Plan, on_step: Callable[[Step], None]) -> None:
         raise ConfigError("train: is null, so this fleet is for an outside trainer")
     if settings.pool is None and len({pool.profile for pool in plan.pools}) > 1:
         raise ConfigError("train.pool: is required, since the pools differ in profile")
+
+    def show(folder: Path) -> None:
+        last_to_end.enter_context(accompany(folder, config.dashboard))
+
     with (
+        ExitStack() as last_to_end,  # so that a slow sink holds no GPU
         cluster.connect(plan),
         placement.reserve_replicas(plan) as reservations,  # before the trainer, which fits anywhere
         start_trainer(plan) as trainer,
-        launch(plan, reservations, partial(accompany, settings=config.dashboard)) as (
+        launch(plan, reservations, show) as (
             coordinator,
             folder,
         ),

@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleet import ConfigError, web
+from fleet.dashboard import page
 from fleet.dashboard.app import make_app
 from tests.support.runs import ScriptedRun
 
@@ -23,9 +24,7 @@ def client_of(folder, token=None, host="localhost"):
 def test_the_figures_are_json_and_an_update_holds_only_the_new_steps(run):
     client = client_of(run.folder)
     first = client.get("/api/run?name=mine").json()
-    assert first["steps"][4]["failed"] == {
-        "rollout-0": {"rollouts": 72, "errors": {"non_finite": 16}}
-    }
+    assert first["steps"][4]["failed"]["rollout-0"]["errors"] == {"non_finite": 16}
     run.step()
     for epoch, steps in (first["epoch"], [6]), ("another", [1, 2, 3, 4, 5, 6]):
         update = client.get(f"/api/run?name=mine&steps=5&epoch={epoch}").json()
@@ -63,6 +62,7 @@ def test_without_a_vocabulary_tokens_are_ids_and_a_damaged_file_is_named(run):
     assert (bad["index"], int(bad["token"])) == (2, bad["id"])
     (run.folder / "rollouts" / "step-000005.parquet").write_bytes(b"torn")
     assert "cannot read step-000005" in client.get("/api/rollouts?name=mine&step=5").text
+    assert "cannot read step-000005" in page.report(run.folder)
 
 
 def test_loopback_answers_only_to_its_own_name(run):
@@ -78,6 +78,7 @@ def test_any_other_address_needs_a_token(run, monkeypatch):
     client = client_of(run.folder, TOKEN, host="node.example")
     assert {client.get(path).status_code for path in ("/", "/metrics", "/?token=é")} == {401}
     assert client.get("/metrics", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 200
+    assert "fleet_step" in client.get(f"/metrics?token={TOKEN}").text
     assert "token" not in str(client.get(f"/?token={TOKEN}").url)
     assert client.get("/api/runs").status_code == 200
 

@@ -12,7 +12,7 @@ from tests.dashboard.test_verdict import BEGAN
 from tests.support.browser import CHROMIUM, chromium, dashboard
 from tests.support.runs import ScriptedRun
 
-pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
+pytestmark = [pytest.mark.engine, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
 
 SCRIPT = "</script><script>window.injected = true</script><img src=x onerror='window.injected = 1'>"
 expect.set_options(timeout=30_000)

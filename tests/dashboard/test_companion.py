@@ -8,8 +8,6 @@ from fleet import ErrorKind
 from fleet.config import Dashboard
 from fleet.dashboard import companion
 
-pytestmark = pytest.mark.browser  # none is used, but it is as slow to start
-
 
 @pytest.fixture
 def said(monkeypatch):
@@ -19,6 +17,7 @@ def said(monkeypatch):
     return lines
 
 
+@pytest.mark.engine
 def test_it_takes_a_free_port_feeds_the_sinks_and_ends_with_the_run(run, said, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

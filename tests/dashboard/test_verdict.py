@@ -21,7 +21,32 @@ def test_it_names_where_errors_began_and_what_followed(run):
     verdict = judge(read(run.step().step(failing=80).step().folder))
     assert (verdict.level, verdict.headline, verdict.step) == ("bad", BEGAN, 5)
     assert "72 on rollout-0 and 8 on rollout-1" in verdict.details[0]
-    assert verdict.details[1] == "The 1 step since had none."
+    assert verdict.details[1] == "The 1 step since had no such error."
+
+
+def test_an_early_timeout_does_not_hide_wrong_output(tmp_path):
+    run = ScriptedRun(tmp_path).step(failing=1, error=ErrorKind.TIMEOUT).step().step(16, "abc")
+    verdict = judge(read(run.folder))
+    assert (verdict.step, "step 1: 1 of 144 rollouts timed out" in verdict.details[0]) == (3, True)
+
+
+def test_a_resumed_run_is_no_longer_halted_and_has_only_its_own_replicas(tmp_path):
+    (run := ScriptedRun(tmp_path, steps=1)).event("halted", reason="the fleet has stopped")
+    run.event("run_opened")
+    run.event("replica_started", replica="rollout-0")
+    run.event("published", version=2, replicas=["rollout-0"])
+    seen = read(tmp_path)
+    assert [(r.state, r.version) for r in seen.replicas.values()] == [
+        ("serving", 2),
+        ("removed", None),
+    ]
+    assert judge(seen).level == "warning"
+
+
+def test_a_run_that_never_started_does_not_look_like_one_that_is_starting(tmp_path):
+    assert judge(read(ScriptedRun(tmp_path).close().folder)).headline.startswith(
+        "the run was closed"
+    )
 
 
 def test_bad_prompts_do_not_hide_the_fleets_own_errors(tmp_path):
@@ -39,7 +64,7 @@ def test_a_fault_that_cost_no_rollout_is_still_told(tmp_path):
     run.event("halted", reason="the fleet has stopped")
     assert judge(read(tmp_path))[::3] == (
         "bad",
-        ["No rollout has failed.", "At step 3: the fleet has stopped"],
+        ["No rollout had failed by the end of step 2.", "At step 3: the fleet has stopped"],
     )
 
 
@@ -47,7 +72,7 @@ def test_errors_under_another_tag_are_told_apart(tmp_path):
     verdict = judge(read(ScriptedRun(tmp_path).step(failing=3, tag="eval").folder))
     assert (verdict.level, verdict.details) == (
         "warning",
-        ["Under the tag eval, 3 rollouts failed."],
+        ["Under the tag eval, 3 rollouts failed, the first in step 1."],
     )
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
@@ -105,6 +106,7 @@ def test_a_submitted_job_trains_ahead_on_two_workers_and_keeps_its_run(cluster, 
     result = cluster.submit("jobs/grpo.py", *overrides)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "step 3/3" in result.stdout
+    assert "dashboard: http://127.0.0.1:" in result.stdout and "ssh -L" in result.stdout
     run = cluster.home / "kept"
     steps = read_steps(run)
     assert [(s["weight_version"], s["errors"]) for s in steps] == [(v, {}) for v in range(3)]
@@ -142,6 +144,9 @@ def test_ctrl_c_closes_a_local_run_and_leaves_no_process(tiny_llama, tmp_path):
         try:
             wait_for_a_step(tmp_path)
             processes = descendants(driver.pid)
+            lines = iter(driver.stderr.readline, b"")
+            address = next(line for line in lines if b"dashboard" in line).split()[-1].decode()
+            assert b'"running"' in urlopen(f"{address}/api/runs", timeout=100).read()
             os.killpg(driver.pid, signal.SIGINT)  # a terminal signals the whole group
             _, errors = driver.communicate(timeout=90)
         finally:

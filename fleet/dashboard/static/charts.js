@@ -51,7 +51,7 @@ function heatMap(run, bins) {
     const reloads = bins.rows.flatMap(([row]) => names.flatMap((name, y) =>
       row.reloaded[y] === "1" ? [{ x: row.step + 0.5, y, step: row.step, text: `${name} was reloaded in step ${row.step}` }] : []));
     mark("reload", reloads, { symbol: "circle", size: 4, color: color("muted") });
-  }
+  } else traces.push({ type: "scatter", mode: "markers", name: "reload (zoom in)", x: [null], y: [null], marker: { size: 4, color: color("muted") } });
   const [first, last] = [bins.rows[0]?.[0].step, (bins.rows.at(-1)?.at(-1).step ?? 0) + 1];
   for (const [name, symbol, kinds, shift] of MARKS) {
     const incidents = run.incidents.filter((i) => kinds.includes(i.kind) && i.step >= first && i.step <= last);
@@ -99,7 +99,7 @@ const CHARTS = {
   heat: ["Errors by replica", heatMap],
   reward: ["Reward", lineChart((row) => row.metrics.reward_mean)],
   kl: ["Train/inference KL", lineChart((row) => row.metrics.mismatch_kl)],
-  speed: ["Tokens/s while generating", lineChart((row) => (row.tokens ? row.tokens / (row.seconds.generate || row.seconds.step) : null))],
+  speed: ["Tokens/s while generating", lineChart((row) => sum([row, ...Object.values(row.tags)].map((one) => one.tokens)) / (row.seconds.generate || row.seconds.step) || null)],
   time: ["Seconds per step", timeChart],
 };
 

@@ -40,13 +40,15 @@ function column() {
 
 async function showStep(node, run, first) {
   const [step, page] = [Number(place().get("step")), Number(place().get("page") ?? 1)];
-  const key = JSON.stringify([run.epoch, step, page, step <= run.step_count]);
+  const opened = node.place !== `${step} ${page}`;
+  node.place = `${step} ${page}`;
   node.hidden = !step;
-  const opened = node.key !== key;
-  node.key = key;
   if (!step) return;
-  if (opened) node.page = await ask("rollouts", { name: run.name, step, page }).catch((error) => ({ problem: error.message }));
-  fill(node, [key, location.hash, step < run.step_count], () => stepView(run, step, node.page));
+  if (opened || node.epoch !== run.epoch || node.page.problem) {
+    node.page = await ask("rollouts", { name: run.name, step, page }).catch((error) => ({ problem: error.message }));
+    node.epoch = run.epoch;
+  }
+  fill(node, [run.epoch, location.hash, node.page.problem], () => stepView(run, step, node.page));
   if (opened && first) node.scrollIntoView({ block: "start" });
 }
 

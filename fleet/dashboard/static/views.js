@@ -77,8 +77,9 @@ function stepView(run, step, page) {
   return [
     el("div", { class: "title" }, el("h2", {}, `Step ${step}`),
       row && el("span", { class: "muted" }, `version ${row.version}`, page.rollouts && ` · ${number(page.failed)} of ${number(page.total)} rollouts failed`),
-      el("nav", {}, step > 1 && stepLink(step - 1, "← previous"), step < run.step_count && stepLink(step + 1, "next →"),
+      el("nav", {}, step > 1 && stepLink(step - 1, "← previous"), (step < run.step_count || run.state === "running") && stepLink(step + 1, "next →"),
         el("a", { href: address({ step: null, page: null }) }, "close"))),
+    Object.entries(row?.retried ?? {}).map(([kind, count]) => el("p", { class: "detail" }, `${number(count)} attempts were tried again: ${kind}`)),
     incidents.slice(0, INCIDENTS_SHOWN).map((incident) => el("p", { class: "detail" }, incident.text)),
     page.rollouts ? page.rollouts.map(rolloutView) : el("p", { class: "muted" }, page.problem),
     page.pages > 1 && el("nav", {}, pager(page.page - 1, "← earlier"), `page ${page.page} of ${page.pages}`, pager(page.page + 1, "more →")),
