@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-WIDENED_AT_ONCE = 1 << 20  # weights, so that their FP32 copy stays in the cache
+WIDENED_AT_ONCE = 1 << 18  # weights, so that their FP32 copy stays in the cache
 
 
 def is_emulated(device: torch.device) -> bool:
@@ -25,6 +25,12 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return (product if bias is None else product + bias).to(x.dtype)
 
 
+def _grouped(x: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    """An MoE's experts, each on its own run of rows."""
+    runs = x.tensor_split(offs[:-1].tolist())
+    return torch.cat([linear(run, w) for run, w in zip(runs, weights.mT.unbind(), strict=True)])
+
+
 class ThroughFloat32(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
@@ -32,8 +38,12 @@ class ThroughFloat32(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is functional.linear and args[0].dtype == torch.bfloat16:
             return linear(*args, **kwargs)
-        if function is torch._grouped_mm and args[0].dtype == torch.bfloat16:
-            return function(args[0].float(), args[1].float(), *args[2:], **kwargs).bfloat16()
+        if (
+            function is torch._grouped_mm
+            and args[0].dtype == torch.bfloat16
+            and kwargs.get("bias") is None
+        ):
+            return _grouped(args[0], args[1], kwargs["offs"])
         return function(*args, **kwargs)
 
 

@@ -47,12 +47,17 @@ def pack(pieces: Iterable[tuple[int, Bytes]], size: int) -> Iterator[Bucket]:
         yield Bucket(spans, buffer[:used])
 
 
+def cut(spans: Spans, most: int) -> Iterator[tuple[int, int]]:
+    for start, length in spans:
+        for offset in range(start, start + length, most):
+            yield offset, min(most, start + length - offset)
+
+
 def pieces_of(spans: Spans, data: Bytes, most: int) -> Iterator[tuple[int, Bytes]]:
     """Each piece's offset in the image, and its part of `data`, cut to at most so many bytes."""
-    for offset, length in spans:
-        piece, data = data[:length], data[length:]
-        for start in range(0, length, most):
-            yield offset + start, piece[start : start + most]
+    for offset, length in cut(spans, most):
+        yield offset, data[:length]
+        data = data[length:]
 
 
 def write_at(image: int, offset: int, data: Bytes) -> None:

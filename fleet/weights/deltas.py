@@ -2,72 +2,86 @@
 
 An optimizer step changes few BF16 values, each by a few units in the last place. So the gaps
 between the 16-bit words that changed are small, as are the changes, and their bytes compress well.
+
+Each block is encoded alone, on any of several threads. A delta is a table of each block's count of
+changes and encoded size, followed by the blocks.
 """
 
 import os
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fleet.weights.buckets import Bucket, Bytes, Spans, pieces_of
+from fleet.weights.buckets import Bucket, Bytes, cut, pieces_of, write_at
 
 BLOCK_BYTES = 1 << 20  # compared at once, within the CPU's cache
-MOST_CHANGED = 0.25  # beyond this share, encoding saves less than it costs
-ZSTD = pa.Codec("zstd", compression_level=1)
-COUNT, GAP, CHANGE = np.dtype("<u8"), np.dtype("<u4"), np.dtype("<u2")
+MOST_CHANGED = 0.25  # beyond this share, encoding a block saves less than it costs
+WHOLE = -1  # the count of a block that is sent as it is
+TABLE, GAP, WORD = np.dtype("<i4"), np.dtype("<u4"), np.dtype("<u2")
+THREADS = min(16, len(os.sched_getaffinity(0)))
 
 
 def encode(bucket: Bucket, base: int, fingerprint: int) -> Bucket:
     """Against the image open as `base`. Returns the bucket itself where that is cheaper."""
-    places, changes, room = [], [], MOST_CHANGED * len(bucket.data) / 2
-    blocks = pieces_of(bucket.spans, bucket.data, BLOCK_BYTES)
-    for (_, new), (_, _, first, old) in zip(blocks, _blocks(base, bucket.spans), strict=True):
-        words = (np.append(new, np.uint8(0)) if len(new) % 2 else new).view(CHANGE)
-        (changed,) = (words != old).nonzero()
-        if (room := room - len(changed)) < 0:
-            return bucket
-        places.append((changed + first).astype(GAP))
-        changes.append(words[changed] - old[changed])
-    gaps = np.diff(np.concatenate(places), prepend=GAP.type(0))
-    packed = ZSTD.compress(_planes(gaps) + _planes(np.concatenate(changes)), asbytes=True)
-    data = np.frombuffer(COUNT.type(len(gaps)).tobytes() + packed, np.uint8)
-    return Bucket(bucket.spans, data, fingerprint) if len(data) < len(bucket.data) else bucket
+
+    def encode_block(block: tuple[int, Bytes]) -> tuple[int, Bytes]:
+        offset, data = block
+        old = _read_words(base, offset, len(data))
+        new = (np.append(data, np.uint8(0)) if len(data) % 2 else data).view(WORD)
+        (places,) = (new != old).nonzero()
+        if len(places) > MOST_CHANGED * len(new):
+            return WHOLE, data
+        gaps = np.diff(places, prepend=0).astype(GAP)
+        planes = np.concatenate([*_planes(gaps), *_planes(new[places] - old[places])])
+        return len(places), np.frombuffer(pa.Codec("zstd", 1).compress(planes), np.uint8)
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        blocks = list(threads.map(encode_block, pieces_of(bucket.spans, bucket.data, BLOCK_BYTES)))
+    table = np.array([(count, len(data)) for count, data in blocks], TABLE)
+    if table.nbytes + table[:, 1].sum() >= len(bucket.data):
+        return bucket
+    parts = [table.ravel().view(np.uint8), *(data for _, data in blocks)]
+    return Bucket(bucket.spans, np.concatenate(parts), fingerprint)
 
 
-def decode(delta: Bucket, base: int) -> Iterator[tuple[int, Bytes]]:
-    """The new bytes of each block, and their offset. Use each before taking the next."""
-    count = int(np.frombuffer(delta.data[: COUNT.itemsize], COUNT)[0])
-    split = count * GAP.itemsize
-    unpacked = ZSTD.decompress(delta.data[COUNT.itemsize :], split + count * CHANGE.itemsize)
-    planes = np.frombuffer(unpacked, np.uint8)
-    places = _numbers(planes[:split], GAP).cumsum(dtype=np.int64)
-    changes = _numbers(planes[split:], CHANGE)
-    for offset, length, first, words in _blocks(base, delta.spans):
-        here = slice(*places.searchsorted([first, first + len(words)]))
-        words[places[here] - first] += changes[here]
-        yield offset, words.view(np.uint8)[:length]
+def apply(delta: Bucket, base: int, image: int) -> None:
+    """Write the new bytes into another image, so that applying it again changes nothing."""
+
+    def apply_block(span: tuple[int, int], count: int, data: Bytes) -> None:
+        offset, length = span
+        if count != WHOLE:
+            size = count * (GAP.itemsize + WORD.itemsize)
+            planes = np.frombuffer(pa.Codec("zstd").decompress(data, size), np.uint8)
+            gaps, changes = np.split(planes, [count * GAP.itemsize])
+            words = _read_words(base, offset, length)
+            words[_numbers(gaps, GAP).cumsum(dtype=np.intp)] += _numbers(changes, WORD)
+            data = words.view(np.uint8)[:length]
+        write_at(image, offset, data)
+
+    spans = list(cut(delta.spans, BLOCK_BYTES))
+    table, rest = np.split(delta.data, [2 * TABLE.itemsize * len(spans)])
+    counts, sizes = table.view(TABLE).reshape(-1, 2).T
+    with ThreadPoolExecutor(THREADS) as threads:
+        list(threads.map(apply_block, spans, counts.tolist(), np.split(rest, sizes.cumsum()[:-1])))
 
 
-def _blocks(image: int, spans: Spans) -> Iterator[tuple[int, int, int, NDArray[Any]]]:
-    """Each block's offset and length, the number of its first word, and its words."""
-    buffer, first = np.empty(BLOCK_BYTES // 2, CHANGE), 0
-    for start, size in spans:
-        for offset in range(start, start + size, BLOCK_BYTES):
-            length = min(BLOCK_BYTES, start + size - offset)
-            words = buffer[: (length + 1) // 2]
-            words[-1] = 0  # an odd block ends in half a word
-            os.preadv(image, [words.view(np.uint8)[:length].data], offset)
-            yield offset, length, first, words
-            first += len(words)
+def _read_words(image: int, offset: int, length: int) -> NDArray[Any]:
+    words = np.empty((length + 1) // 2, WORD)
+    words[-1] = 0  # an odd block ends in half a word
+    os.preadv(image, [words.view(np.uint8)[:length].data], offset)
+    return words
 
 
-def _planes(numbers: NDArray[Any]) -> bytes:
+def _planes(numbers: NDArray[Any]) -> list[Bytes]:
     """Every first byte, then every second, so that like bytes lie together."""
-    return numbers.view(np.uint8).reshape(-1, numbers.itemsize).T.tobytes()
+    return [(numbers >> 8 * byte).astype(np.uint8) for byte in range(numbers.itemsize)]
 
 
 def _numbers(planes: Bytes, kind: np.dtype[Any]) -> NDArray[Any]:
-    return np.ascontiguousarray(planes.reshape(kind.itemsize, -1).T).view(kind).ravel()
+    numbers = np.zeros(len(planes) // kind.itemsize, kind)
+    for byte, plane in enumerate(np.split(planes, kind.itemsize)):
+        numbers |= plane.astype(kind) << 8 * byte
+    return numbers

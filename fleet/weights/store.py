@@ -5,7 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -45,19 +45,16 @@ class WeightStore:
         self.write(ticket, parcel.collect(self._inbox))
 
     def write(self, ticket: int, bucket: Bucket) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(self._reporting())
-            image = stack.enter_context(self._open(ticket))
-            pieces = pieces_of(bucket.spans, bucket.data, len(bucket.data))
-            if bucket.base:
-                tickets = {mark: ticket for ticket, mark in self._verified.copy().items()}
-                if bucket.base not in tickets:
-                    raise FleetError("it does not hold the weights that a delta is based on")
-                pieces = deltas.decode(
-                    bucket, stack.enter_context(self._open(tickets[bucket.base]))
-                )
-            for offset, data in pieces:
-                write_at(image, offset, data)
+        with self._reporting(), self._open(ticket) as image:
+            if not bucket.base:
+                for offset, data in pieces_of(bucket.spans, bucket.data, len(bucket.data)):
+                    write_at(image, offset, data)
+                return
+            tickets = {mark: ticket for ticket, mark in self._verified.copy().items()}
+            if bucket.base not in tickets:
+                raise FleetError("it does not hold the weights that a delta is based on")
+            with self._open(tickets[bucket.base]) as base:
+                deltas.apply(bucket, base, image)
 
     def read(self, ticket: int, offset: int, length: int) -> Bucket:
         with self._open(ticket) as image:

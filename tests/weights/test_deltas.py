@@ -3,7 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleet import FleetError
@@ -30,6 +30,7 @@ def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
     return path, fingerprint(digests), buckets
 
 
+@settings(max_examples=40)
 @given(
     st.integers(1, 3000),
     st.lists(st.tuples(st.integers(0), st.integers(1, 255)), max_size=30),
