@@ -21,4 +21,3 @@ train:
   micro_batch: 4
   workers: 8
   gpus_per_worker: 1
-  layers: 4  # each worker holds the whole model, so there is room to train only a part

@@ -178,7 +178,7 @@ class Fleet:
         return encoded, sampling, pool, tag
 
     def _publish(self, weights: "Weights", score: "Scorer | None") -> PublishReport:
-        def deliver(parcels: Any) -> Callable[[], object]:
+        def deliver(parcels: Any) -> Callable[[], int]:
             return partial(self._wait, self._actor.call.remote("publisher.write", ticket, parcels))
 
         ticket, manifest, digests = None, self._exporter.manifest, Digests()

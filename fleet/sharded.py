@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 def is_sharded(weights: Any) -> bool:
     if isinstance(weights, torch.nn.Module):
-        weights = dict(weights.named_parameters())
+        weights = weights.state_dict()  # after a forward pass, the parameters may be gathered ones
     return isinstance(weights, Mapping) and any(isinstance(t, DTensor) for t in weights.values())
 
 

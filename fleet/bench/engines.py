@@ -9,7 +9,7 @@ from typing import Any
 import ray
 import torch
 
-from fleet import Fleet, Sampling
+from fleet import Fleet, Rollout, Sampling
 from fleet.bench import bare
 from fleet.bench.models import folder_of, step
 from fleet.bench.results import Result, compare, paired, timed
@@ -50,11 +50,15 @@ def _generation(fleet: Fleet) -> Result:
         return torch.randint(100, 20_000, [PROMPTS, PROMPT_TOKENS]).tolist()
 
     def one_round() -> dict[str, float]:
-        ours = timed(lambda: fleet.generate(prompts(), sampling, pool="a"))
+        got: list[Rollout] = []
+        ours = timed(lambda: got.extend(fleet.generate(prompts(), sampling, pool="a").rollouts))
         (theirs,) = _bare(fleet, "a", bare.generate, prompts(), SAMPLES, TOKENS)
-        return {"fleet": tokens / ours, "bare": tokens / theirs}
+        return {
+            "fleet": sum(len(r.token_ids) for r in got if not r.error) / ours,
+            "bare": tokens / theirs,
+        }
 
-    speeds = paired(one_round, rounds=5)
+    speeds = paired(one_round, rounds=3)
     return compare("rollouts, smollm2", speeds["fleet"], "tokens/s", speeds["bare"], at_least=0.95)
 
 

@@ -70,9 +70,13 @@ class _Publisher:
         def call(method: str, *args: Any) -> Callable[[], Any]:
             return partial(ray.get, getattr(self._store, method).remote(*args), timeout=SECONDS)
 
+        def deliver(parcels: Any) -> Callable[[], int]:
+            wait = call("receive", ticket, parcels["here"])
+            return lambda: wait() or len(parcels)
+
         call("begin", ticket, image_bytes(manifest))()
         pieces = self._exporter.export(self.model, digests)
-        self._sender.send(self._staging, pieces, lambda to: call("receive", ticket, to["here"]))
+        self._sender.send(self._staging, pieces, deliver)
         path = call("verify", ticket, manifest, digests)()
         call("keep", [ticket])()
         self._staging = Staging(ticket + 1, "here", {"here": 0}, fingerprint(digests), path)

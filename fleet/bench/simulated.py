@@ -34,7 +34,12 @@ def measure() -> Iterator[Result]:
     draws = random.Random(0)
     tail = paired(lambda: asyncio.run(_heavy_tailed(draws)), rounds=5)
     yield compare(
-        "heavy-tailed batch (simulated)", tail["fleet"], "rollouts/s", tail["split"], at_least=1.3
+        "heavy-tailed batch (simulated)",
+        tail["fleet"],
+        "rollouts/s",
+        tail["chunks"],
+        at_least=1.3,
+        dealt_in_turn=tail["dealt"],
     )
 
     loop = paired(lambda: {str(ahead): asyncio.run(_steps_per_second(ahead)) for ahead in (0, 1)})
@@ -52,27 +57,29 @@ async def _microseconds_each(replicas: int) -> float:
 
 
 async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
-    """A prompt's samples take alike long, by a log-normal draw cut off at 16 times the median."""
-    lengths = [min(320, round(draws.lognormvariate(3, 1))) for _ in range(TAIL_REQUESTS // SAMPLES)]
-    prompts, sampling = [[ms, index] for index, ms in enumerate(lengths)], Sampling(n=SAMPLES)
-    replicas = [ScriptedReplica(TAIL_SLOTS) for _ in range(TAIL_REPLICAS)]
-    split = [
-        replicas[index % TAIL_REPLICAS].generate(
-            Request(Rollout(prompt_ids=prompt), sampling, 0, 60)
-        )
-        for index, prompt in enumerate(prompts)
-        for _ in range(SAMPLES)
+    """Lengths are log-normal, partly by prompt and partly by sample, up to 16 times the median."""
+    typical = [draws.lognormvariate(3, 0.8) for _ in range(TAIL_REQUESTS // SAMPLES)]
+    lengths = [
+        min(320, round(ms * draws.lognormvariate(0, 0.6))) for ms in typical for _ in range(SAMPLES)
     ]
+    prompts = [[ms, index] for index, ms in enumerate(lengths)]
+
+    async def split(replica_of: Callable[[int], int]) -> None:
+        replicas = [ScriptedReplica(TAIL_SLOTS) for _ in range(TAIL_REPLICAS)]
+        requests = (Request(Rollout(prompt_ids=prompt), Sampling(), 0, 60) for prompt in prompts)
+        await asyncio.gather(*(replicas[replica_of(i)].generate(r) for i, r in enumerate(requests)))
+
+    async def speed(work: Coroutine[Any, Any, object]) -> float:
+        began = time.perf_counter()
+        await work
+        return TAIL_REQUESTS / (time.perf_counter() - began)
+
     async with scripted_fleet(TAIL_REPLICAS, TAIL_SLOTS) as coordinator:
-        times = [time.perf_counter()]
-        await coordinator.generate(prompts, sampling, None, "train")
-        times.append(time.perf_counter())
-        await asyncio.gather(*split)
-        times.append(time.perf_counter())
-    return {
-        "fleet": TAIL_REQUESTS / (times[1] - times[0]),
-        "split": TAIL_REQUESTS / (times[2] - times[1]),
-    }
+        return {
+            "fleet": await speed(coordinator.generate(prompts, Sampling(), None, "train")),
+            "chunks": await speed(split(lambda index: index * TAIL_REPLICAS // TAIL_REQUESTS)),
+            "dealt": await speed(split(lambda index: index % TAIL_REPLICAS)),
+        }
 
 
 async def _steps_per_second(ahead: int) -> float:

@@ -142,6 +142,8 @@ def _check_pools(config: Config) -> None:
         if not re.fullmatch(POOL_NAME, name):
             raise ConfigError(f"pools.{name}: a name is up to 64 letters, digits, '_' or '-'")
         _check_ranges(pool, f"pools.{name}.")
+    if config.weights.rolling and not config.max_staleness:
+        raise ConfigError("weights.rolling: needs max_staleness of 1 or more, to go on serving")
     if config.recovery.min_replicas > (total := sum(p.replicas for p in config.pools.values())):
         raise ConfigError(f"recovery.min_replicas: the pools have only {total} in all")
     if config.train and (chosen := config.train.pool) is not None and chosen not in config.pools:

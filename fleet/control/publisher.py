@@ -57,9 +57,9 @@ class Publisher:
             nodes = self._nodes() | {sender}  # its own node keeps the base of its next delta
             return await self._stores.begin(release, nodes, sender, self._healer.release)
 
-    async def write(self, ticket: int, parcels: Mapping[str, Parcel]) -> None:
+    async def write(self, ticket: int, parcels: Mapping[str, Parcel]) -> int:
         seconds = self._court.config.timeouts.reload
-        await self._stores.write(self._staged(ticket).release, parcels, seconds)
+        return await self._stores.write(self._staged(ticket).release, parcels, seconds)
 
     async def reject(self, ticket: int | None, reason: str) -> None:
         self._run.event("publish_rejected", version=self.version, reason=reason)
@@ -78,7 +78,7 @@ class Publisher:
                     )
                     sent.transport = "object_store"
                 await self._roster.until(lambda: any(m.state in LOADABLE for m in self._roster))
-                paths = await self._stores.seal(pending.release, self._nodes())
+                paths = await self._seal(pending)
                 pending.seconds["stage"] = time.monotonic() - pending.began
                 report = await self._install(pending, paths)
             finally:
@@ -97,6 +97,16 @@ class Publisher:
     def answer(self, ticket: int, answer: Answer) -> None:
         if referee := self._referee(ticket):
             referee.answer(answer)
+
+    async def _seal(self, pending: Pending) -> dict[str, str]:
+        """Meanwhile the trainer scores the last canary, most of which a small step will repeat."""
+        sealing = asyncio.create_task(self._stores.seal(pending.release, self._nodes()))
+        try:
+            if pending.referee and (last := self._healer.release):
+                await pending.referee.scores(standard.probe for standard in last.standards.values())
+        finally:
+            paths = await sealing
+        return paths
 
     async def _install(
         self, pending: Pending, paths: Mapping[str, str], *, again: bool = True
@@ -134,14 +144,26 @@ class Publisher:
             await trial.load(self._scouts(trial, spare=0))
             await trial.load(self._scouts(trial, spare=1))  # the first may have been at fault
         if not (scouting and trial.objection()):
-            untried = self._untried(trial).values()
-            if self._settings.rolling and in_service:  # the healer loads the other half
-                await trial.load(member for pool in untried for member in pool[::2])
-            else:
-                await trial.load(itertools.chain(*untried))
+            spared = set()
+            if self._settings.rolling and in_service:
+                spared = await self._load_half(trial, vouched=1 if pending.referee else 2)
+            untried = self._untried(trial)
+            await trial.load(m for pool in untried if pool not in spared for m in untried[pool])
             trial.compare()
         for stage, seconds in trial.seconds.items():
             pending.seconds[stage] += seconds
+
+    async def _load_half(self, trial: Trial, vouched: int) -> set[str]:
+        """Returns the pools that can leave their other half to the healer, after the commit.
+
+        Without a trainer, only a peer can vouch for a replica, so two must pass.
+        """
+        untried, half = self._untried(trial), list[Member]()
+        for pool, members in untried.items():
+            scouts = len(trial.passing(pool))
+            half += members[: max(vouched - scouts, (len(members) - scouts + 1) // 2)]
+        await trial.load(half)
+        return {pool for pool in untried if len(trial.passing(pool)) >= vouched}
 
     async def _drain_the_rest(self, pending: Pending) -> None:
         """No request outlasts the version that it was admitted under."""

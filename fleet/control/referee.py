@@ -24,6 +24,10 @@ class Referee:
         self._questions: asyncio.Queue[Question | None] = asyncio.Queue()
         self._answers: asyncio.Queue[Answer] = asyncio.Queue()
 
+    @property
+    def known(self) -> Scores:
+        return self._scores[False]
+
     async def scores(self, probes: Iterable[Probe], *, jittered: bool = False) -> Scores:
         known = self._scores[jittered]
         if unknown := sorted({s.sequence for probe in probes for s in probe} - known.keys()):

@@ -27,7 +27,5 @@ class Release:
     digests: Digests = field(default_factory=dict)
     standards: dict[str, Standard] = field(default_factory=dict)
     """By pool."""
-    stretch: float = 1.0
-    """How much wider the canary's tolerances are, for weights that amplify rounding."""
     holders: dict[Store, str] = field(default_factory=dict)
     """The path of its image in each."""

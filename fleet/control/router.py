@@ -14,6 +14,8 @@ from fleet.status import ReplicaState
 
 Pools = frozenset[str]
 Slot = asyncio.Future[Member | None]
+Waiting = tuple[int, Slot, Sequence[int]]
+"""When it came, its slot, and its prefixes."""
 
 OVERLOAD = 1.125
 """How far beyond its fair share, or its capacity, a replica is loaded for the sake of its cache."""
@@ -53,7 +55,7 @@ class Router:
         """`on_busy` is told the length of each spell in which a request was in flight."""
         self._roster, self._on_busy = roster, on_busy
         self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
-        self._waiting: defaultdict[Pools, deque[tuple[Slot, Sequence[int]]]] = defaultdict(deque)
+        self._waiting: defaultdict[Pools, deque[Waiting]] = defaultdict(deque)
         self._homes: OrderedDict[int, Member] = OrderedDict()
         self._stamps = itertools.count()
         self._open, self._due = True, False
@@ -66,8 +68,10 @@ class Router:
     ) -> AsyncIterator[Member | None]:
         """Hold a slot on a serving replica of these pools. None if none can come back."""
         slot: Slot = asyncio.get_running_loop().create_future()
-        queue = self._waiting[pools]
-        (queue.appendleft if first else queue.append)((slot, prefixes))
+        if first:
+            self._waiting[pools].appendleft((0, slot, prefixes))
+        else:
+            self._waiting[pools].append((next(self._stamps), slot, prefixes))
         self._update(None)
         try:
             yield await slot
@@ -94,19 +98,20 @@ class Router:
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        for pools, queue in self._waiting.items():
-            lanes = [self._lanes[pool] for pool in pools]
-            while queue and (self._open or self._roster.halted):
-                slot, prefixes = queue[0]
-                member = None if self._roster.halted else self._choose(lanes, prefixes, len(queue))
-                if not (member or slot.cancelled()) and self._roster.may_serve(pools):
-                    break
-                queue.popleft()
-                if not slot.cancelled():
-                    slot.set_result(member)
-                    if member:
-                        self._count(member, +1)
-                        self._remember(member, prefixes)
+        """The oldest request first, among those whose pools have room."""
+        movable = {pools: queue for pools, queue in self._waiting.items() if queue}
+        while movable and (self._open or self._roster.halted):
+            pools, queue = min(movable.items(), key=lambda item: item[1][0][0])
+            (_, slot, prefixes), lanes = queue[0], [self._lanes[pool] for pool in pools]
+            member = None if self._roster.halted else self._choose(lanes, prefixes, len(queue))
+            blocked = not (member or slot.cancelled()) and self._roster.may_serve(pools)
+            if not blocked and not queue.popleft()[1].cancelled():
+                slot.set_result(member)
+                if member:
+                    self._count(member, +1)
+                    self._remember(member, prefixes)
+            if blocked or not queue:
+                del movable[pools]
         self._due = False
 
     def _choose(self, lanes: list[Lane], prefixes: Sequence[int], waiting: int) -> Member | None:

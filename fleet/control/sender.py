@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import ray
 
@@ -21,8 +20,8 @@ from fleet.weights.transports.object_store import ObjectStoreTransport
 
 BUCKETS_IN_FLIGHT = 2
 
-Deliver = Callable[[dict[str, Parcel]], Callable[[], object]]
-"""Has each store collect its parcel, and returns the way to wait for that."""
+Deliver = Callable[[dict[str, Parcel]], Callable[[], int]]
+"""Has each store collect its parcel. What it returns waits, and says how many still take part."""
 
 
 class Sender:
@@ -31,11 +30,12 @@ class Sender:
         self._seconds = plan.config.timeouts.reload / 2  # within the coordinator's wait
         self._far: dict[str, int] = {}
         self._transport: Transport | None = None
+        self._failed_for: dict[str, int] | None = None
 
     def send(self, staging: Staging, pieces: Iterable[tuple[int, Bytes]], deliver: Deliver) -> Sent:
         """The sender's own node always takes its buckets from shared memory."""
         far = {node: store for node, store in staging.stores.items() if node != staging.sender}
-        sent, near = Sent(transport=self._choose(len(far))), staging.stores.keys() - far.keys()
+        sent, near = Sent(transport=self._choose(far)), staging.stores.keys() - far.keys()
         everywhere = ObjectStoreTransport(staging.stores, self._seconds)
         route: list[Transport] = [everywhere]
         if sent.transport != "object_store":
@@ -47,7 +47,7 @@ class Sender:
                 _pipe(buckets, route, deliver, unconfirmed)
             except Undelivered as failure:
                 self.close()
-                sent.failure = str(failure)
+                sent.failure, self._failed_for = str(failure), far
                 for rest in unconfirmed, buckets:  # writing a bucket twice does no harm
                     _pipe(rest, [everywhere], deliver, deque())
         except BaseException as error:
@@ -62,12 +62,13 @@ class Sender:
             self._transport.close()
         self._transport = None
 
-    def _choose(self, far_nodes: int) -> str:
-        """With several nodes to reach, a broadcast spares the sender's link."""
+    def _choose(self, far: dict[str, int]) -> str:
         wanted = self._plan.config.weights.transport
-        if wanted == "auto":
-            return "collective" if far_nodes > 1 else "object_store"
-        return wanted if far_nodes else "object_store"
+        if not far or far == self._failed_for:
+            return "object_store"
+        if wanted == "auto":  # with several nodes to reach, a broadcast spares the sender's link
+            return "collective" if len(far) > 1 else "object_store"
+        return wanted
 
     def _open(self, name: str, far: dict[str, int]) -> Transport:
         if self._transport and far == self._far:
@@ -81,7 +82,8 @@ class Sender:
 
             from fleet.weights.transports.collective import CollectiveTransport
 
-            nccl = self._plan.device == "cuda" and torch.cuda.is_available()
+            asked = self._plan.config.weights.transport == "collective"  # NCCL is unproven
+            nccl = asked and self._plan.device == "cuda" and torch.cuda.is_available()
             host = ray.util.get_node_ip_address()
             self._transport = CollectiveTransport(far, host, self._seconds, nccl=nccl)
         return self._transport
@@ -102,12 +104,13 @@ def _pipe(
     buckets: Iterable[Bucket], route: list[Transport], deliver: Deliver, unconfirmed: deque[Bucket]
 ) -> None:
     """The next bucket is made while the last ones travel."""
-    flights: deque[tuple[ExitStack, Any]] = deque()
+    flights: deque[tuple[ExitStack, Callable[[], int], int]] = deque()
 
     def land() -> None:
-        posted, wait = flights.popleft()
+        posted, wait, stores = flights.popleft()
         with posted:
-            wait()
+            if wait() < stores and len(route) > 1:  # the others would wait for it in a broadcast
+                raise Undelivered("a store dropped out")
         unconfirmed.popleft()
 
     try:
@@ -118,11 +121,11 @@ def _pipe(
             with ExitStack() as posted:
                 parcels = [posted.enter_context(transport.post(bucket)) for transport in route]
                 wait = deliver({node: parcel for some in parcels for node, parcel in some.items()})
-                flights.append((posted.pop_all(), wait))
+                flights.append((posted.pop_all(), wait, sum(map(len, parcels))))
         while flights:
             land()
     finally:
-        for posted, wait in flights:  # or one might be written after the image is sealed
+        for posted, wait, _ in flights:  # or one might be written after the image is sealed
             with suppress(Undelivered, PublishRejected), posted:  # the first failure is on its way
                 wait()
 

@@ -69,8 +69,8 @@ class Stores:
         path = base.holders[self._stores[sender]]
         return staging._replace(base=fingerprint(base.digests), base_path=path)
 
-    async def write(self, release: Release, parcels: Mapping[str, Parcel], seconds: float) -> None:
-        """Raises Undelivered if the transport let a sound store down."""
+    async def write(self, release: Release, parcels: Mapping[str, Parcel], seconds: float) -> int:
+        """How many stores still take part. Raises Undelivered if the transport let one down."""
         receiving = self._receiving  # a newer publish may replace it meanwhile
         undelivered: list[Undelivered] = []
 
@@ -84,6 +84,7 @@ class Stores:
         self._require(receiving)
         if undelivered:
             raise undelivered[0]
+        return len(receiving)
 
     async def seal(self, release: Release, nodes: set[str]) -> dict[str, str]:
         self._require(paths := await self.images(release, nodes | self._receiving))

@@ -78,9 +78,14 @@ class Trial:
         await asyncio.gather(*(self._load(member, ends) for member in members))
         if self._referee:
             fresh = {m: self._probes[m] for m in self._judged() if not self._gaps[m]}
-            await self._referee.scores(fresh.values())  # all in one question
-            for member in fresh:
-                await self._hold_to_trainer(member, fresh, self._referee)
+            await self._referee.scores(
+                probe
+                for member, probe in fresh.items()
+                if canary.gap_to_trainer(probe, self._referee.known)
+                > self._limit(member.pool, "trainer_gap")
+            )
+            for member, probe in fresh.items():
+                await self._hold_to_trainer(member, probe, self._referee)
         ends["verify"] = time.monotonic()
         for stage, end in ends.items():
             self.seconds[stage] += max(0.0, end - began)
@@ -159,19 +164,15 @@ class Trial:
     def _judged(self, pool: str | None = None) -> list[Member]:
         return [member for member in self.passing(pool) if member in self._probes]
 
-    async def _hold_to_trainer(
-        self, member: Member, probes: Mapping[Member, canary.Probe], referee: Referee
-    ) -> None:
-        probe = probes[member]
-        scores = await referee.scores([probe])
+    async def _hold_to_trainer(self, member: Member, probe: canary.Probe, referee: Referee) -> None:
+        scores = referee.known
         gap, limit = canary.gap_to_trainer(probe, scores), self._limit(member.pool, "trainer_gap")
         if gap > limit:  # the trainer is asked, since a faulty replica would excuse itself
-            jittered = await referee.scores(probes.values(), jittered=True)
+            jittered = await referee.scores([probe], jittered=True)
             noise = canary.trainer_noise(probe, scores, jittered)
-            self._gaps[member]["trainer_noise"], stretch = noise, noise / canary.USUAL_NOISE
-            if gap <= limit * stretch / self._release.stretch:
-                self._release.stretch = stretch
-        self._hold(member, "trainer_gap", gap, "the trainer's")
+            self._gaps[member]["trainer_noise"] = noise
+            limit = max(limit, min(limit * noise / canary.USUAL_NOISE, canary.WIDEST_GAP))
+        self._hold(member, "trainer_gap", gap, limit, "the trainer's")
 
     def _elect(self, members: list[Member]) -> Standard | None:
         """The canary that most of them match or, failing that, the one nearest the trainer."""
@@ -195,7 +196,7 @@ class Trial:
             return
         self._standards[pool] = standard if agreeing == [witness] else Standard(standard.probe)
         for member, gap in gaps.items():
-            self._hold(member, "peer_gap", gap, "its pool's")
+            self._hold(member, "peer_gap", gap, self._limit(pool, "peer_gap"), "its pool's")
 
     def _hold_to_another_pool(self, pool: str) -> None:
         """For a pool that missed the publish. Other kernels may differ as much as a trainer's."""
@@ -213,15 +214,15 @@ class Trial:
         for member in dict.fromkeys(members):
             self._fail(member, "its pool disagrees, and no side has a majority")
 
-    def _hold(self, member: Member, kind: str, gap: float, whose: str) -> None:
+    def _hold(self, member: Member, kind: str, gap: float, limit: float, whose: str) -> None:
         self._gaps[member][kind] = gap
-        if not gap <= (limit := self._limit(member.pool, kind)):
+        if not gap <= limit:
             self._fail(member, _too_far(gap, whose, limit))
 
     def _limit(self, pool: str, kind: str) -> float:
         settings = self._court.config.pools[pool]
         usual: float = getattr(PROFILES[settings.profile], kind)
-        return usual * settings.canary_slack * self._release.stretch
+        return usual * settings.canary_slack
 
     def _fail(self, member: Member, detail: str) -> None:
         self._probes.pop(member, None)

@@ -21,6 +21,8 @@ CANDIDATES = 20  # vLLM's default limit
 COMPARED = 5
 USUAL_NOISE = 0.1
 """The profiles' tolerances are for weights whose logprobs move by no more under rounding."""
+WIDEST_GAP = 4.0
+"""However noisy the weights. Unrelated ones lie further apart than this."""
 
 Scores = Mapping[tuple[int, ...], Sequence[float]]
 """The trainer's logprobs for each sequence, as `Fleet.score` gives them."""
@@ -58,7 +60,9 @@ def defect(probe: Probe, version: int) -> str | None:
 
 
 def gap_to_trainer(probe: Probe, scores: Scores) -> float:
-    return _typical(_differences(s.logprobs, scores[s.sequence]) for s in probe)
+    """A sequence that the trainer has not scored counts as infinitely far."""
+    unknown = [math.inf] * TOKENS
+    return _typical(_differences(s.logprobs, scores.get(s.sequence, unknown)) for s in probe)
 
 
 def trainer_noise(probe: Probe, scores: Scores, jittered: Scores) -> float:

@@ -36,7 +36,7 @@ class Policy:
 
     def __init__(self, model: Any, settings: Train, device: str) -> None:
         self.model, self._settings, self._device = model, settings, torch.device(device)
-        sharded = dist.is_initialized()
+        sharded = dist.is_initialized() and dist.get_world_size() > 1
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if sharded else (0, 1)
         # Ranks must make the same number of forward passes, and only some might share a prefix.
         caches = DynamicCache(config=model.config).layers

@@ -99,6 +99,10 @@ def _named_tensors(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in items:
         if not isinstance(tensor, torch.Tensor):
             raise PublishRejected(f"{name} is a {type(tensor).__name__}, not a tensor")
+        if hasattr(tensor, "full_tensor"):
+            raise PublishRejected(
+                f"{name} is sharded: publish a module or a mapping, on every rank"
+            )
         yield WRAPPERS.sub("", name), tensor.detach()
 
 

@@ -1,7 +1,9 @@
 """Requests that are in flight when a publish comes."""
 
 import asyncio
+from functools import partial
 from itertools import groupby
+from statistics import median
 
 import pytest
 
@@ -79,19 +81,41 @@ async def test_a_replica_that_freezes_while_it_drains_is_found_by_its_pulse(star
     assert [r.error for r in await generating] == [None, None]
 
 
-@pytest.mark.parametrize(("rolling", "fewest"), [(False, 0), (True, 2)])
-async def test_a_rolling_reload_keeps_half_of_the_pool_serving(start, rolling, fewest):
-    rig = await start("pools.r.replicas=4", f"weights.rolling={rolling}")
-    publishing, serving = asyncio.create_task(rig.publish(9)), []
+ROLLING = ("weights.rolling=true", "max_staleness=1")
+
+
+@pytest.mark.parametrize(
+    "settings", [ROLLING[1:], ROLLING, (*ROLLING, "weights.verify_first=true")]
+)
+async def test_a_rolling_reload_keeps_half_of_the_pool_generating(start, settings):
+    async def slow_reload(reload, *arguments):
+        await asyncio.sleep(10)
+        return await reload(*arguments)
+
+    rig = await start("pools.r.replicas=4", *settings, prepare=slow)
+    for replica in rig.replicas:
+        replica.reload = partial(slow_reload, replica.reload)
+    generating = asyncio.create_task(rig.generate(n=16))
+    publishing, busy = asyncio.create_task(rig.publish(9, trainer=9)), []
     while not publishing.done():
-        serving.append(rig.states().count("serving"))
-        await asyncio.sleep(0.01)
-    assert (min(serving), len(publishing.result().replicas)) == (fewest, 4)
+        await asyncio.sleep(1)
+        busy.append(sum(replica.in_flight > 0 for replica in rig.replicas))
+    assert median(busy) == (0 if settings == ROLLING[1:] else 2)
+    assert len(publishing.result().replicas) == 4
     assert [replica.loads for replica in rig.replicas] == [[9]] * 4
+    assert {rollout.error for rollout in await generating} == {None}
 
 
-async def test_the_second_half_of_a_rolling_reload_is_held_to_the_first(start):
-    rig = await start("weights.rolling=true")
-    rig.replicas[1].skips = 1
-    assert (await rig.publish(9, trainer=9)).replicas == ["r-0"]
-    assert rig.failed_checks() == [("r-1", "canary")]
+@pytest.mark.parametrize("faulty", [0, 1])
+async def test_either_half_of_a_rolling_reload_may_be_the_faulty_one(start, faulty):
+    rig = await start(*ROLLING)
+    rig.replicas[faulty].skips = 1
+    assert f"r-{1 - faulty}" in (await rig.publish(9, trainer=9)).replicas
+    assert rig.failed_checks() == [(f"r-{faulty}", "canary")]
+
+
+async def test_without_a_trainer_a_rolling_reload_commits_on_no_lone_replicas_word(start):
+    rig = await start(*ROLLING)
+    rig.replicas[0].skips = 9
+    with pytest.raises(PublishRejected, match="no side has a majority"):
+        await rig.publish(9)

@@ -3,6 +3,8 @@ import asyncio
 import pytest
 
 from fleet import FleetError, PublishRejected
+from fleet.control.publisher import Publisher
+from fleet.engine.canary import Sample
 from fleet.engine.protocol import Findings, Violation
 from tests.support.scripted import (
     LETHAL,
@@ -167,8 +169,26 @@ async def test_weights_that_amplify_the_trainers_own_rounding_widen_the_canary(r
         await rig.publish(9, trainer=8, noise=0.3)
     assert (await rig.publish(9, trainer=8, noise=0.5)).version == 1
     assert rig.events("verified")[-1]["replicas"]["r-0"]["trainer_noise"] == 0.5
-    with pytest.raises(PublishRejected, match=r"0\.3 is allowed"):
-        await rig.publish(9, trainer=8)
+    with pytest.raises(PublishRejected, match="4 is allowed"):
+        await rig.publish(9, trainer=4, noise=10)
+
+
+@pytest.mark.parametrize(
+    ("token", "asked"), [(7, [["serving"] * 2]), (8, [["serving"] * 2, ["reloading"] * 2])]
+)
+async def test_the_trainer_holds_up_a_reload_only_if_the_canary_changed(rig, token, asked):
+    async def probe():
+        return [Sample([1], [7, token], [{token: -10.0, 7: -10.0}] * 2, [1, 1])]
+
+    def answer(*arguments):
+        states.append(rig.states())
+        Publisher.answer(rig.publisher, *arguments)
+
+    states, rig.publisher.answer = [], answer
+    for replica in rig.replicas:
+        replica.probe = probe
+    await rig.publish(9, trainer=9)
+    assert states == asked
 
 
 async def test_a_trainer_that_never_answers_costs_only_its_publish(rig):

@@ -37,6 +37,19 @@ async def test_a_conversation_returns_to_its_replica_whatever_it_shares_with_oth
     assert homes[1] != homes[2]
 
 
+async def test_steady_traffic_for_any_pool_does_not_starve_a_request_for_one(start):
+    async def flood():
+        while True:
+            await rig.generate(n=20)
+
+    rig = await start("pools.other.replicas=1")
+    floods = [asyncio.create_task(flood()) for _ in range(3)]
+    await asyncio.sleep(5)
+    assert (await asyncio.wait_for(rig.generate(pool="other"), 20))[0].error is None
+    for task in floods:
+        task.cancel()
+
+
 async def test_a_stream_gives_each_rollout_as_it_finishes(rig):
     rig.replicas[0].token_seconds = 5
     stream = rig.coordinator.stream([[1], [2]], Sampling(n=2), None, "train")

@@ -37,7 +37,7 @@ class FleetMachine(RuleBasedStateMachine):
             Path(self.folder.name),
             f"pools.r.replicas={replicas}",
             f"weights.verify_first={verify_first}",
-            f"weights.rolling={rolling}",
+            f"weights.rolling={rolling and staleness > 0}",
             f"max_staleness={staleness}",
             f"recovery.max_restarts={restarts}",
             *["pools.other.replicas=1"] * two_pools,

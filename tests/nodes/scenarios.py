@@ -38,7 +38,7 @@ def a_replica_spans_two_hosts(config, _):
 
 
 def a_host_freezes_and_is_lost(config, names):
-    config["pools"] = {"r": {"replicas": 2}}
+    config |= {"pools": {"r": {"replicas": 2}}, "max_staleness": 1}
     config |= {"weights": {"rolling": True, "bucket_mib": 1}, "timeouts": {"reload": 20}}
     with Fleet.start(config) as fleet:
         placed = {replica.node: replica.name for replica in fleet.status().replicas}

@@ -63,6 +63,7 @@ def test_other_dtypes_and_partial_blocks_are_refused(weights):
         nvfp4.quantize(weights)
 
 
+@pytest.mark.engine
 def test_the_triton_codec_passes_its_gpu_tests_in_the_interpreter():
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--noconftest", "tests/gpu/test_triton_codec.py"],

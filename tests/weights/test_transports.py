@@ -1,5 +1,6 @@
 """Between threads, on loopback. tests/nodes has them between hosts."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from fleet.weights.buckets import Bucket
 from fleet.weights.transports import Inbox, Undelivered
-from fleet.weights.transports.collective import CollectiveTransport
+from fleet.weights.transports.collective import CollectiveParcel, CollectiveTransport, Meeting
 from fleet.weights.transports.directory import DirectoryTransport
 
 NODES = ["a", "b"]
@@ -45,6 +46,15 @@ def test_a_broadcast_is_abandoned_when_a_member_stops_taking_part():
     with pytest.raises(Undelivered, match="the broadcast failed"):
         carry(transport, BUCKETS[0], {"a": inboxes["a"]})
     transport.close()
+
+
+@pytest.mark.timeout(10)
+def test_a_rendezvous_that_cannot_be_reached_is_given_up_at_once():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        parcel = CollectiveParcel(Meeting("id", *deaf.getsockname(), 2, False, 60), 1)
+        with pytest.raises(Undelivered, match="refused"):
+            parcel.collect(Inbox())
 
 
 def test_a_folder_that_a_node_cannot_see_is_named(tmp_path):

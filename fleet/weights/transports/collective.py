@@ -3,14 +3,16 @@
 The group is torch's bare process group, so it has nothing to do with the trainer's own.
 """
 
+import os
 import secrets
 import socket
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import ray
 import torch
@@ -38,9 +40,17 @@ class Group:
         kind: Any = getattr(dist, "ProcessGroupNCCL" if meeting.nccl else "ProcessGroupGloo")
         options = kind.Options() if meeting.nccl else kind._Options()
         options._timeout = self._timeout
-        if not meeting.nccl:
+        if meeting.nccl:
+            options.config.blocking = 0  # or joining would have no deadline
+        else:
             options._devices = [kind.create_device(hostname=own_address(meeting.host))]
-        self._group = kind(store, rank, meeting.size, options)
+        # At a timeout NCCL's watchdog would end the process. With this it ends only the group.
+        with (
+            patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2")
+            if meeting.nccl
+            else nullcontext()
+        ):
+            self._group = kind(store, rank, meeting.size, options)
 
     def send(self, bucket: Bucket) -> None:
         header = torch.from_numpy(bucket.header())
@@ -90,6 +100,8 @@ class CollectiveParcel(NamedTuple):
         # A store reserves no GPU. It borrows a bucket's room on its node's first.
         meeting, device = self.meeting, torch.device("cuda:0" if self.meeting.nccl else "cpu")
         timeout = timedelta(seconds=meeting.seconds)
+        # torch would keep trying a port that a firewall blocks, for far longer than its timeout.
+        socket.create_connection((meeting.host, meeting.port), meeting.seconds / 2).close()
         store = dist.TCPStore(meeting.host, meeting.port, timeout=timeout)
         return Group(meeting, self.rank, dist.PrefixStore(meeting.id, store), device)
 
@@ -116,7 +128,7 @@ class CollectiveTransport:
         sending = self._thread.submit(lambda: self._group.result().send(bucket))
         yield {node: CollectiveParcel(self._meeting, i) for i, node in enumerate(self._nodes, 1)}
         with _reporting():
-            sending.result()  # each of its steps has the group's deadline
+            sending.result(2 * self._meeting.seconds)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -132,5 +144,5 @@ def own_address(peer: str) -> str:
 def _reporting() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise Undelivered(f"the broadcast failed: {describe(error)}") from error
