@@ -1,11 +1,12 @@
 """The dashboard's routes."""
 
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import FastAPI, HTTPException, Query, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from fleet.dashboard import page
@@ -21,6 +22,7 @@ Number = Annotated[int, Query(ge=1, le=10**12)]
 
 def make_app(folder: Path) -> FastAPI:
     app, library = FastAPI(openapi_url=None), Library(folder)
+    threading.Thread(target=library.listing, daemon=True).start()  # while the browser opens
 
     def find(name: str) -> Run:
         if run := library.find(name):
@@ -35,7 +37,8 @@ def make_app(folder: Path) -> FastAPI:
     def script(name: str) -> Response:
         if name not in page.SCRIPTS:
             raise HTTPException(404)
-        return FileResponse(page.SCRIPTS[name], headers={"Cache-Control": "no-cache"})
+        # In one piece: each chunk of a stream would wait its turn behind the reading of a long run.
+        return Response(page.SCRIPTS[name].read_bytes(), media_type="text/javascript")
 
     @app.get("/api/runs")
     def runs() -> Response:

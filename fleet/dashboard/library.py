@@ -1,6 +1,7 @@
 """The runs under a folder, and the JSON that describes them."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ class Library:
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
             raise ConfigError(f"{root} is not a folder")
-        self._root = root.resolve()
+        self._root, self._lock = root.resolve(), threading.Lock()
         self._runs: dict[str, Run] = {}
 
     @property
@@ -30,9 +31,10 @@ class Library:
         return (self._root / records.STEPS).exists()
 
     def names(self) -> list[str]:
-        found = {self._name(folder): folder for folder in _find(self._root, DEPTH)}
-        self._runs = {name: self._runs.get(name) or Run(found[name]) for name in sorted(found)}
-        return list(self._runs)
+        with self._lock:
+            found = {self._name(folder): folder for folder in _find(self._root, DEPTH)}
+            self._runs = {name: self._runs.get(name) or Run(found[name]) for name in sorted(found)}
+            return list(self._runs)
 
     def find(self, name: str) -> Run | None:
         if name not in self._runs:

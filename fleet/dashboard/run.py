@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
+from typing import cast
 
 import msgspec
 
@@ -45,10 +46,11 @@ class Run:
         steps, events = self.file(records.STEPS), self.file(records.EVENTS)
         if self._steps.is_replaced(steps) or self._events.is_replaced(events):
             self._forget()
-        ended = list(self._steps.read(steps))  # first, so that no step is ahead of its events
+        end = steps.stat().st_size if steps else 0  # first, so that no step is ahead of its events
         for event in self._events.read(events):
             self._add_event(event)
-        for step in ended:
+        self._settle()
+        for step in self._steps.read(steps, end):
             self._add_step(step)
         self._add_status()
 
@@ -73,22 +75,29 @@ class Run:
         self.replicas: dict[str, Replica] = {}
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.version, self.opened, self.reported, self._closed = 0, 0.0, 0.0, False
+        self._verified: EventRecord | None = None
         self._reloaded: defaultdict[int, set[str]] = defaultdict(set)
         self._steps, self._events = Tail(StepRecord), Tail(EventRecord)
 
+    def _known(self, names: Collection[str]) -> dict[str, Replica]:
+        """All the replicas, once these are among them."""
+        if not all(map(self.replicas.__contains__, names)):
+            self.replicas |= {name: Replica(name) for name in names if name not in self.replicas}
+        return self.replicas
+
     def _replica(self, name: str) -> Replica:
-        return self.replicas.get(name) or self.replicas.setdefault(name, Replica(name))
+        """Up to date, for an event to change."""
+        self._settle()
+        return self._known([name])[name]
 
     def _add_step(self, step: StepRecord) -> None:
-        failed, served, reloaded = {}, set(), self._reloaded.pop(step.step, ())
+        replicas, reloaded = self._known(step.replicas), self._reloaded.pop(step.step, ())
+        served = {name for name, counts in step.replicas.items() if counts.rollouts}
+        failed = {name: counts for name, counts in step.replicas.items() if counts.errors}
         for name, counts in step.replicas.items():
-            replica = self.replicas.get(name) or self._replica(name)
-            if counts.rollouts:
-                replica.rollouts += counts.rollouts
-                served.add(name)
-            if counts.errors:
-                replica.errors += sum(counts.errors.values())
-                failed[name] = counts
+            replicas[name].rollouts += counts.rollouts
+        for name, counts in failed.items():
+            replicas[name].errors += sum(counts.errors.values())
         row = Row(
             step=step.step,
             version=step.weight_version,
@@ -129,13 +138,14 @@ class Run:
             self._closed = True
         elif event.event == "run_opened":
             self._closed = False
+            self._settle()
             for replica in self.replicas.values():  # a resumed run starts its own
                 replica.state, replica.version = "removed", None
         elif event.event == "published" and isinstance(event.replicas, list):
             self.version = event.version or 0
             self._add_published(event, event.replicas)
         elif event.event == "verified" and isinstance(event.replicas, dict):
-            self._add_verified(event, event.replicas)
+            self._add_verified(event, event.replicas.keys())
         elif event.replica:
             self._add_to_replica(event, self._replica(event.replica))
         if (incident := incident_of(event)) and not (first and event.event == "run_opened"):
@@ -148,19 +158,23 @@ class Run:
             replica.state, replica.version = "serving", event.version
             self._reloaded[event.step].add(name)
 
-    def _add_verified(self, event: EventRecord, figures: dict[str, Figures]) -> None:
-        version = event.version
-        for name, canary in figures.items():
-            replica = self.replicas.get(name) or self._replica(name)
-            replica.state, replica.reason, replica.canary_failure = "serving", None, None
-            replica.version = replica.canary_version = version
-            replica.canary, replica.builds, replica.conversions = (
-                canary,
-                canary.builds,
-                canary.conversions,
-            )
-        if version:
-            self._reloaded[event.step].update(figures)
+    def _add_verified(self, event: EventRecord, names: Collection[str]) -> None:
+        """Most are superseded by the next, so only the last of a series is taken apart."""
+        if self._verified and _figures_of(self._verified).keys() != names:
+            self._settle()
+        self._verified = event
+        if event.version:
+            self._reloaded[event.step].update(names)
+
+    def _settle(self) -> None:
+        if event := self._verified:
+            self._verified = None
+            for name, canary in _figures_of(event).items():
+                replica = self._replica(name)
+                replica.state, replica.reason, replica.canary_failure = "serving", None, None
+                replica.version = replica.canary_version = event.version
+                replica.canary = canary
+                replica.builds, replica.conversions = canary.builds, canary.conversions
 
     def _add_to_replica(self, event: EventRecord, replica: Replica) -> None:
         if event.event in STATES:
@@ -188,3 +202,7 @@ class Run:
         for live in status.replicas:
             replica = self._replica(live.name)
             replica.state, replica.profile = live.state, live.profile
+
+
+def _figures_of(verified: EventRecord) -> dict[str, Figures]:
+    return cast(dict[str, Figures], verified.replicas)

@@ -1,5 +1,6 @@
 """Follow an append-only JSONL file, reading each byte once."""
 
+import math
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,13 +30,13 @@ class Tail(Generic[T]):
         with open(file, "rb", buffering=0) as stream:
             return stream.read(len(self._first)) != self._first
 
-    def read(self, file: Path | None) -> Iterator[T]:
+    def read(self, file: Path | None, end: float = math.inf) -> Iterator[T]:
         if file is None:
             return
         with open(file, "rb", buffering=1 << 20) as stream:
             stream.seek(self.offset)
             for line in stream:
-                if not line.endswith(b"\n"):
+                if not line.endswith(b"\n") or self.offset >= end:
                     return
                 self._first = self._first or line[:FIRST_BYTES]
                 self.offset, self._lines = self.offset + len(line), self._lines + 1
