@@ -1,9 +1,12 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
-from fleet import main
+from fleet import FleetError, main
+from fleet.bench import suite
+from fleet.bench.results import compare
 
 HEAVY = "{'torch', 'ray', 'vllm', 'transformers', 'huggingface_hub'}"
 
@@ -24,6 +27,32 @@ def test_check_prints_placement_and_memory(tiny_llama, capsys):
 def test_a_bad_config_exits_2_with_one_line(command, capsys):
     assert exit_status(*command, "train.stepz=1") == 2
     assert capsys.readouterr().err == "error: train.stepz: unknown key. Did you mean: 'steps'?\n"
+
+
+def test_bench_writes_each_result_and_names_what_could_not_run(monkeypatch, tmp_path, capsys):
+    def run(name):
+        yield compare(name, 3.0, "s", 2.0, at_most=1.6 if name == "sender" else 1.4, load=1.0)
+        if name == "sender":
+            raise FleetError("planted")
+
+    monkeypatch.setattr(suite, "run", run)
+    assert exit_status("bench", "sender", "granite", "--json", str(tmp_path / "b.json")) == 1
+    first, second = json.loads((tmp_path / "b.json").read_text())
+    assert {"name", "value", "unit", "baseline", "target", "met"} <= first.keys()
+    assert (first["met"], second["met"]) == (True, False)
+    assert "(1.5x). Target at most 1.4x: MISSED [load 1]" in capsys.readouterr().out
+    assert exit_status("bench", "granit") == 2
+
+
+@pytest.mark.parametrize("command", ["dashboard", "report"])
+def test_showing_a_folder_that_is_missing_exits_2(command, capsys):
+    assert exit_status(command, "missing") == 2
+    assert capsys.readouterr().err == "error: missing is not a folder\n"
+
+
+def test_a_rolling_reload_that_could_not_go_on_serving_is_refused(capsys):
+    assert exit_status("check", "configs/local.yaml", "weights.rolling=true") == 2
+    assert "needs max_staleness" in capsys.readouterr().err
 
 
 def test_bad_usage_exits_2():

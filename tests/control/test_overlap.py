@@ -70,6 +70,17 @@ async def test_a_request_that_waited_past_the_bound_starts_over(start):
     assert rig.steps()[-1]["retried"] == {"too_stale": 1}
 
 
+async def test_a_publish_waits_for_a_replica_that_it_does_not_reload(start):
+    rig = await start()
+    rig.replicas[1].tokens = 100
+    generating = asyncio.create_task(rig.generate(n=2))
+    await asyncio.sleep(2)
+    scaling = asyncio.create_task(rig.coordinator.scale(1, None))
+    await rig.publish()
+    assert rig.steps()[0]["rollouts"] == 2
+    await asyncio.gather(generating, scaling)
+
+
 async def test_a_replica_that_freezes_while_it_drains_is_found_by_its_pulse(start):
     rig = await start("timeouts.heartbeat=5", prepare=slow)
     generating = asyncio.create_task(rig.generate(n=2))

@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fleet import PublishRejected
+from fleet.weights import export
 from fleet.weights.export import Exporter
 from fleet.weights.manifest import lay_out
 from tests.support.models import load, save, tiny_model
@@ -95,6 +96,14 @@ def test_an_unknown_name_is_refused_with_the_nearest_that_is_missing(exporter):
     weights[f"policy.{K_PROJ}"] = weights.pop(K_PROJ)
     with pytest.raises(PublishRejected, match=f"no policy.{K_PROJ}. Did you mean '{K_PROJ}'"):
         received(exporter, weights)
+
+
+def test_a_tensor_larger_than_a_piece_is_checked_and_sent_whole(exporter, monkeypatch):
+    whole = received(exporter, weights := tiny_model().state_dict())
+    monkeypatch.setattr(export, "PIECE_VALUES", 1000)
+    assert_same(received(exporter, weights), whole)
+    with pytest.raises(PublishRejected, match="non-finite"):
+        received(exporter, weights | {K_PROJ: with_value(torch.inf)})
 
 
 def test_a_tensor_sent_twice_is_refused(exporter):

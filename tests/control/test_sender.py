@@ -1,0 +1,68 @@
+"""A sender and real stores in one process, with a stand-in for Ray's object store."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from fleet.config import load_config
+from fleet.control import sender
+from fleet.control.stores import Staging
+from fleet.weights.digests import digest
+from fleet.weights.manifest import Entry
+from fleet.weights.store import WeightStore
+from fleet.weights.transports import Undelivered
+from fleet.weights.transports.directory import DirectoryParcel
+
+DATA = np.random.default_rng(0).integers(256, size=5 << 20, dtype=np.uint8)
+STORES = {"here": 0, "there": 1}
+
+
+@pytest.fixture
+def send(monkeypatch, tmp_path):
+    @contextmanager
+    def post(transport, bucket):
+        yield dict.fromkeys(transport._nodes, SimpleNamespace(collect=lambda _: bucket))
+
+    def send(stores=STORES, lose_after=None):
+        """Returns what was sent, once every store is seen to hold the whole."""
+        nodes, files = {node: WeightStore() for node in stores}, []
+        for store in nodes.values():
+            store.begin(1, len(DATA))
+
+        def deliver(parcels):
+            def wait():
+                for node, parcel in parcels.items():
+                    if isinstance(parcel, DirectoryParcel):
+                        files.append(parcel.file)
+                        if lose_after is not None and len(files) > lose_after:
+                            raise Undelivered("planted")
+                    nodes[node].receive(1, parcel)
+                return len(parcels)
+
+            return wait
+
+        sent = ours.send(Staging(1, "here", stores), [(0, DATA)], deliver)
+        for store in nodes.values():
+            store.verify(1, {"w": Entry("uint8", (), 0, len(DATA))}, {"w": digest(DATA)})
+        assert not any(file.exists() for file in files)
+        return sent
+
+    monkeypatch.setattr(sender.ObjectStoreTransport, "post", post)
+    weights = {"transport": "directory", "bucket_mib": 1}
+    config = load_config({"model": "m", "pools": {"r": {}}, "weights": weights})
+    ours = sender.Sender(SimpleNamespace(config=config), tmp_path)
+    return send
+
+
+def test_a_transport_is_used_only_to_reach_another_node(send):
+    assert (send().transport, send({"here": 0}).transport) == ("directory", "object_store")
+
+
+@pytest.mark.parametrize("lose_after", [0, 2, 4])
+def test_what_a_transport_lost_is_sent_again_and_it_rests_until_the_stores_change(send, lose_after):
+    sent = send(lose_after=lose_after)
+    assert (sent.failure, sent.bytes) == ("planted", len(DATA))
+    assert send().transport == "object_store"
+    assert send(STORES | {"there": 2}).transport == "directory"
