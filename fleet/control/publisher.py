@@ -16,6 +16,7 @@ from fleet.control.release import Release
 from fleet.control.router import Router
 from fleet.control.stores import Sent, Staging, Stores
 from fleet.control.trial import Court, Trial
+from fleet.control.waves import load_in_waves
 from fleet.errors import PublishRejected
 from fleet.runs.writer import RunWriter
 from fleet.status import PublishReport, ReplicaState
@@ -72,10 +73,8 @@ class Publisher:
             pending = self._staged(ticket)
             try:
                 pending.release.digests, pending.sent = digests, sent
-                if sent.failure:
-                    self._run.event(
-                        "transport_failed", transport=sent.transport, reason=sent.failure
-                    )
+                if reason := sent.failure:
+                    self._run.event("transport_failed", transport=sent.transport, reason=reason)
                     sent.transport = "object_store"
                 await self._roster.until(lambda: any(m.state in LOADABLE for m in self._roster))
                 paths = await self._seal(pending)
@@ -97,6 +96,11 @@ class Publisher:
     def answer(self, ticket: int, answer: Answer) -> None:
         if referee := self._referee(ticket):
             referee.answer(answer)
+
+    def check(self) -> None:
+        """Raise if the fleet can do no more work."""
+        self._run.check()
+        self._roster.check()
 
     async def _seal(self, pending: Pending) -> dict[str, str]:
         """Meanwhile the trainer scores the last canary, most of which a small step will repeat."""
@@ -140,30 +144,13 @@ class Publisher:
     async def _load(self, trial: Trial, pending: Pending) -> None:
         in_service = self._healer.release
         irreplaceable = in_service and not self._stores.can_restore(in_service)
-        if scouting := self._settings.verify_first or irreplaceable:
-            await trial.load(self._scouts(trial, spare=0))
-            await trial.load(self._scouts(trial, spare=1))  # the first may have been at fault
-        if not (scouting and trial.objection()):
-            spared = set()
-            if self._settings.rolling and in_service:
-                spared = await self._load_half(trial, vouched=1 if pending.referee else 2)
-            untried = self._untried(trial)
-            await trial.load(m for pool in untried if pool not in spared for m in untried[pool])
-            trial.compare()
+        await load_in_waves(
+            trial,
+            scouting=bool(self._settings.verify_first or irreplaceable),
+            rolling=bool(self._settings.rolling and in_service),
+        )
         for stage, seconds in trial.seconds.items():
             pending.seconds[stage] += seconds
-
-    async def _load_half(self, trial: Trial, vouched: int) -> set[str]:
-        """Returns the pools that can leave their other half to the healer, after the commit.
-
-        Without a trainer, only a peer can vouch for a replica, so two must pass.
-        """
-        untried, half = self._untried(trial), list[Member]()
-        for pool, members in untried.items():
-            scouts = len(trial.passing(pool))
-            half += members[: max(vouched - scouts, (len(members) - scouts + 1) // 2)]
-        await trial.load(half)
-        return {pool for pool in untried if len(trial.passing(pool)) >= vouched}
 
     async def _drain_the_rest(self, pending: Pending) -> None:
         """No request outlasts the version that it was admitted under."""
@@ -172,18 +159,6 @@ class Publisher:
         if busy:
             await asyncio.gather(*(drain(m, version, self._roster, config) for m in busy))
         pending.seconds["drain"] += time.monotonic() - began
-
-    def _untried(self, trial: Trial) -> dict[str, list[Member]]:
-        pools, tried = defaultdict(list), set(trial.tried)
-        for member in self._roster:
-            if trial.can_load(member) and member not in tried:
-                pools[member.pool].append(member)
-        return pools
-
-    def _scouts(self, trial: Trial, spare: int) -> list[Member]:
-        """One for each pool that has none passing, if that leaves `spare` others untouched."""
-        pools = self._untried(trial)
-        return [m[0] for pool, m in pools.items() if len(m) > spare and not trial.passing(pool)]
 
     def _advance(self, pending: Pending, trial: Trial) -> PublishReport:
         """Without an await, so that no rollout can name a version before it is on record."""
@@ -230,7 +205,3 @@ class Publisher:
 
     def _nodes(self) -> set[str]:
         return {node for m in self._roster.staying() if m.info for node in m.info.nodes}
-
-    def check(self) -> None:
-        self._run.check()
-        self._roster.check()

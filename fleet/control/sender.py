@@ -133,9 +133,8 @@ def _pipe(
 @contextmanager
 def _opened(path: str | None) -> Iterator[int | None]:
     """None if the store that held the base has gone meanwhile."""
-    with ExitStack() as stack:
-        yield (
-            stack.enter_context(open(path, "rb")).fileno()
-            if path and os.path.exists(path)
-            else None
-        )
+    if not (path and os.path.exists(path)):
+        yield None
+        return
+    with open(path, "rb") as image:
+        yield image.fileno()

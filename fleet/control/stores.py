@@ -80,7 +80,7 @@ class Stores:
             except Undelivered as error:
                 undelivered.append(error)
 
-        receiving &= (await self._each(receiving, receive, seconds)).keys()
+        receiving.intersection_update(await self._each(receiving, receive, seconds))
         self._require(receiving)
         if undelivered:
             raise undelivered[0]

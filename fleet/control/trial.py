@@ -44,6 +44,7 @@ class Trial:
         self, court: Court, release: Release, paths: Mapping[str, str], referee: Referee | None
     ) -> None:
         self.tried: list[Member] = []
+        self.refereed = referee is not None
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.split = False
         """Whether replicas disagreed, with no way to tell which is right."""
@@ -56,6 +57,14 @@ class Trial:
         return member.state in LOADABLE and (
             not self._release.ticket or self._paths.keys() >= set(member.engine.nodes)
         )
+
+    def untried(self) -> dict[str, list[Member]]:
+        """By pool, those that could still be loaded."""
+        pools, tried = defaultdict(list), set(self.tried)
+        for member in self._court.roster:
+            if self.can_load(member) and member not in tried:
+                pools[member.pool].append(member)
+        return pools
 
     def passing(self, pool: str | None = None) -> list[Member]:
         loaded = (member for member in self.tried if member.state is ReplicaState.RELOADING)

@@ -96,6 +96,14 @@ async def test_a_store_that_its_transport_let_down_can_take_the_bucket_again(rig
     assert rig.events("store_failed") == []
 
 
+async def test_a_store_that_failed_is_sent_no_more_of_that_publish(rig):
+    rig.hardware.stores["r-1"].receive = crash
+    ticket = await rig.begin()
+    for _ in range(3):
+        await rig.write(ticket, 9)
+    assert len(rig.events("store_failed")) == 1
+
+
 async def test_a_missing_store_dir_stops_the_start_before_any_engine(start, tmp_path):
     with pytest.raises(FleetError, match=r"weights\.store_dir .*No such file"):
         await start(f"weights.store_dir={tmp_path / 'missing'}", prepare=pytest.fail)
