@@ -1,6 +1,5 @@
 """The dashboard's routes."""
 
-import threading
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +21,6 @@ Number = Annotated[int, Query(ge=1, le=10**12)]
 
 def make_app(folder: Path) -> FastAPI:
     app, library = FastAPI(openapi_url=None), Library(folder)
-    threading.Thread(target=library.listing, daemon=True).start()  # while the browser opens
 
     def find(name: str) -> Run:
         if run := library.find(name):
@@ -31,14 +29,15 @@ def make_app(folder: Path) -> FastAPI:
 
     @app.get("/")
     def index() -> Response:
-        return HTMLResponse(page.live_page())
+        return HTMLResponse(page.live_page(library))
 
     @app.get("/static/{name}")
     def script(name: str) -> Response:
         if name not in page.SCRIPTS:
             raise HTTPException(404)
         # In one piece: each chunk of a stream would wait its turn behind the reading of a long run.
-        return Response(page.SCRIPTS[name].read_bytes(), media_type="text/javascript")
+        kept = {"Cache-Control": "max-age=86400"} if name == "plotly.js" else {}
+        return Response(page.SCRIPTS[name].read_bytes(), headers=kept, media_type="text/javascript")
 
     @app.get("/api/runs")
     def runs() -> Response:

@@ -27,8 +27,9 @@ class Library:
         self._runs: dict[str, Run] = {}
 
     @property
-    def is_one_run(self) -> bool:
-        return (self._root / records.STEPS).exists()
+    def only(self) -> str | None:
+        """The run's name, if the folder is itself one."""
+        return self._name(self._root) if (self._root / records.STEPS).exists() else None
 
     def names(self) -> list[str]:
         with self._lock:
@@ -49,7 +50,7 @@ class Library:
                 yield name, run
 
     def listing(self) -> dict[str, Any]:
-        return {"single": self.is_one_run, "runs": [summary(*pair) for pair in self.each()]}
+        return {"runs": [summary(*pair) for pair in self.each()]}
 
     def _name(self, folder: Path) -> str:
         name = folder.name if folder == self._root else str(folder.relative_to(self._root))

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import html
 from importlib import util
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,19 @@ from fleet.errors import ConfigError, FleetError
 STATIC = Path(__file__).with_name("static")
 PLOTLY = Path(str(getattr(util.find_spec("plotly"), "origin", ""))).with_name("package_data")
 SCRIPTS = {
+    "plotly.js": PLOTLY / "plotly.min.js",  # first, since it takes a second to start
     **{f"{name}.js": STATIC / f"{name}.js" for name in ("dom", "bins", "charts", "views", "main")},
-    "plotly.js": PLOTLY / "plotly.min.js",  # last: the verdict does not wait for it
 }
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {}"
 STEPS_IN_A_REPORT = 20
 
 
-def live_page() -> str:
+def live_page(runs: library.Library) -> str:
     links = "".join(
         f'<script {"async" if name == "plotly.js" else "defer"} src="static/{name}"></script>'
         for name in SCRIPTS
     )
-    return _page(POLICY.format("'self'; connect-src 'self'"), links)
+    return _page(runs, POLICY.format("'self'; connect-src 'self'"), links)
 
 
 def report(folder: Path) -> str:
@@ -48,18 +49,20 @@ def report(folder: Path) -> str:
     scripts = [file.read_text(encoding="utf-8") for file in SCRIPTS.values()]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     return _page(
+        runs,
         POLICY.format(" ".join(f"'sha256-{one}'" for one in hashes)),
         f'<script id="report" type="application/json">{data}</script>'
         + "".join(f"<script>{script}</script>" for script in scripts),
     )
 
 
-def _page(policy: str, scripts: str) -> str:
+def _page(runs: library.Library, policy: str, scripts: str) -> str:
     style = (STATIC / "style.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>fleet</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <link rel="icon" href="data:,"><style>{style}</style></head>
-<body><header id="header"></header><main id="main"></main>{scripts}</body></html>
+<body data-only="{html.escape(runs.only or "")}">
+<header id="header"></header><main id="main"></main>{scripts}</body></html>
 """

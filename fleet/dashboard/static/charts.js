@@ -31,15 +31,17 @@ function errorsChart(run, bins) {
 }
 
 function heatMap(run, bins) {
-  const names = run.replicas.map((replica) => replica.name);
-  const cells = names.map((name, index) => bins.rows.map((bin) => worstStep(bin, name, index)));
+  const names = byName(run.replicas).map((replica) => replica.name);
+  const flags = names.map((name) => run.replicas.findIndex((replica) => replica.name === name));
+  const cells = names.map((name, y) => bins.rows.map((bin) => worstStep(bin, name, flags[y])));
+  const labels = names.map(plain);
   const each = (value) => cells.map((row, index) => row.map((cell) => (cell ? value(cell, index) : null)));
   const roomy = bins.rows.length <= 120 && bins.size === 1;
   const tall = names.length > 12;
   const traces = [{
     type: "heatmap", x: bins.x, y: names.map((_, index) => index), zmin: 0, zmax: 1, xgap: roomy ? 1 : 0, ygap: 1,
     z: each((cell) => cell.share), customdata: each((cell) => cell.step), hoverongaps: false, showscale: false,
-    text: each((cell, i) => `${plain(names[i])}, step ${cell.step}: ${cell.errors ? `${cell.errors} of ${cell.of} failed` : "no errors"}`),
+    text: each((cell, i) => `${labels[i]}, step ${cell.step}: ${cell.errors ? `${cell.errors} of ${cell.of} failed` : "no errors"}`),
     hovertemplate: "%{text}<extra></extra>",
     colorscale: [[0, color("clean")], [1e-9, color("few")], [1, color("many")]],
   }];
@@ -49,7 +51,7 @@ function heatMap(run, bins) {
   });
   if (roomy && bins.rows.length * names.length <= 2000) {
     const reloads = bins.rows.flatMap(([row]) => names.flatMap((name, y) =>
-      row.reloaded[y] === "1" ? [{ x: row.step + 0.5, y, step: row.step, text: `${name} was reloaded in step ${row.step}` }] : []));
+      row.reloaded[flags[y]] === "1" ? [{ x: row.step + 0.5, y, step: row.step, text: `${name} was reloaded in step ${row.step}` }] : []));
     mark("reload", reloads, { symbol: "circle", size: 4, color: color("muted") });
   } else traces.push({ type: "scatter", mode: "markers", name: "reload (zoom in)", x: [null], y: [null], marker: { size: 4, color: color("muted") } });
   const [first, last] = [bins.rows[0]?.[0].step, (bins.rows.at(-1)?.at(-1).step ?? 0) + 1];
@@ -105,7 +107,7 @@ const CHARTS = {
 
 async function drawChart(node, run, others, range, build) {
   const wide = node.closest(".wide");
-  const [bins, ...beside] = [run, ...others].map(({ steps }) => binned(steps, range, Math.max(60, Math.floor(node.clientWidth / 4))));
+  const [bins, ...beside] = [run, ...others].map(({ steps }) => binned(steps, range, Math.max(60, Math.floor(node.clientWidth / 6))));
   const [traces, { empty, xaxis, yaxis, ...own }] = build(run, bins, beside);
   const axis = { gridcolor: color("line"), zerolinecolor: color("line"), linecolor: color("line") };
   const least = (range[1] - range[0]) / (node.clientWidth / 60);

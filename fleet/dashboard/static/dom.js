@@ -28,6 +28,8 @@ function table(heads, rows) {
 const plain = (text) => String(text).replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 const number = (value) => value.toLocaleString("en-US");
 const brief = (value) => (value == null ? null : String(+value.toPrecision(3)));
+const naturally = new Intl.Collator("en", { numeric: true }).compare;
+const byName = (things) => [...things].sort((a, b) => naturally(a.name, b.name));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const moment = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 

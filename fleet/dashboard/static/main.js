@@ -7,7 +7,7 @@ const report = JSON.parse(document.getElementById("report")?.textContent ?? "nul
 const [header, main] = ["header", "main"].map((id) => document.getElementById(id));
 const runs = new Map();
 const chosen = new Set();
-let listing = null;
+const only = document.body.dataset.only;
 
 async function ask(route, query = {}) {
   if (report) {
@@ -71,29 +71,31 @@ async function showRuns(shown) {
       const node = columns[index].querySelector(`[data-chart=${name}]`);
       const key = JSON.stringify([run.epoch, ...shown.map((one) => one.steps.length), run.incidents.length, run.replicas.length, range, node.clientWidth, color("ink")]);
       if (node.dataset.drawn === key) continue;
+      await new Promise((painted) => setTimeout(painted));
       await drawChart(node, run, shown.filter((other) => other !== run), range, CHARTS[name][1]);
       node.dataset.drawn = key;
-      await new Promise((painted) => setTimeout(painted));
     }
   }
+}
+
+function showList(listed) {
+  fill(main, listed.map((run) => ({ ...run, reported: 0 })), () => el("section", { class: "panel listing" }, listView(listed, chosen)));
 }
 
 async function refresh() {
   let problem = null;
   try {
-    const named = place().getAll("run").slice(0, 2);
-    if (!listing || !(named.length || listing.single)) listing = await ask("runs");
-    const names = listing.single ? listing.runs.map((run) => run.name) : named;
+    const names = only ? [only] : place().getAll("run").slice(0, 2);
     document.title = [...names, "fleet"].join(" · ");
     await Promise.all(names.map(fetchRun));
     if (names.length) await showRuns(names.map((name) => runs.get(name)));
-    else fill(main, listing.runs.map((run) => ({ ...run, reported: 0 })), () => el("section", { class: "panel listing" }, listView(listing.runs, chosen)));
+    else showList((await ask("runs")).runs);
   } catch (error) {
     console.error(error);
     problem = error.name === "Error" ? error.message : "The dashboard does not answer, so this page may be out of date.";
   }
-  fill(header, [problem, listing?.single, location.hash], () => [
-    el("b", {}, "fleet"), listing && !listing.single && el("a", { href: "#" }, "all runs"),
+  fill(header, [problem, location.hash], () => [
+    el("b", {}, "fleet"), !only && el("a", { href: "#" }, "all runs"),
     place().has("from") && el("a", { href: address({ from: null, to: null }) }, "reset zoom"),
     el("span", { class: problem ? "problem" : "muted hint", role: "status" }, problem ?? (report ? "a saved report" : "drag to zoom, click a step to open it")),
   ]);

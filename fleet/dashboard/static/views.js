@@ -32,7 +32,7 @@ function canaryView({ canary, canary_version: version, canary_failure: failure }
 function replicasView(run) {
   if (!run.replicas.length) return el("p", { class: "muted" }, "None has started.");
   const heads = ["Replica", run.state === "running" ? "State" : "Last state", "Node", "Profile", "Version", "Errors", "Kernel", "Builds / conversions", "Deferred finalization", "Last canary"];
-  return table(heads, run.replicas.map((replica) => {
+  return table(heads, byName(run.replicas).map((replica) => {
     const { kernel, restarts } = replica;
     const note = [restarts && `restarted ${restarts}×`, replica.reason].filter(Boolean).join("; ");
     return [
