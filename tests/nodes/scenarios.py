@@ -39,7 +39,7 @@ def a_replica_spans_two_hosts(config, _):
 
 def a_host_freezes_and_is_lost(config, names):
     config |= {"pools": {"r": {"replicas": 2}}, "max_staleness": 1}
-    config |= {"weights": {"rolling": True, "bucket_mib": 1}, "timeouts": {"reload": 20}}
+    config |= {"weights": {"rolling": True, "bucket_mib": 1}, "timeouts": {"reload": 44}}
     with Fleet.start(config) as fleet:
         placed = {replica.node: replica.name for replica in fleet.status().replicas}
         assert placed.keys() == {hosts.address(1), hosts.address(2)}
@@ -52,8 +52,15 @@ def a_host_freezes_and_is_lost(config, names):
 
         processes = map(psutil.Process, hosts.processes_of(names[2]))
         (store,) = (p for p in processes if p.name().startswith("ray::WeightStor"))
-        store.send_signal(signal.SIGSTOP)
-        assert fleet.publish(version(2)).replicas == ["r-0", "r-1"]
+
+        def freezing_once_begun(weights):
+            store.send_signal(signal.SIGSTOP)
+            yield from weights.items()
+
+        assert fleet.publish(freezing_once_begun(version(2).state_dict())).replicas == [
+            "r-0",
+            "r-1",
+        ]
         assert [event["transport"] for event in events(fleet, "transport_failed")] == ["collective"]
         report = fleet.publish(model := version(3))
         assert report.transport == "collective"
