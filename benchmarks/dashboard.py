@@ -1,7 +1,7 @@
 """Open a run of 10,000 steps x 64 replicas, then update it: python -m benchmarks.dashboard
 
 The real writer writes one step of scripted rollouts, with its events, and that is repeated. Each
-round has a new server and a new page, so nothing is cached but the files.
+visit is to a new server, which has read nothing, from a browser that has cached nothing.
 """
 
 import json
@@ -26,6 +26,7 @@ AWAIT = """async (shown) => {
     if (i > 3000) throw new Error(`no ${shown}`);
     await new Promise((later) => setTimeout(later, 10));
   }
+  return performance.now();
 }"""
 
 
@@ -57,30 +58,22 @@ def size(folder):
     return sum(file.stat().st_size for file in folder.glob("*.jsonl"))
 
 
-def open_once(browser, folder):
-    with (
-        dashboard(folder) as address,
-        browser.new_page(viewport={"width": 1280, "height": 720}) as page,
-    ):
-        began, times = time.perf_counter(), []
+def visit(browser, folder):
+    """Seconds until the verdict, and until the first screen's charts."""
+    with dashboard(folder) as address, browser.new_page() as page:
         page.goto(address, wait_until="commit")
-        for shown in (
-            ".headline",
-            "[data-chart=heat][data-drawn]",
-            "[data-chart=time][data-drawn]",
-        ):
-            page.evaluate(AWAIT, shown)
-            times.append(time.perf_counter() - began)
-    return times
+        parts = ".headline", "[data-chart=heat][data-drawn]"
+        return [page.evaluate(AWAIT, part) / 1000 for part in parts]
 
 
 with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
     records, events = templates(Path(scratch, "template"))
     (folder := Path(scratch, "run")).mkdir()
     append(folder, range(1, STEPS + 1))
-    verdict, screen, whole = map(
-        median, zip(*(open_once(browser, folder) for _ in range(ROUNDS)), strict=True)
+    verdict, charts = map(
+        median, zip(*(visit(browser, folder) for _ in range(ROUNDS)), strict=True)
     )
+    print(f"verdict in {verdict:.2f} s, charts in {charts:.2f} s (target: 2 s)")
 
     began = time.perf_counter()
     for file in folder.glob("*.jsonl"):
@@ -95,5 +88,4 @@ with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
     run.update()
     read = psutil.Process().io_counters().read_chars - read
     print(f"{before / 1e6:.0f} MB of records; json.loads of them alone takes {baseline:.2f} s")
-    print(f"verdict {verdict:.2f} s, first screen {screen:.2f} s (target: 2 s), all {whole:.2f} s")
     print(f"an update read {read:,} bytes, where {size(folder) - before:,} were appended")

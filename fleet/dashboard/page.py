@@ -15,7 +15,7 @@ from fleet.errors import ConfigError, FleetError
 STATIC = Path(__file__).with_name("static")
 PLOTLY = Path(str(getattr(util.find_spec("plotly"), "origin", ""))).with_name("package_data")
 SCRIPTS = {
-    "plotly.js": PLOTLY / "plotly.min.js",  # first, since it takes a second to start
+    "plotly.js": PLOTLY / "plotly.min.js",
     **{f"{name}.js": STATIC / f"{name}.js" for name in ("dom", "bins", "charts", "views", "main")},
 }
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {}"
@@ -23,10 +23,10 @@ STEPS_IN_A_REPORT = 20
 
 
 def live_page(runs: library.Library) -> str:
-    links = "".join(
-        f'<script {"async" if name == "plotly.js" else "defer"} src="static/{name}"></script>'
-        for name in SCRIPTS
-    )
+    """It runs Plotly itself, once the verdict is shown: on a first visit that takes a second."""
+    plotly, *ours = SCRIPTS
+    links = f'<link id="plotly" rel="preload" as="script" href="static/{plotly}">'
+    links += "".join(f'<script defer src="static/{name}"></script>' for name in ours)
     return _page(runs, POLICY.format("'self'; connect-src 'self'"), links)
 
 

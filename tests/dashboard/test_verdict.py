@@ -87,7 +87,7 @@ def test_a_damaged_line_is_named_and_the_rest_is_counted(run, line):
 def test_an_update_reads_only_what_was_appended(run):
     seen = read(run.folder)
     with open(run.folder / "steps.jsonl", "r+b") as steps:
-        steps.seek(1000)
+        steps.seek(len(steps.readline()))
         steps.write(b"damage that only a second reading would find")
     run.step()
     seen.update()

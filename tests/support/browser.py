@@ -29,7 +29,7 @@ def chromium():
 @contextmanager
 def dashboard(folder):
     """Gives its address."""
-    command = [sys.executable, "-m", "fleet", "dashboard", folder, "--port", "0"]
+    command = [sys.executable, "-m", "fleet", "dashboard", folder, "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().split()[-1]

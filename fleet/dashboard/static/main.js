@@ -52,6 +52,12 @@ async function showStep(node, run, first) {
   if (opened && first) node.scrollIntoView({ block: "start" });
 }
 
+async function loadPlotly() {
+  await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
+  const src = document.getElementById("plotly").href;
+  await new Promise((onload, onerror) => document.head.append(el("script", { src, onload, onerror })));
+}
+
 async function showRuns(shown) {
   const last = Math.max(1, ...shown.map((run) => (run.steps.at(-1)?.step ?? 0) + (run.incidents.at(-1)?.step > run.step_count)));
   const bound = (name, otherwise) => Number(place().get(name) ?? NaN) || otherwise;
@@ -66,7 +72,8 @@ async function showRuns(shown) {
     fill(part("incidents"), [run.epoch, inView.length, run.step_count, location.hash], () => incidentsView(inView, run));
     await showStep(part("step"), run, index === 0);
   }
-  for (const name of window.Plotly ? Object.keys(CHARTS) : []) {
+  if (!window.Plotly) await loadPlotly();
+  for (const name of Object.keys(CHARTS)) {
     for (const [index, run] of shown.entries()) {
       const node = columns[index].querySelector(`[data-chart=${name}]`);
       const key = JSON.stringify([run.epoch, ...shown.map((one) => one.steps.length), run.incidents.length, run.replicas.length, range, node.clientWidth, color("ink")]);
@@ -104,6 +111,6 @@ async function refresh() {
 let turn = Promise.resolve();
 const soon = () => (turn = turn.then(refresh));
 const poll = () => soon().then(() => report || setTimeout(poll, POLL_MS));
-for (const event of ["hashchange", "resize", "load"]) addEventListener(event, soon);
+for (const event of ["hashchange", "resize"]) addEventListener(event, soon);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", soon);
 poll();
