@@ -98,9 +98,8 @@ class Requests:
                     request = fresh
                 rollout = await self._attempt(member, request)
                 if rollout.finish_reason == INTERRUPTED and not rollout.error:
-                    sampled = len(
-                        rollout.token_ids
-                    )  # the same seed would draw the same noise again
+                    # The same seed would draw the same noise again.
+                    sampled = len(rollout.token_ids)
                     seed = derive_seed(fresh.seed, sampled) if sampled else fresh.seed
                     request = replace(fresh, begun=rollout, seed=seed)
                 elif member and rollout.error in RETRIED and (left := left - 1):

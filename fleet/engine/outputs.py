@@ -69,10 +69,8 @@ def mend_text(
 
 
 def to_sample(prompt_ids: list[int], output: RequestOutput) -> canary.Sample:
-    rollout, positions = (
-        to_rollout(Rollout(prompt_ids=prompt_ids), output),
-        output.outputs[0].logprobs,
-    )
+    rollout = to_rollout(Rollout(prompt_ids=prompt_ids), output)
+    positions = output.outputs[0].logprobs
     candidates = [{token: entry.logprob for token, entry in at.items()} for at in positions]
     return canary.Sample(
         prompt_ids, rollout.token_ids, candidates, rollout.weight_versions, bool(rollout.error)

@@ -1,11 +1,13 @@
 """Read a safetensors checkpoint directory."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 DTYPES = {
     "BF16": torch.bfloat16,

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fleet.errors import PublishRejected, describe
 from fleet.weights.checklist import Checklist, is_plain_float
-from fleet.weights.checkpoint import read_checkpoint, read_headers
+from fleet.weights.checkpoint import NamedTensors, read_checkpoint, read_headers
 from fleet.weights.digests import Digester, Digests
 from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
 from fleet.weights.manifest import lay_out, layer_order
@@ -20,7 +20,6 @@ from fleet.weights.manifest import lay_out, layer_order
 if TYPE_CHECKING:
     from fleet.weights.naming import TransformersNaming
 
-NamedTensors = Iterable[tuple[str, torch.Tensor]]
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os.PathLike[str]
 
 PIECE_VALUES = 1 << 20  # cast, checked and hashed at once, however large the tensor

@@ -33,10 +33,6 @@ def lay_out(tensors: Iterable[tuple[str, str, int, tuple[int, ...]]]) -> Manifes
     return manifest
 
 
-def payload_bytes(manifest: Manifest) -> int:
-    return sum(entry.nbytes for entry in manifest.values())
-
-
 def image_bytes(manifest: Manifest) -> int:
     last = next(reversed(manifest.values()))
     return last.offset + last.nbytes

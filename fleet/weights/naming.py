@@ -1,7 +1,7 @@
 """From a trainer's tensor names to the checkpoint's, by transformers' own conversions."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -9,10 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from fleet.weights.checkpoint import read_checkpoint
+from fleet.weights.checkpoint import NamedTensors, read_checkpoint
 from fleet.weights.manifest import layer_of
-
-NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 class TransformersNaming:

@@ -14,7 +14,6 @@ from fleet.runs.reader import read_events, read_steps
 from fleet.train.grpo import Example, advantages
 from fleet.train.policy import Policy, load_model
 from fleet.weights.export import Exporter
-from fleet.weights.manifest import payload_bytes
 from jobs.faults import on_workers
 from tests.support.live import in_workers
 from tests.support.models import logprobs_of, nudged
@@ -77,7 +76,7 @@ def test_it_then_agrees_with_its_twin(fleet, trained, sequence):
 
 
 def test_a_small_step_travels_as_a_delta(fleet, trained):
-    full = payload_bytes(Exporter(checkpoint.cached()).manifest)
+    full = sum(entry.nbytes for entry in Exporter(checkpoint.cached()).manifest.values())
     assert fleet.publish(nudged(trained)).bytes < 0.05 * full
 
 
