@@ -4,7 +4,9 @@ vLLM reports success when a tensor is dropped or doubled, and what `load_weights
 parameters, not their shards. So the ledger watches what torch really reads.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from fleet.weights.digests import Digests, digest
+
+HASHED_AHEAD, HASHING_THREADS = 16, 4
 
 _READS_INTO_PYTHON = {torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__setitem__}
 
@@ -32,8 +36,8 @@ class Ledger(TorchFunctionMode):
         self, tensors: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """It never raises: an exception in one rank would cost the whole engine."""
-        for name, tensor in tensors:
-            if digest(tensor.view(-1).view(torch.uint8).numpy()) != self._digests[name]:
+        for name, tensor, found in _with_digests(tensors):
+            if found.result() != self._digests[name]:
                 self._corrupt.append(name)
             if tensor.numel():
                 self._names[_storage(tensor)] = name
@@ -89,6 +93,20 @@ class Ledger(TorchFunctionMode):
 
     def _name_of(self, value: Any) -> str | None:
         return self._names.get(_storage(value)) if isinstance(value, torch.Tensor) else None
+
+
+def _with_digests(
+    tensors: Iterable[tuple[str, torch.Tensor]],
+) -> Iterator[tuple[str, torch.Tensor, Future[int]]]:
+    """The next ones are hashed, which also pages them in, while this one loads."""
+    coming: deque[tuple[str, torch.Tensor, Future[int]]] = deque()
+    with ThreadPoolExecutor(HASHING_THREADS) as threads:
+        for name, tensor in tensors:
+            data = tensor.view(-1).view(torch.uint8).numpy()
+            coming.append((name, tensor, threads.submit(digest, data)))
+            if len(coming) > HASHED_AHEAD:
+                yield coming.popleft()
+        yield from coming
 
 
 def _storage(tensor: torch.Tensor) -> int:
