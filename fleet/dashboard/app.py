@@ -36,8 +36,7 @@ def make_app(folder: Path) -> FastAPI:
         if name not in page.SCRIPTS:
             raise HTTPException(404)
         # In one piece: each chunk of a stream would wait its turn behind the reading of a long run.
-        kept = {"Cache-Control": "max-age=86400"} if name == "plotly.js" else {}
-        return Response(page.SCRIPTS[name].read_bytes(), headers=kept, media_type="text/javascript")
+        return Response(page.SCRIPTS[name].read_bytes(), media_type="text/javascript")
 
     @app.get("/api/runs")
     def runs() -> Response:

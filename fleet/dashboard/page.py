@@ -6,6 +6,7 @@ import html
 from importlib import util
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -13,20 +14,23 @@ from fleet.dashboard import library, rollouts
 from fleet.errors import ConfigError, FleetError
 
 STATIC = Path(__file__).with_name("static")
-PLOTLY = Path(str(getattr(util.find_spec("plotly"), "origin", ""))).with_name("package_data")
+BOKEH = Path(str(getattr(util.find_spec("bokeh"), "origin", ""))).parent / "server/static/js"
 SCRIPTS = {
-    "plotly.js": PLOTLY / "plotly.min.js",
-    **{f"{name}.js": STATIC / f"{name}.js" for name in ("dom", "bins", "charts", "views", "main")},
+    file.name: file
+    for file in (
+        *(BOKEH / f"{name}.min.js" for name in ("bokeh", "bokeh-api")),
+        *(STATIC / f"{name}.js" for name in ("dom", "bins", "charts", "plot", "views", "main")),
+    )
 }
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {}"
 STEPS_IN_A_REPORT = 20
 
 
 def live_page(runs: library.Library) -> str:
-    """It runs Plotly itself, once the verdict is shown: on a first visit that takes a second."""
-    plotly, *ours = SCRIPTS
-    links = f'<link id="plotly" rel="preload" as="script" href="static/{plotly}">'
-    links += "".join(f'<script defer src="static/{name}"></script>' for name in ours)
+    links = "".join(f'<script defer src="static/{name}"></script>' for name in SCRIPTS)
+    if runs.only:  # so that the server reads the run while the scripts start
+        first = urlencode({"name": runs.only, "epoch": "", "steps": 0, "incidents": 0})
+        links += f'<link rel="preload" as="fetch" crossorigin href="api/run?{html.escape(first)}">'
     return _page(runs, POLICY.format("'self'; connect-src 'self'"), links)
 
 

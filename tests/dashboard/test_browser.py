@@ -64,23 +64,29 @@ def chart(page, name, expression):
     return page.locator(f"[data-chart={name}]").evaluate(f"chart => {expression}")
 
 
+def point(page, share, name="errors"):
+    """So far across a chart, and a quarter of the way down."""
+    box = page.locator(f"[data-chart={name}] .plot").bounding_box()
+    return box["x"] + share * box["width"], box["y"] + box["height"] / 4
+
+
 def test_the_first_screen_says_when_where_and_after_what(page, show, run):
     run.event("replica_restarting", replica="rollout-0", reason="it died")
     show(run)
     expect(page.locator(".headline")).to_have_text(BEGAN)
     expect(page.locator("[data-chart=heat]")).to_be_in_viewport(ratio=1)
-    assert chart(page, "errors", "chart.data.map(t => [t.name, t.x, t.y])") == [
-        ["non_finite", [5], [16]]
-    ]
-    assert chart(page, "heat", "chart.data[0].z") == [[0, 0, 0, 0, 16 / 72], [0] * 5]
-    assert chart(page, "heat", "chart.data.slice(1).map(t => t.name)") == ["reload", "restart"]
+    bars = "chart.chart.layers[0].shapes.map(s => [s.left, s.right, s.top])"
+    assert chart(page, "errors", bars) == [[4.6, 5.4, 16]]
+    shares = chart(page, "heat", "chart.chart.layers[0].shapes.map(s => s.share)")
+    assert shares == [0, 0, 0, 0, 16 / 72, *[0] * 5]
+    expect(page.locator(".wide .legend")).to_have_text(["■non_finite", "•reload■restart"])
     for words in ("10.0.0.7", "Nvfp4MoEMethod", "1 / 6", "is padded", "0.25 from the trainer"):
         expect(page.locator(".replicas tr", has_text="rollout-1")).to_contain_text(words)
 
 
 def test_a_step_opens_to_its_failed_rollouts_with_the_first_bad_token_marked(page, show, run):
     show(run)
-    page.locator("[data-chart=errors] .bars path").first.click(force=True)
+    page.mouse.click(*point(page, 0.9))
     expect(page.locator(".rollout")).to_have_count(25)
     assert (
         page.locator(".rollout").evaluate_all("all => all.map(r => r.matches('.failed'))")
@@ -94,18 +100,19 @@ def test_a_step_opens_to_its_failed_rollouts_with_the_first_bad_token_marked(pag
 
 def test_it_updates_by_itself_and_keeps_its_zoom_and_scroll(page, show, run):
     show(run)
-    box = page.locator("[data-chart=errors] .nsewdrag").bounding_box()
-    page.mouse.move(box["x"] + 0.3 * box["width"], y := box["y"] + box["height"] / 2)
+    page.mouse.move(*(start := point(page, 0.35)))
     page.mouse.down()
-    page.mouse.move(box["x"] + 0.7 * box["width"], y, steps=3)
+    page.mouse.move(*point(page, 0.72), steps=3)
     page.mouse.up()
     page.wait_for_url("**from=2&to=4")
     page.evaluate("scrollTo(0, 300)")
     run.step()
     expect(page.locator(".summary")).to_contain_text("6 steps")
     expect(page.locator("[data-chart=time]")).to_have_attribute("data-drawn", re.compile(r'",6,'))
-    assert chart(page, "reward", "chart.layout.xaxis.range") == pytest.approx([1.4, 4.6])
-    assert page.locator("[data-chart=heat]").bounding_box()["y"] < box["y"]
+    assert chart(
+        page, "reward", "[chart.view.model.x_range.start, chart.view.model.x_range.end]"
+    ) == pytest.approx([1.4, 4.6])
+    assert page.locator("[data-chart=heat]").bounding_box()["y"] < start[1]
 
 
 def test_an_empty_run_says_so(page, show, root):
@@ -130,6 +137,29 @@ def test_a_completion_and_a_runs_name_stay_text(page, show, root):
     for index in (0, 1):  # from its tokens, and from its text
         expect(page.locator(".completion").nth(index)).to_have_text(SCRIPT)
     expect(page.locator("details pre").first).to_have_text("<b>prompt</b> 143")
+
+
+def test_a_long_runs_heat_map_keeps_its_one_bad_step_and_opens_where_it_is_clicked(
+    page, show, root
+):
+    run = ScriptedRun(root / "long", steps=100).step(failing=1)
+    for _ in range(29):
+        run.step()
+    show(run)
+    cells = chart(page, "heat", "chart.chart.layers[0].shapes.map(s => [s.left, s.right, s.step])")
+    assert cells == [[0.5, 100.5, 0], [100.5, 101.5, 101], [101.5, 130.5, 0], [0.5, 130.5, 0]]
+    page.mouse.click(*point(page, 0.5, "heat"))
+    page.wait_for_url(re.compile(r"step=6\d"))
+
+
+def test_a_tooltip_stays_text(page, show, root):
+    run = ScriptedRun(root / "tooltip", steps=1)
+    (steps := run.folder / "steps.jsonl").write_text(
+        steps.read_text().replace('"errors": {}', f'"errors": {{"{SCRIPT}": 1}}', 1)
+    )
+    show(run)
+    page.mouse.move(*point(page, 0.5))
+    expect(page.locator(".bk-tooltip-content")).to_have_text(f"step 1: {SCRIPT} 1")
 
 
 def test_two_runs_lie_side_by_side_and_a_silent_one_is_called_so(page, address, root, run):

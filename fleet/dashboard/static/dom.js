@@ -24,8 +24,6 @@ function table(heads, rows) {
   return el("table", {}, el("thead", {}, el("tr", {}, heads.map((head) => el("th", {}, head)))), el("tbody", {}, rows.map(row)));
 }
 
-// Plotly reads a few tags in its labels.
-const plain = (text) => String(text).replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 const number = (value) => value.toLocaleString("en-US");
 const brief = (value) => (value == null ? null : String(+value.toPrecision(3)));
 const naturally = new Intl.Collator("en", { numeric: true }).compare;

@@ -52,12 +52,6 @@ async function showStep(node, run, first) {
   if (opened && first) node.scrollIntoView({ block: "start" });
 }
 
-async function loadPlotly() {
-  await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
-  const src = document.getElementById("plotly").href;
-  await new Promise((onload, onerror) => document.head.append(el("script", { src, onload, onerror })));
-}
-
 async function showRuns(shown) {
   const last = Math.max(1, ...shown.map((run) => (run.steps.at(-1)?.step ?? 0) + (run.incidents.at(-1)?.step > run.step_count)));
   const bound = (name, otherwise) => Number(place().get(name) ?? NaN) || otherwise;
@@ -72,7 +66,6 @@ async function showRuns(shown) {
     fill(part("incidents"), [run.epoch, inView.length, run.step_count, location.hash], () => incidentsView(inView, run));
     await showStep(part("step"), run, index === 0);
   }
-  if (!window.Plotly) await loadPlotly();
   for (const name of Object.keys(CHARTS)) {
     for (const [index, run] of shown.entries()) {
       const node = columns[index].querySelector(`[data-chart=${name}]`);
