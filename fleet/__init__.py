@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         ReplicaStatus,
         Status,
     )
+    from fleet.trl import attach_trl
 
 __version__ = "0.1.0"
 
@@ -38,13 +39,14 @@ __all__ = [
     "Rollout",
     "Sampling",
     "Status",
+    "attach_trl",
     "main",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("errors", "rollout", "status", "cli", "client"):  # lightest first
+        for home in ("errors", "rollout", "status", "cli", "client", "trl"):  # lightest first
             if hasattr(module := import_module(f"fleet.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'fleet' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Fleet, the handle that a trainer holds."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, cast
 import ray
 
 from fleet.config.load import Source, load_config
-from fleet.control import cluster, placement
+from fleet.control import cluster, placement, standing
 from fleet.control.calls import stream_while_responsive, while_responsive
 from fleet.control.launch import launch
 from fleet.control.sender import Sender
@@ -31,10 +32,10 @@ if TYPE_CHECKING:
 
 
 class Fleet:
-    """Make one with `Fleet.start`. Threads may share it, and Ray actors may be passed it."""
+    """Get one from `start` or `connect`. Threads may share it, and Ray actors may be passed it."""
 
     def __init__(self, plan: Plan, coordinator: Any, run_dir: Path) -> None:
-        self.run_dir = run_dir
+        self.run_dir, self.model = run_dir, plan.config.model
         self._plan = plan
         self._coordinator = coordinator
         self._encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
@@ -49,6 +50,20 @@ class Fleet:
             resources.enter_context(cluster.connect(plan))
             reservations = resources.enter_context(placement.reserve_replicas(plan))
             fleet = cls(plan, *resources.enter_context(launch(plan, reservations)))
+            fleet._resources = resources.pop_all()
+        return fleet
+
+    @classmethod
+    def connect(cls, run_dir: str | os.PathLike[str] | None = None) -> Self:
+        """Attach to a fleet that another job started on this Ray cluster. Closing only detaches.
+
+        Where there are several, give one's run directory, or the last parts of its path.
+        """
+        with ExitStack() as resources:
+            resources.enter_context(cluster.connect(None))
+            coordinator, folder = standing.find(run_dir)
+            plan = while_responsive(coordinator.attach.remote(), coordinator)
+            fleet = cls(plan, coordinator, folder)
             fleet._resources = resources.pop_all()
         return fleet
 
@@ -118,11 +133,13 @@ class Fleet:
         """
         from fleet import sharded  # only a process that publishes needs torch
         from fleet.reference import ask, of_weights
+        from fleet.weights.modules import tensors_of
 
         if not (reference is None or reference is False or callable(reference)):
             raise TypeError(f"reference must be a function or False, not {reference!r}")
         reference = of_weights(weights) if reference is None else reference
         score = partial(ask, reference) if reference else None
+        weights = tensors_of(weights)
         if sharded.is_sharded(weights):
             return sharded.publish_together(weights, score, self._publish)
         return self._publish(weights, score)
@@ -148,6 +165,11 @@ class Fleet:
             self._resources.close()
         finally:
             self._coordinator = None
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's, from transformers."""
+        return self._encoder.tokenizer
 
     def __enter__(self) -> Self:
         return self

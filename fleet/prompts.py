@@ -22,7 +22,7 @@ class PromptEncoder:
         self._model, self._trust_remote_code = model, trust_remote_code
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def tokenizer(self) -> Any:
         from transformers import AutoTokenizer  # slow to import, and token ids do not need it
 
         folder = fetch(self._model, weights=False)
@@ -32,7 +32,7 @@ class PromptEncoder:
         """Its token ids, or the failed rollout that stands for each of its samples."""
         is_chat = isinstance(prompt, Collection) and isinstance(_first(prompt), Mapping)
         # Loaded outside the `try`: a missing tokenizer is not this prompt's fault.
-        tokenizer = self._tokenizer if is_chat or isinstance(prompt, str) else None
+        tokenizer = self.tokenizer if is_chat or isinstance(prompt, str) else None
         try:
             return self.token_ids(_tokenize(tokenizer, prompt) if tokenizer is not None else prompt)
         except Exception as error:  # a chat template can raise anything

@@ -6,11 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 MAX_SAMPLES = 4096
 MAX_ROLLOUTS = 1 << 20
 MAX_TOKENS = 1 << 22
 MAX_PROMPT_CHARS = 1 << 24
+MAX_TOP_LOGPROBS = 20  # vLLM's default limit
 
 
 class ErrorKind(StrEnum):
@@ -42,12 +47,15 @@ class Sampling:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position."""
 
     def __post_init__(self) -> None:
         for name, low, high in (
             ("n", 1, MAX_SAMPLES),
             ("max_tokens", 1, MAX_TOKENS),
             ("top_k", 0, 2**31 - 1),
+            ("top_logprobs", 0, MAX_TOP_LOGPROBS),
         ):
             value = getattr(self, name)
             self._require(
@@ -105,6 +113,10 @@ class Rollout:
     """None if the request never reached one."""
     error: ErrorKind | None = None
     error_detail: str | None = None
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    """Per token, if they were asked for: the likeliest ones that could have been sampled."""
+    routed_experts: "NDArray[Any] | None" = field(default=None, compare=False)
+    """[position, layer, choice], for the prompt and every sampled token but the last."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,30 +16,30 @@ from fleet.errors import FleetError, PublishRejected, describe
 from fleet.reference import Scorer
 from fleet.status import PublishReport
 from fleet.weights.manifest import layer_order
+from fleet.weights.modules import Merged
 
 logger = logging.getLogger(__name__)
 
 
 def is_sharded(weights: Any) -> bool:
-    if isinstance(weights, torch.nn.Module):
-        weights = weights.state_dict()  # after a forward pass, the parameters may be gathered ones
-    return isinstance(weights, Mapping) and any(isinstance(t, DTensor) for t in weights.values())
+    """Of what `tensors_of` gives. After a forward pass, parameters may be gathered ones."""
+    tensors = weights.unmerged if isinstance(weights, Merged) else weights
+    return isinstance(tensors, Mapping) and any(isinstance(t, DTensor) for t in tensors.values())
 
 
 def publish_together(
-    weights: Any, score: Scorer | None, publish: Callable[[Any, Scorer | None], PublishReport]
+    tensors: Mapping[str, Any],
+    score: Scorer | None,
+    publish: Callable[[Any, Scorer | None], PublishReport],
 ) -> PublishReport:
     """Each wait has the deadline of the trainer's process group."""
-    tensors = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
     if dist.get_rank():
         return _follow(tensors, score)
 
     def gathered() -> Iterator[tuple[str, torch.Tensor]]:
         for name in sorted(tensors, key=layer_order):
-            if isinstance(tensor := tensors[name], DTensor):
-                _broadcast(("gather", name))
-                tensor = tensor.full_tensor()
-            yield name, tensor
+            _broadcast(("gather", name))  # first: merging an adapter needs every rank too
+            yield name, _whole(tensors[name])
 
     def score_together(*question: Any) -> list[list[float]]:
         assert score
@@ -61,7 +61,7 @@ def _follow(tensors: Mapping[str, Any], score: Scorer | None) -> PublishReport:
     while True:
         match _broadcast(None):
             case "gather", name:
-                tensors[name].full_tensor()
+                _whole(tensors[name])
             case "score", question if score:
                 try:
                     score(*question)
@@ -71,6 +71,10 @@ def _follow(tensors: Mapping[str, Any], score: Scorer | None) -> PublishReport:
                 raise error
             case "return", PublishReport() as report:
                 return report
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _broadcast(message: Any) -> Any:

@@ -55,6 +55,8 @@ class ReplicaStatus:
     node: str | None = None
     kernel: KernelStatus | None = None
     """None for a model without experts."""
+    max_model_len: int | None = None
+    """None until it has started once."""
     restarts: int = 0
     reason: str | None = None
     """Why it is out of service."""
@@ -66,6 +68,13 @@ class Status:
     step: int
     """The step in progress."""
     replicas: list[ReplicaStatus]
+    halted: str | None = None
+    """Why the fleet does no more work."""
+
+    def max_model_len(self, pool: str | None = None) -> int:
+        """The longest sequence that every replica of a pool, or of the fleet, takes."""
+        lengths = (r.max_model_len for r in self.replicas if pool in (None, r.pool))
+        return min(filter(None, lengths), default=0)
 
 
 @dataclass(frozen=True, kw_only=True)

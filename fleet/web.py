@@ -64,6 +64,8 @@ def guard(app: "FastAPI", token: str | None) -> None:
             # Another site's page can reach loopback through a name of its own.
             if not _is_loopback(request.url.hostname or ""):
                 return JSONResponse({"detail": "address this server as localhost"}, 403)
+            if request.method != "GET" and "origin" in request.headers:  # or post to it blindly
+                return JSONResponse({"detail": "web pages may not post to this server"}, 403)
         elif is_token(request.query_params.get("token", "")):
             if request.url.path == "/":
                 (response := RedirectResponse(".")).set_cookie(cookie, token, httponly=True)

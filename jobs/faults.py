@@ -22,7 +22,9 @@ def status_of(fleet, replica):
 
 
 def actor_of(fleet, replica):
-    return ray.get_actor(actor_name(fleet.run_dir, replica, status_of(fleet, replica).restarts))
+    name = actor_name(fleet.run_dir, replica, status_of(fleet, replica).restarts)
+    actors = ray.util.list_named_actors(all_namespaces=True)  # another job may have started it
+    return ray.get_actor(**next(actor for actor in actors if actor["name"] == name))
 
 
 def on_workers(fleet, replica, function):

@@ -7,7 +7,6 @@ import sys
 from statistics import fmean
 
 import torch
-from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM
 
 from fleet import Fleet, Sampling
@@ -17,8 +16,7 @@ PROMPT = [{"role": "user", "content": "What is the sea?"}]
 
 with Fleet.start(sys.argv[1], overrides=sys.argv[2:]) as fleet:
     print(f"to watch: fleet dashboard {fleet.run_dir}")
-    config = OmegaConf.load(fleet.run_dir / "config.yaml")
-    model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(fleet.model, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
     for _ in range(STEPS):

@@ -3,18 +3,20 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any, cast
 
-from fleet import Fleet, PendingBatch, Rollout, Sampling
+from fleet import Fleet, Rollout, Sampling
 from fleet.bench.results import Result, compare, paired, timed
 from fleet.bench.scripted import ScriptedReplica, publish, scripted_fleet
-from fleet.config import Train
+from fleet.config import Task, Train
 from fleet.engine.protocol import Request
+from fleet.task.load import load_task
+from fleet.train.episodes import Player
 from fleet.train.grpo import Trainer, grpo
-from fleet.train.tasks import Sums
+from fleet.train.sandbox import Job
 
 ROLLOUTS, SAMPLES = 16_384, 8
 LEAST_ROLLOUTS_PER_SECOND = 5000
@@ -86,12 +88,13 @@ async def _steps_per_second(ahead: int) -> float:
     """The built-in loop, with a trainer that sleeps as long as a batch takes to generate."""
     settings, loop = Train(steps=STEPS), asyncio.get_running_loop()
 
-    def start(work: Coroutine[Any, Any, Any]) -> Callable[[], Any]:
-        return partial(asyncio.run_coroutine_threadsafe(work, loop).result, 60)
+    def start(work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        return asyncio.run_coroutine_threadsafe(work, loop)
 
-    def submit(prompts: Sequence[Any], sampling: Sampling, pool: None) -> PendingBatch:
-        timed_prompts = [[STEP_MS]] * len(prompts)
-        return PendingBatch(start(coordinator.generate(timed_prompts, sampling, pool, "train")))
+    async def stream(prompts: Sequence[Any], sampling: Sampling, **_: Any) -> AsyncIterator[Any]:
+        work = coordinator.generate([[STEP_MS]] * len(prompts), sampling, None, "train")
+        for pair in enumerate((await asyncio.wrap_future(start(work))).rollouts):
+            yield pair
 
     def update(_: object) -> dict[str, float]:
         time.sleep(STEP_MS / 1000)
@@ -99,7 +102,10 @@ async def _steps_per_second(ahead: int) -> float:
 
     capacity = settings.prompts * settings.samples // 2  # one batch fills the fleet
     async with scripted_fleet(2, capacity, max_staleness=ahead) as coordinator:
-        fleet = cast(Fleet, SimpleNamespace(submit=submit, log=lambda _: None))
-        trainer = SimpleNamespace(update=update, publish=lambda: start(publish(coordinator))())
-        steps = grpo(fleet, cast(Trainer, trainer), Sums(0), settings, ahead=ahead)
+        fleet = cast(Fleet, SimpleNamespace(stream=stream, log=lambda _: None))
+        trainer = SimpleNamespace(
+            update=update, publish=lambda: start(publish(coordinator)).result(60)
+        )
+        player = Player(fleet, load_task(Task(), 0), Job.run)
+        steps = grpo(player, cast(Trainer, trainer), settings, ahead=ahead)
         return STEPS / await asyncio.to_thread(timed, lambda: list(steps))

@@ -26,9 +26,9 @@ def learning_ahead() -> Iterator[Result]:
 
 
 def _run(override: str) -> list[Step]:
-    steps: list[Step] = []
+    steps: list[object] = []
     with TemporaryDirectory(prefix="fleet-bench-") as scratch:
         config = load_config(DEFAULT_CONFIG, [override])
         config.run_dir = scratch
         run_job(make_plan(config), steps.append)
-    return steps
+    return [step for step in steps if isinstance(step, Step)]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fleet import web
 from fleet.errors import ConfigError, FleetError
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ RunDir = Annotated[Path, typer.Argument(help="The run's directory.")]
 Runs = Annotated[
     Path, typer.Argument(metavar="DIR", help="A run's directory, or a folder of them.")
 ]
+Host = Annotated[str, typer.Option(help="Any but loopback needs FLEET_TOKEN.")]
 Sink = StrEnum("Sink", ["tensorboard", "wandb"])
 Overrides = Annotated[
     list[str] | None,
@@ -45,21 +47,40 @@ def run(
 ) -> None:
     """Run the RL loop."""
     plan = _plan(config, overrides)
-    from fleet.cli.steps import print_step
+    from fleet.cli.steps import print_progress
     from fleet.train.job import run_job
 
-    run_job(plan, partial(print_step, of=plan.config.train.steps if plan.config.train else 0))
+    run_job(plan, partial(print_progress, of=plan.config.train.steps if plan.config.train else 0))
 
 
 @app.command()
 def check(
     config: Annotated[str, typer.Argument(help="A YAML file.")], overrides: Overrides = None
 ) -> None:
-    """Validate a config and print its plan, starting nothing."""
+    """Validate a config and its task, and print the plan, starting nothing."""
     plan = _plan(config, overrides, to_start=False)
-    from fleet.cli.plan import print_plan
+    from fleet.cli.plan import print_plan, print_task
+    from fleet.task.load import load_task
 
+    task = load_task(plan.config.task, plan.config.seed) if plan.trainer else None
     print_plan(plan)
+    if task:
+        print_task(task)
+
+
+@app.command()
+def serve(
+    config: Annotated[str, typer.Argument(help="A YAML file.")],
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 is any that is free.")] = 8000,
+    host: Host = web.LOOPBACK,
+) -> None:
+    """Keep a fleet running, behind HTTP, for a trainer of your own."""
+    plan = _plan(config, [*(overrides or ()), "train=null"])
+    with web.listen(host, port) as listener:
+        from fleet.server.job import serve_fleet
+
+        serve_fleet(plan.config, listener)
 
 
 @app.command()
@@ -107,13 +128,12 @@ def dashboard(
     port: Annotated[
         int | None, typer.Option(min=0, max=65_535, help="Default: 8300, or any that is free.")
     ] = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs FLEET_TOKEN.")] = "127.0.0.1",
+    host: Host = web.LOOPBACK,
     sink: Annotated[
         list[Sink] | None, typer.Option(help="Also copy the run's figures there.")
     ] = None,
 ) -> None:
     """Show a run, live or finished, or a folder of runs."""
-    from fleet import web
     from fleet.config import Dashboard
     from fleet.dashboard.app import make_app
     from fleet.dashboard.sinks import check_sinks, copying

@@ -7,6 +7,8 @@ from rich.table import Table
 
 from fleet.plan import Plan, PoolPlan, kimi_k3, memory
 from fleet.profiles import PROFILES
+from fleet.task.load import LoadedTask
+from fleet.task.sources import Shuffled
 
 
 def print_plan(plan: Plan) -> None:
@@ -45,6 +47,19 @@ def print_plan(plan: Plan) -> None:
         f"In all: {total_gpus:g} GPUs and {_gib(total_memory)} of host memory, plus a weight store "
         f"of {_gib(memory.weight_store(shape))} on each node that has a replica"
         + (", and on the one that publishes." if plan.config.weights.deltas else ".")
+    )
+
+
+def print_task(task: LoadedTask) -> None:
+    size = (
+        f"{len(task.source.problems):,} problems"
+        if isinstance(task.source, Shuffled)
+        else "generated"
+    )
+    reward, tools = task.settings.reward or task.reward.name, ", ".join(task.tools) or "none"
+    print(
+        f"\nTask: {task.settings.dataset} ({size}, {len(task.held_out):,} held out). "
+        f"Reward: {reward}. Tools: {tools}."
     )
 
 

@@ -1,20 +1,30 @@
-"""A line per step."""
+"""A line per step, and one per evaluation."""
 
 from collections import Counter
 
-from fleet.train.grpo import Step
+from fleet.train.grpo import Evaluation, Step
 
 
-def print_step(step: Step, *, of: int) -> None:
-    rollouts, report = step.batch.rollouts, step.report
-    errors = Counter(f"{r.error} on {r.replica or 'no replica'}" for r in rollouts if r.error)
-    parts = [
-        f"step {step.number:{len(str(of))}}/{of}",
-        f"reward {step.metrics['reward_mean']:.2f}",
-        f"kl {step.metrics['mismatch_kl']:.4f}",
-        f"errors {errors.total()}/{len(rollouts)}",
-        f"version {report.version} on {len(report.replicas)} replica(s)"
-        f" in {sum(report.seconds.values()):.1f} s",
-        *(f"[{count} {what}]" for what, count in errors.items()),
-    ]
-    print("  ".join(parts), flush=True)
+def print_progress(progress: Step | Evaluation, *, of: int) -> None:
+    episodes, metrics = progress.episodes, progress.metrics
+    failed = (episode.rollout for episode in episodes if episode.rollout.error)
+    errors = Counter(f"{r.error} on {r.replica or 'no replica'}" for r in failed)
+    if failures := [episode.reward_failure for episode in episodes if episode.reward_failure]:
+        errors[f"in the reward, the first with {failures[0]!r:.200}"] = len(failures)
+    reward, counts = (
+        f"reward {metrics['reward_mean']:.2f}",
+        f"errors {errors.total()}/{len(episodes)}",
+    )
+    if isinstance(progress, Evaluation):
+        parts = [f"held out, after {progress.after} steps", reward, counts]
+    else:
+        report = progress.report
+        parts = [
+            f"step {progress.number:{len(str(of))}}/{of}",
+            reward,
+            f"kl {metrics['mismatch_kl']:.4f}",
+            counts,
+            f"version {report.version} on {len(report.replicas)} replica(s)"
+            f" in {sum(report.seconds.values()):.1f} s",
+        ]
+    print(*parts, *(f"[{count} {what}]" for what, count in errors.items()), sep="  ", flush=True)

@@ -1,7 +1,7 @@
 """The YAML schema, and reading it."""
 
 from fleet.config.load import DEFAULT_CONFIG, dump_config, load_config
-from fleet.config.schema import Config, Dashboard, Pool, Recovery, Timeouts, Train
+from fleet.config.schema import Config, Dashboard, Pool, Recovery, Serve, Task, Timeouts, Train
 
 __all__ = [
     "DEFAULT_CONFIG",
@@ -9,6 +9,8 @@ __all__ = [
     "Dashboard",
     "Pool",
     "Recovery",
+    "Serve",
+    "Task",
     "Timeouts",
     "Train",
     "dump_config",

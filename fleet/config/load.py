@@ -146,7 +146,9 @@ def _check_pools(config: Config) -> None:
         raise ConfigError("weights.rolling: needs max_staleness of 1 or more, to go on serving")
     if config.recovery.min_replicas > (total := sum(p.replicas for p in config.pools.values())):
         raise ConfigError(f"recovery.min_replicas: the pools have only {total} in all")
-    if config.train and (chosen := config.train.pool) is not None and chosen not in config.pools:
-        raise ConfigError(
-            f"train.pool: no pool is named '{chosen}'.{suggest(chosen, config.pools)}"
-        )
+    chosen = {"train": config.train and config.train.pool, "serve": config.serve.pool}
+    for section, wanted in chosen.items():
+        if isinstance(wanted, str) and wanted not in config.pools:
+            raise ConfigError(
+                f"{section}.pool: no pool is named '{wanted}'.{suggest(wanted, config.pools)}"
+            )

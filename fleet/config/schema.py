@@ -75,6 +75,8 @@ class Timeouts:
     """For a replica to show that it is alive. It must outlast the slowest forward pass."""
     train: float = bounded(3600.0, 0.1, DAY)
     """For the built-in trainer to load, update or save."""
+    reward: float = bounded(60.0, 0.1, DAY)
+    """For one call of a reward or a tool."""
 
 
 @dataclass
@@ -88,11 +90,48 @@ class Dashboard:
 
 
 @dataclass
+class Serve:
+    """For `fleet serve`."""
+
+    weights_root: str | None = None
+    """The folder under which /update_weights may read. Without one, it is refused."""
+    pool: str | None = None
+    """The pool that answers, where pools differ in profile."""
+
+
+@dataclass
+class Task:
+    """What the built-in loop learns."""
+
+    dataset: str = "sums"
+    """A JSONL, CSV or Parquet file, a hub name, reasoning-gym:NAME, or sums."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Arguments of load_dataset, or of the reasoning-gym task."""
+    prompt_column: str = "prompt"
+    """It holds text or chat messages."""
+    answer_column: str = "answer"
+    system: str | None = None
+    """A system message, for prompts that have none."""
+    chat: bool = True
+    """false gives text to the model as it is, without a chat template."""
+    reward: str | None = None
+    """exact, math or module:function. Default: a generated task's own, or else exact."""
+    held_out: int | str = 0
+    """A number of problems, a file, or a split of the hub dataset."""
+    eval_every: int = bounded(10, 1, 10**7)
+    """Steps between evaluations. There is also one before the first, and one after the last."""
+    tools: list[str] = field(default_factory=list)
+    """Each is module:function."""
+    max_turns: int = bounded(8, 1, 10_000)
+    """Of the model, in an episode with tools."""
+    workers: int = bounded(4, 1, 1024)
+    """Processes for rewards and tools that are not async."""
+
+
+@dataclass
 class Train:
     """The built-in GRPO loop."""
 
-    task: Literal["sums"] = "sums"
-    """What to learn."""
     steps: int = bounded(20, 1, 10**7)
     """Optimizer steps, each followed by a publish."""
     prompts: int = bounded(4, 1, 65_536)
@@ -100,7 +139,7 @@ class Train:
     samples: int = bounded(8, 2, 4096)
     """Rollouts per prompt: the group that advantages are relative to."""
     max_tokens: int = bounded(12, 1, 1 << 22)
-    """Per rollout."""
+    """Per turn."""
     temperature: float = bounded(1.0, 0.01, 2)
     """Of the rollouts, and of the trainer's logprobs."""
     learning_rate: float = bounded(1e-5, 0, 1)
@@ -147,5 +186,7 @@ class Config:
     recovery: Recovery = field(default_factory=Recovery)
     timeouts: Timeouts = field(default_factory=Timeouts)
     dashboard: Dashboard = field(default_factory=Dashboard)
+    serve: Serve = field(default_factory=Serve)
+    task: Task = field(default_factory=Task)
     train: Train | None = field(default_factory=Train)
     """null for a fleet that only an outside trainer uses."""

@@ -22,6 +22,7 @@ class CoordinatorActor:
     async def launch(
         self, plan: Plan, folder: Path, reservations: Mapping[str, Reservation], patience: float
     ) -> None:
+        self._plan = plan
         run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume)
         send_output_to(run.log_of("coordinator"))
         run.event("run_opened", fleet=installed.fleet_version(), revision=plan.model.revision)
@@ -30,6 +31,11 @@ class CoordinatorActor:
             plan.config, hardware, run, memory.weights(plan.model.shape)
         )
         self._coordinator.spawn(attend(self._coordinator, folder))
+
+    async def attach(self) -> Plan:
+        """For a client of another job."""
+        await self._coordinator.until_started()
+        return self._plan
 
     async def call(self, method: str, *args: Any) -> Any:
         """Any method of the Coordinator, by its dotted name."""

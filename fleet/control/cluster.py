@@ -36,13 +36,18 @@ def is_ours() -> bool:
 
 
 @contextmanager
-def connect(plan: Plan) -> Iterator[None]:
-    """Only an explicit choice joins a cluster: `ray.init` before, or RAY_ADDRESS, as in a job."""
+def connect(plan: Plan | None) -> Iterator[None]:
+    """Only an explicit choice joins a cluster: `ray.init` before, or RAY_ADDRESS, as in a job.
+
+    Without a plan there is nothing to start a private one for.
+    """
     global _users
     with _lock:
         if not ray.is_initialized():
             chosen = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-            _connection.enter_context(_join() if chosen else _private(plan))
+            if not (chosen or plan):
+                raise FleetError("there is no cluster to look in: run as a job, or set RAY_ADDRESS")
+            _connection.enter_context(_private(plan) if plan and not chosen else _join())
         _users += 1
     try:
         yield

@@ -26,6 +26,7 @@ from fleet.runs.writer import RunWriter
 from fleet.status import ReplicaState, Status
 
 SECONDS_PER_GB = 10
+POLL_SECONDS = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Coordinator:
         self.publisher = Publisher(court, router, self._stores, self._healer, run)
         self._scaling = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._started = False
 
     async def start(self) -> None:
         """Start every replica at once. The first failure ends the wait."""
@@ -59,6 +61,13 @@ class Coordinator:
             self._require_started(roster.members)
         self._run.restart_clock()
         self.spawn(self._healer.run())
+        self._started = True
+
+    async def until_started(self) -> None:
+        """A start has deadlines, and one that fails closes the fleet."""
+        while not self._started:
+            self._roster.check()
+            await asyncio.sleep(POLL_SECONDS)
 
     async def generate(
         self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
@@ -112,7 +121,10 @@ class Coordinator:
 
     def status(self) -> Status:
         replicas = [m.status for m in self._roster if m.state is not ReplicaState.REMOVED]
-        return Status(version=self.publisher.version, step=self._run.step, replicas=replicas)
+        halted = self._roster.halted or self._run.stopped
+        return Status(
+            version=self.publisher.version, step=self._run.step, replicas=replicas, halted=halted
+        )
 
     async def close(self) -> None:
         self._roster.halt("the fleet is closed")

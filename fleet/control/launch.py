@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from fleet.control import cluster, placement
+from fleet.control import cluster, placement, standing
 from fleet.control.actors import CoordinatorActor
 from fleet.control.calls import while_responsive
 from fleet.control.remote import UNLIMITED_CALLS
@@ -45,7 +45,7 @@ def launch(
         here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
         actor = ray.remote(CoordinatorActor)
         coordinator: Any = actor.options(
-            num_cpus=0, max_concurrency=UNLIMITED_CALLS, **here
+            name=standing.name_for(folder), num_cpus=0, max_concurrency=UNLIMITED_CALLS, **here
         ).remote()
         stack.callback(ray.kill, coordinator)
 

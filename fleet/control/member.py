@@ -53,6 +53,7 @@ class Member:
             pid=info.pid if info else None,
             node=info.address if info else None,
             kernel=self.kernel,
+            max_model_len=self.info.max_model_len if self.info else None,
             restarts=self.health.restarts,
             reason=self.reason,
         )

@@ -14,7 +14,7 @@ from fleet.control import placement
 from fleet.control.protocol import Store
 from fleet.control.sender import BUCKETS_IN_FLIGHT
 from fleet.engine.actor import ReplicaActor
-from fleet.engine.protocol import Replica
+from fleet.engine.protocol import Replica, Request
 from fleet.errors import FleetError, describe
 from fleet.plan import Plan
 from fleet.runs import records
@@ -34,22 +34,22 @@ class Remote:
 
     def __getattr__(self, method: str) -> Any:
         async def call(*args: Any) -> Any:
-            reference = getattr(self.actor, method).remote(*args)
-            try:
-                return await reference
-            except asyncio.CancelledError:
-                if method == "generate":  # or the engine would go on with it
-                    ray.cancel(reference)
-                raise
-            except RayTaskError as error:
-                if not isinstance(error.cause, FleetError):
-                    logger.error("%s", error)  # with the actor's traceback
-                raise error.cause from error
+            return await _result(getattr(self.actor, method).remote(*args))
 
         return call
 
     def kill(self) -> None:
         ray.kill(self.actor)
+
+
+class RemoteReplica(Remote):
+    async def generate(self, request: Request) -> Any:
+        reference = self.actor.generate.remote(request)
+        try:
+            return await _result(reference)
+        except asyncio.CancelledError:
+            ray.cancel(reference)  # or the engine would go on with it
+            raise
 
 
 class RemoteStore(Remote):
@@ -92,7 +92,8 @@ class RayHardware:
             **options,
         )
         log = records.log_path(self._folder, replica)
-        self._engines[replica] = Remote(actor.remote(replica, self._plan, self._pools[pool], log))
+        handle = actor.remote(replica, self._plan, self._pools[pool], log)
+        self._engines[replica] = RemoteReplica(handle)
         return cast(Replica, self._engines[replica])
 
     async def release(self, replica: str, *, gently: bool) -> None:
@@ -111,6 +112,15 @@ class RayHardware:
         options = {"num_cpus": 0, "max_concurrency": BUCKETS_IN_FLIGHT, **placement.on_node(node)}
         actor = ray.remote(WeightStore).options(**options)
         return cast(Store, RemoteStore(actor.remote(self._plan.config.weights.store_dir)))
+
+
+async def _result(reference: Any) -> Any:
+    try:
+        return await reference
+    except RayTaskError as error:
+        if not isinstance(error.cause, FleetError):
+            logger.error("%s", error)  # with the actor's traceback
+        raise error.cause from error
 
 
 def actor_name(folder: Path, replica: str, restarts: int) -> str:

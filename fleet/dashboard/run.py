@@ -98,6 +98,8 @@ class Run:
             replicas[name].rollouts += counts.rollouts
         for name, counts in failed.items():
             replicas[name].errors += sum(counts.errors.values())
+        if unrewarded := round(step.metrics.get("reward_errors") or 0):  # only the trainer knows
+            step.errors["reward_error"] = unrewarded
         row = Row(
             step=step.step,
             version=step.weight_version,

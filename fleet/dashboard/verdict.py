@@ -7,7 +7,7 @@ from fleet.dashboard.incidents import HARMLESS
 from fleet.dashboard.run import Run
 from fleet.dashboard.schema import Incident, Row
 
-PROMPTS_FAULT = {"prompt_too_long", "invalid_prompt"}
+TASKS_FAULT = {"prompt_too_long", "invalid_prompt", "reward_error"}
 WRONG_OUTPUT = {"non_finite", "wrong_version"}
 WORDS = {
     "non_finite": "non-finite",
@@ -17,6 +17,7 @@ WORDS = {
     "replica_lost": "lost with their replica",
     "wrong_version": "labelled with a wrong version",
     "engine_error": "ended by the engine",
+    "reward_error": "failed in their reward",
 }
 NAMED = 3
 
@@ -30,8 +31,8 @@ class Verdict(NamedTuple):
 
 
 def judge(run: Run) -> Verdict:
-    """Wrong output comes first, then other errors, then incidents, and then bad prompts."""
-    faulty = [row for row in run.failing if row.errors.keys() - PROMPTS_FAULT]
+    """Wrong output comes first, then other errors, then incidents, and then the task's own."""
+    faulty = [row for row in run.failing if row.errors.keys() - TASKS_FAULT]
     gravest = [row for row in faulty if row.errors.keys() & WRONG_OUTPUT] or faulty
     trouble = [incident for incident in run.incidents if incident.kind not in HARMLESS]
     turns = [i for i in run.incidents if i.kind in ("halted", "run_opened")]
@@ -66,7 +67,7 @@ def judge(run: Run) -> Verdict:
 
 
 def describe(row: Row) -> str:
-    faults = {kind: n for kind, n in row.errors.items() if kind not in PROMPTS_FAULT}
+    faults = {kind: n for kind, n in row.errors.items() if kind not in TASKS_FAULT}
     total = sum((kinds := faults or row.errors).values())
     named = {WORDS.get(kind, kind): count for kind, count in kinds.items()}
     what = next(iter(named)) if len(named) == 1 else "failed"
@@ -87,7 +88,7 @@ def _where(row: Row, total: int) -> list[str]:
     counts = {
         name: count
         for name, failed in row.failed.items()
-        if (count := sum(n for kind, n in failed.errors.items() if kind not in PROMPTS_FAULT))
+        if (count := sum(n for kind, n in failed.errors.items() if kind not in TASKS_FAULT))
     }
     worst = sorted(counts, key=lambda name: -counts[name])
     if [*counts.values()] == [total]:

@@ -17,7 +17,6 @@ PROMPTS = (
     "Ingredients: flour,",
 )
 TOKENS = 4  # one from the prefill, and the rest from decoding
-CANDIDATES = 20  # vLLM's default limit
 COMPARED = 5
 USUAL_NOISE = 0.1
 """The profiles' tolerances are for weights whose logprobs move by no more under rounding."""

@@ -23,14 +23,14 @@ from fleet.engine.protocol import Findings, Image, Request
 from fleet.errors import RequestRefused, describe
 from fleet.plan import PoolPlan
 from fleet.profiles import PROFILES
-from fleet.rollout import ErrorKind, Rollout
+from fleet.rollout import MAX_TOP_LOGPROBS, ErrorKind, Rollout
 
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 CANARY = SamplingParams(
     output_kind=RequestOutputKind.FINAL_ONLY,
     max_tokens=canary.TOKENS,
     temperature=0,
-    logprobs=canary.CANDIDATES,
+    logprobs=MAX_TOP_LOGPROBS,
     ignore_eos=True,
     detokenize=False,
 )
@@ -75,14 +75,14 @@ class Engine:
                     stop=list(sampling.stop),
                     stop_token_ids=list(sampling.stop_token_ids),
                     ignore_eos=bool(sampling.ignore_eos),
-                    logprobs=0,
+                    logprobs=int(sampling.top_logprobs),
                 )
         except TimeoutError:
             error, detail = ErrorKind.TIMEOUT, f"unfinished after {request.timeout:g} s"
         except REFUSALS as refusal:
             error, detail = ErrorKind.ENGINE_ERROR, describe(refusal)
         else:
-            rollout = to_rollout(begun, output, interrupted=name in self._interrupted)
+            rollout = to_rollout(begun, output, sampling, interrupted=name in self._interrupted)
             return mend_text(rollout, sampling.stop, self._decode) if begun.token_ids else rollout
         finally:
             del self._oldest[name]

@@ -8,8 +8,7 @@ import ray
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.installed import threads_each
 from fleet.profiles import PROFILES
-
-LOOPBACK = "127.0.0.1"
+from fleet.web import LOOPBACK
 
 
 def required_variables(plan: Plan) -> dict[str, str]:

@@ -4,15 +4,19 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 from vllm import RequestOutput
 
 from fleet.engine import canary
 from fleet.engine.protocol import INTERRUPTED
-from fleet.rollout import ErrorKind, Rollout
+from fleet.rollout import ErrorKind, Rollout, Sampling
 
 
-def to_rollout(begun: Rollout, output: RequestOutput, *, interrupted: bool = False) -> Rollout:
+def to_rollout(
+    begun: Rollout, output: RequestOutput, sampling: Sampling, *, interrupted: bool = False
+) -> Rollout:
     """`begun` holds the prompt, and what was sampled before any reload."""
     completion, finish_reason = output.outputs[0], output.outputs[0].finish_reason
     sampled = zip(completion.logprobs, completion.token_ids, strict=True)
@@ -39,7 +43,26 @@ def to_rollout(begun: Rollout, output: RequestOutput, *, interrupted: bool = Fal
         weight_versions=begun.weight_versions + versions,
         error=error,
         error_detail=detail,
+        top_logprobs=begun.top_logprobs + _likeliest(completion.logprobs, sampling.top_logprobs),
+        routed_experts=_continued(begun.routed_experts, completion.routed_experts),
     )
+
+
+def _likeliest(positions: Sequence[Any], count: int) -> list[dict[int, float]]:
+    """vLLM lists the sampled token too, and those that top-k or top-p gave no chance."""
+
+    def top(at: Any) -> dict[int, float]:
+        possible = {token: e.logprob for token, e in at.items() if math.isfinite(e.logprob)}
+        return dict(sorted(possible.items(), key=lambda item: -item[1])[:count])
+
+    return list(map(top, positions)) if count else []
+
+
+def _continued(before: Any, after: Any) -> Any:
+    """Each position keeps the routing under which its next token was sampled."""
+    if before is None or after is None:
+        return after if before is None else before
+    return np.concatenate([before, after[len(before) :]])
 
 
 def mend_text(
@@ -57,19 +80,21 @@ def mend_text(
             rollout, text=decode(tokens[: -1 if rollout.finish_reason == "stop" else None])
         )
     count = bisect_left(range(len(tokens)), True, key=has_stopped)
-    text = decode(tokens[:count])
+    text, routed = decode(tokens[:count]), rollout.routed_experts
     return replace(
         rollout,
         token_ids=tokens[:count],
         logprobs=rollout.logprobs[:count],
         weight_versions=rollout.weight_versions[:count],
+        top_logprobs=rollout.top_logprobs[:count],
+        routed_experts=None if routed is None else routed[: len(rollout.prompt_ids) + count - 1],
         text=text[: min(text.find(stop) for stop in stops if stop in text)],
         finish_reason="stop",
     )
 
 
 def to_sample(prompt_ids: list[int], output: RequestOutput) -> canary.Sample:
-    rollout = to_rollout(Rollout(prompt_ids=prompt_ids), output)
+    rollout = to_rollout(Rollout(prompt_ids=prompt_ids), output, Sampling())
     positions = output.outputs[0].logprobs
     candidates = [{token: entry.logprob for token, entry in at.items()} for at in positions]
     return canary.Sample(

@@ -12,6 +12,7 @@ from fleet.profiles import PROFILES, REFUSED_ENGINE_KEYS, vllm_objection
 from fleet.shape import Shape
 
 NVFP4_BLOCK = 16
+ROUTED_EXPERTS = "enable_return_routed_experts"
 
 # Those that the plan or the router computes with, and the most that each may be.
 _POSITIVE = {"max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**63, "gpu_memory_utilization": 1}
@@ -57,6 +58,16 @@ def _matches(value: object, annotation: str) -> bool:
     """Only scalar types are judged here; vLLM judges the rest when it starts."""
     options = annotation.split(" | ")
     return any(option not in _SCALARS or type(value) in _SCALARS[option] for option in options)
+
+
+def check_routing(pool: str, engine: Mapping[str, Any], shape: Shape) -> None:
+    if engine.get(ROUTED_EXPERTS):
+        if not shape.experts:
+            raise ConfigError(
+                f"pools.{pool}: {ROUTED_EXPERTS} is set, and the model has no experts"
+            )
+        if engine.get("enable_prefix_caching") is False:
+            raise ConfigError(f"pools.{pool}: {ROUTED_EXPERTS} needs enable_prefix_caching")
 
 
 def check_run_dir(run_dir: str | None) -> None:

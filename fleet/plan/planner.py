@@ -11,8 +11,10 @@ from fleet.errors import ConfigError
 from fleet.model import Model
 from fleet.plan import installed, memory
 from fleet.plan.checks import (
+    ROUTED_EXPERTS,
     check_engine_arguments,
     check_profile,
+    check_routing,
     check_run_dir,
     check_sinks,
     check_topology,
@@ -25,6 +27,10 @@ CPU_PER_RANK = 0.1
 CPU_MAX_MODEL_LEN = 4096
 EXECUTORS = {"cuda": "mp", "cpu": "fleet.engine.executor.ForkingExecutor"}
 SPANNING_EXECUTORS = {"cuda": "ray", "cpu": "fleet.engine.ray_executor.CpuRayExecutor"}
+CPU_ROUTING = {
+    "scheduler_cls": "fleet.engine.cpu_routing.RoutingScheduler",
+    "worker_cls": "fleet.engine.cpu_routing.RoutingWorker",
+}
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         # Left unset inside a placement group, vLLM would choose its Ray executor.
         "distributed_executor_backend": "uni" if ranks == 1 else executors[device],
     }
+    check_routing(name, engine, shape)
     weight_bytes = memory.weights(shape)
     resources = {"CPU": round(CPU_PER_RANK * ranks, 1), "memory": memory.engine_processes(ranks)}
     if device == "cpu":
@@ -123,6 +130,8 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         kv = memory.kv_per_rank(shape, ranks, max(memory.CPU_KV_TOKENS, 2 * length))
         engine["kv_cache_memory_bytes"] = engine.get("kv_cache_memory_bytes") or kv
         engine.setdefault("enforce_eager", True)
+        if engine.pop(ROUTED_EXPERTS, False):
+            engine |= CPU_ROUTING
         kv_bytes = ranks * engine["kv_cache_memory_bytes"]
         resources["memory"] += weight_bytes + kv_bytes
     else:

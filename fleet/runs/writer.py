@@ -26,7 +26,8 @@ class RunWriter:
         self.folder = folder
         self.replicas: set[str] = set()
         """Those that a step's record lists even if they served nothing."""
-        self._stopped: str | None = None
+        self.stopped: str | None = None
+        """Why nothing more can be recorded."""
         try:
             with ExitStack() as files:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -83,6 +84,7 @@ class RunWriter:
         with self._writing():
             self._tallies[tag].add(rollout)
             self._rows.append({"step": self.step, "tag": tag, **origin, **vars(rollout)})
+            del self._rows[-1]["routed_experts"]  # not stored, and it would pin Ray's object store
             if len(self._rows) >= ROW_GROUP:
                 self._write_rows()
         return rollout
@@ -111,17 +113,17 @@ class RunWriter:
 
     def close(self, weight_version: int) -> None:
         with self._files:
-            if self._stopped:
+            if self.stopped:
                 return
             if self._tallies or self._metrics:
                 self.end_step(weight_version, {}, published=False)
             self.event("run_closed", version=weight_version)
-            self._stopped = "the fleet is closed"
+            self.stopped = "the fleet is closed"
 
     def check(self) -> None:
         """Raise if nothing more can be recorded. The fleet does no work that it cannot count."""
-        if self._stopped:
-            raise FleetError(self._stopped)
+        if self.stopped:
+            raise FleetError(self.stopped)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -130,8 +132,8 @@ class RunWriter:
         try:
             yield
         except OSError as error:
-            self._stopped = f"cannot record step {self.step} in {self.folder}: {describe(error)}"
-            raise FleetError(self._stopped) from error
+            self.stopped = f"cannot record step {self.step} in {self.folder}: {describe(error)}"
+            raise FleetError(self.stopped) from error
 
     @property
     def _partial(self) -> Path:

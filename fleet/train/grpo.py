@@ -1,18 +1,24 @@
 """The GRPO loop."""
 
+import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from statistics import fmean, pstdev
+from collections.abc import Collection, Generator, Sequence
+from concurrent.futures import Future
+from statistics import mean, pstdev
 from typing import NamedTuple, Protocol
 
-from fleet import Batch, Fleet, FleetError, PendingBatch, PublishReport, Rollout, Sampling
+from anyio.from_thread import start_blocking_portal
+
+from fleet import FleetError, PublishReport, Rollout, Sampling
 from fleet.config import Train
-from fleet.train.tasks import Problem, Sums
+from fleet.train.episodes import Episode, Player
 
 
 class Example(NamedTuple):
     rollout: Rollout
     advantage: float
+    given: Collection[int] = ()
+    """The places of the tokens that the model did not write, which the loss leaves out."""
 
 
 class Trainer(Protocol):
@@ -22,47 +28,77 @@ class Trainer(Protocol):
 
 class Step(NamedTuple):
     number: int
-    batch: Batch
+    episodes: list[Episode]
     metrics: dict[str, float]
     report: PublishReport
 
 
+class Evaluation(NamedTuple):
+    after: int
+    """Steps."""
+    episodes: list[Episode]
+    metrics: dict[str, float]
+
+
 def grpo(
-    fleet: Fleet, trainer: Trainer, task: Sums, settings: Train, *, done: int = 0, ahead: int = 0
-) -> Iterator[Step]:
-    """The rollouts of `ahead` later steps are generated while this one trains."""
-    n = settings.samples
+    player: Player, trainer: Trainer, settings: Train, *, done: int = 0, ahead: int = 0
+) -> Generator[Step | Evaluation]:
+    """The episodes of `ahead` later steps are played while this one trains."""
+    fleet, task, n = player.fleet, player.task, settings.samples
     sampling = Sampling(n=n, max_tokens=settings.max_tokens, temperature=settings.temperature)
-    coming: deque[tuple[list[Problem], PendingBatch]] = deque()
-    for number in range(done + 1, settings.steps + 1):
-        for step in range(number + len(coming), min(number + ahead, settings.steps) + 1):
-            problems = task.draw(step, settings.prompts)
-            prompts = [problem.messages for problem in problems]
-            coming.append((problems, fleet.submit(prompts, sampling, pool=settings.pool)))
-        problems, pending = coming.popleft()
-        batch = pending.result()
+    greedy = Sampling(max_tokens=settings.max_tokens, temperature=0)
+    coming: deque[Future[list[Episode]]] = deque()
 
-        examples: list[Example] = []
-        rewards: list[float] = []
-        for index, problem in enumerate(problems):
-            group = [r for r in batch.rollouts[index * n : (index + 1) * n] if r.error is None]
-            earned = [task.reward(problem, rollout.text) for rollout in group]
-            examples += map(Example, group, advantages(earned))
-            rewards += earned
-        if not examples:
-            first = batch.rollouts[0]
-            raise FleetError(
-                f"every rollout failed, the first with {first.error}: {first.error_detail}"
-            )
+    def evaluate(after: int) -> Evaluation:
+        episodes = background.call(player.play, task.held_out, greedy, "eval")
+        metrics = summary(episodes, tools=bool(task.tools))
+        fleet.log({f"eval_{name}": value for name, value in metrics.items()})
+        return Evaluation(after, episodes, metrics)
 
-        metrics = {"reward_mean": fmean(rewards), **trainer.update(examples)}
-        fleet.log(metrics)
-        yield Step(number, batch, metrics, trainer.publish())
+    with start_blocking_portal() as background:
+        if task.held_out and not done:
+            yield evaluate(0)
+        for number in range(done + 1, settings.steps + 1):
+            for step in range(number + len(coming), min(number + ahead, settings.steps) + 1):
+                problems = task.source.draw(step, settings.prompts)
+                coming.append(background.start_task_soon(player.play, problems, sampling, "train"))
+            episodes = coming.popleft().result()
+            fleet.log(metrics := summary(episodes, tools=bool(task.tools)))
+
+            groups = (episodes[start : start + n] for start in range(0, len(episodes), n))
+            if not (examples := [example for group in groups for example in ranked(group)]):
+                raise FleetError(f"every rollout failed, the first with {failure_of(episodes[0])}")
+            fleet.log(trained := trainer.update(examples))
+            yield Step(number, episodes, metrics | trained, trainer.publish())
+
+            due = number % task.settings.eval_every == 0 or number == settings.steps
+            if task.held_out and due:
+                yield evaluate(number)
 
 
-def advantages(rewards: Sequence[float]) -> list[float]:
-    """Each reward relative to the others for its prompt."""
-    if len(set(rewards)) < 2:
-        return [0.0] * len(rewards)
-    mean, spread = fmean(rewards), pstdev(rewards)
-    return [(reward - mean) / spread for reward in rewards]
+def ranked(group: Sequence[Episode]) -> list[Example]:
+    """Each reward relative to the others for its prompt. Those that failed take no part."""
+    scored = [(episode, episode.reward) for episode in group if episode.reward is not None]
+    if not (rewards := [reward for _, reward in scored]):
+        return []
+    middle, spread = mean(rewards), pstdev(rewards) or 1.0
+    return [Example(e.rollout, (reward - middle) / spread, e.given) for e, reward in scored]
+
+
+def summary(episodes: Sequence[Episode], *, tools: bool) -> dict[str, float]:
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    metrics = {
+        "reward_mean": mean(rewards or [math.nan]),
+        "reward_errors": sum(episode.reward_failure is not None for episode in episodes),
+    }
+    if tools:
+        metrics["turns_mean"] = mean(episode.turns for episode in episodes)
+        metrics["tool_errors"] = sum(episode.tool_errors for episode in episodes)
+    return metrics
+
+
+def failure_of(episode: Episode) -> str:
+    rollout = episode.rollout
+    if rollout.error:
+        return f"{rollout.error}: {rollout.error_detail}"
+    return f"its reward: {episode.reward_failure}"

@@ -1,8 +1,8 @@
-"""The whole job: a cluster, a trainer, a fleet, and the loop."""
+"""The whole job: a task, a cluster, a trainer, a fleet, and the loop."""
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fleet import ConfigError, Fleet
@@ -10,40 +10,51 @@ from fleet.control import cluster, placement
 from fleet.control.launch import launch
 from fleet.dashboard.companion import accompany
 from fleet.plan import Plan
+from fleet.prompts import PromptEncoder
+from fleet.runs import records
+from fleet.task.dialogue import Dialogue
+from fleet.task.load import load_task
 from fleet.train.checkpoints import Checkpointing
+from fleet.train.episodes import Player
 from fleet.train.group import start_trainer
-from fleet.train.grpo import Step, grpo
-from fleet.train.tasks import TASKS
+from fleet.train.grpo import Evaluation, Step, grpo
+from fleet.train.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
 
 
-def run_job(plan: Plan, on_step: Callable[[Step], None]) -> None:
+def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
     config, settings = plan.config, plan.config.train
     if settings is None:
         raise ConfigError("train: is null, so this fleet is for an outside trainer")
     if settings.pool is None and len({pool.profile for pool in plan.pools}) > 1:
         raise ConfigError("train.pool: is required, since the pools differ in profile")
+    task = load_task(config.task, config.seed)
+    encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
+    dialogue = Dialogue(encoder.tokenizer, task.schemas) if task.tools else None
 
     def show(folder: Path) -> None:
         last_to_end.enter_context(accompany(folder, config.dashboard))
 
-    with (
-        ExitStack() as last_to_end,  # so that a slow sink holds no GPU
-        cluster.connect(plan),
-        placement.reserve_replicas(plan) as reservations,  # before the trainer, which fits anywhere
-        start_trainer(plan) as trainer,
-        launch(plan, reservations, show) as (
-            coordinator,
-            folder,
-        ),
-    ):
-        fleet = Fleet(plan, coordinator, folder)
+    with ExitStack() as last_to_end, ExitStack() as stack:  # so that a slow sink holds no GPU
+        stack.enter_context(cluster.connect(plan))
+        reservations = stack.enter_context(placement.reserve_replicas(plan))
+        trainer = stack.enter_context(start_trainer(plan))  # second, since it fits anywhere
+        fleet = Fleet(plan, *stack.enter_context(launch(plan, reservations, show)))
         trainer.attach(fleet)
         checkpointing = Checkpointing(trainer, fleet, settings)
         checkpointing.resume()
-        task = TASKS[settings.task](config.seed)
+
+        functions, log = (
+            [task.reward, *task.tools.values()],
+            records.log_path(fleet.run_dir, "task"),
+        )
+        sandbox = Sandbox(functions, config.task.workers, config.timeouts, log)
+        stack.callback(sandbox.close)
+        length = fleet.status().max_model_len(settings.pool)
+        player = Player(fleet, task, sandbox.run, settings.pool, dialogue, length)
         done, ahead = checkpointing.updates, config.max_staleness
-        for step in grpo(fleet, checkpointing, task, settings, done=done, ahead=ahead):
-            on_step(step)
+        loop = grpo(player, checkpointing, settings, done=done, ahead=ahead)
+        for progress in stack.enter_context(closing(loop)):
+            report(progress)
         logger.info("checkpoint: %s", checkpointing.latest())

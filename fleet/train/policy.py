@@ -62,7 +62,7 @@ class Policy:
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
         """One optimizer step. Every rank is given the whole batch, and takes its share."""
-        tokens = sum(len(example.rollout.token_ids) for example in examples)
+        tokens = sum(len(e.rollout.token_ids) - len(e.given) for e in examples)
         totals, size = torch.zeros(3, device=self._device), self._settings.micro_batch * self._ranks
         for start in range(0, len(examples), size):
             share = examples[start + self._rank : start + size : self._ranks]
@@ -124,11 +124,14 @@ class Policy:
             _local(parameter).copy_(master)
 
     def _accumulate(self, examples: Sequence[Example], weight: float) -> torch.Tensor:
+        tokens = [
+            (logprob, example.advantage, place not in example.given)
+            for example in examples
+            for place, logprob in enumerate(example.rollout.logprobs)
+        ]
         logprobs = self.logprobs([example.rollout for example in examples])
-        sampled = logprobs.new_tensor([p for e in examples for p in e.rollout.logprobs])
-        advantages = logprobs.new_tensor(
-            [e.advantage for e in examples for _ in e.rollout.logprobs]
-        )
+        sampled, advantages, written = logprobs.new_tensor(tokens).T
+        logprobs, sampled, advantages = (t[written > 0] for t in (logprobs, sampled, advantages))
         cap = self._settings.importance_cap
         loss = surrogate_loss(logprobs, sampled, advantages, cap) * weight
         (loss * self._ranks).backward()  # FSDP averages over the ranks, where we want a sum

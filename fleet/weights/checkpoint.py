@@ -25,7 +25,7 @@ DTYPES = {
 
 def read_headers(folder: Path) -> Iterator[tuple[str, tuple[tuple[int, ...], torch.dtype]]]:
     """Each tensor's shape and dtype."""
-    for file in _shards(folder):
+    for file in shards(folder):
         with safe_open(file, framework="numpy") as shard:  # for torch it would reserve the file
             for name in shard.offset_keys():
                 header = shard.get_slice(name)
@@ -34,13 +34,13 @@ def read_headers(folder: Path) -> Iterator[tuple[str, tuple[tuple[int, ...], tor
 
 def read_checkpoint(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     """Its tensors, memory-mapped."""
-    for file in _shards(folder):
+    for file in shards(folder):
         with safe_open(file, framework="pt") as shard:
             for name in shard.offset_keys():
                 yield name, shard.get_tensor(name)
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if index.exists():  # other files beside it may hold another copy of the model
         names = set(json.loads(index.read_bytes())["weight_map"].values())

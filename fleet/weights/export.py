@@ -1,10 +1,9 @@
 """Turn whatever a trainer publishes into exactly the manifest's tensors, or refuse it."""
 
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from fleet.weights.checkpoint import NamedTensors, read_checkpoint, read_headers
 from fleet.weights.digests import Digester, Digests
 from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
 from fleet.weights.manifest import lay_out, layer_order
+from fleet.weights.modules import WRAPPERS, tensors_of
 
 if TYPE_CHECKING:
     from fleet.weights.naming import TransformersNaming
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os.PathLike[str]
 
 PIECE_VALUES = 1 << 20  # cast, checked and hashed at once, however large the tensor
-
-# What DDP, torch.compile and activation checkpointing add to names.
-WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Exporter:
@@ -88,13 +85,11 @@ def _wire_dtype(stored: torch.dtype) -> torch.dtype:
 
 
 def _named_tensors(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-    items: Any = weights
-    if isinstance(items, str | os.PathLike):
-        items = dict(read_checkpoint(Path(items).expanduser()))
-    elif isinstance(items, torch.nn.Module):
-        items = items.state_dict()
-    if isinstance(items, Mapping):
-        items = sorted(items.items(), key=lambda item: layer_order(item[0]))
+    items = given = tensors_of(weights)
+    if isinstance(given, str | os.PathLike):
+        given = dict(read_checkpoint(Path(given).expanduser()))
+    if isinstance(given, Mapping):
+        items = ((name, given[name]) for name in sorted(given, key=layer_order))
     for name, tensor in items:
         if not isinstance(tensor, torch.Tensor):
             raise PublishRejected(f"{name} is a {type(tensor).__name__}, not a tensor")

@@ -7,7 +7,7 @@ from vllm import CompletionOutput
 from vllm.logprobs import Logprob
 from vllm.outputs import WeightVersionSpan
 
-from fleet import Rollout
+from fleet import Rollout, Sampling
 from fleet.config import load_config
 from fleet.engine import engine, hardware, outputs
 from fleet.plan import make_plan
@@ -36,7 +36,7 @@ def test_an_output_is_judged_by_flag_logprobs_and_ending(logprob, flagged, finis
         weight_versions=[WeightVersionSpan("2", 0, 1), WeightVersionSpan("3", 1, 2)],
     )
     output = SimpleNamespace(outputs=[completion], metrics=SimpleNamespace(is_corrupted=flagged))
-    rollout = outputs.to_rollout(Rollout(prompt_ids=[1]), output)
+    rollout = outputs.to_rollout(Rollout(prompt_ids=[1]), output, Sampling())
     assert (rollout.error, rollout.weight_versions) == (error, [2, 3])
 
 

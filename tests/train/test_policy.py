@@ -115,3 +115,13 @@ def test_a_restored_policy_carries_on_as_the_saved_one_would(tiny_llama):
             policy.update(examples)
     with pytest.raises(ConfigError, match=r"train\.layers"):
         Policy(load_model(tiny_llama), Train(layers=1), "cpu").restore(saved.state())
+
+
+def test_tokens_that_the_model_did_not_write_add_nothing(tiny_llama):
+    def update(tokens, logprobs, given):
+        rollout = Rollout(prompt_ids=[5], token_ids=tokens, logprobs=logprobs)
+        policy = Policy(load_model(tiny_llama), Train(), "cpu")
+        return policy.update([Example(rollout, 1.0, given)])
+
+    masked = update([9, 10, 11, 12], [-5.0, -5.0, 0.0, 0.0], {2, 3})
+    assert masked == pytest.approx(update([9, 10], [-5.0, -5.0], ()), rel=0.02)

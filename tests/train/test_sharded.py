@@ -1,8 +1,11 @@
 """Two FSDP2 ranks, as threads cannot be. tests/jobs has them beside real engines."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 from fleet import PublishRejected, PublishReport, Rollout
 from fleet.config import Train
@@ -10,6 +13,7 @@ from fleet.reference import ask, of_weights
 from fleet.sharded import is_sharded, publish_together
 from fleet.train.grpo import Example
 from fleet.train.policy import Policy, load_model
+from fleet.weights.modules import tensors_of
 
 pytestmark = pytest.mark.engine
 
@@ -21,12 +25,28 @@ EXAMPLES = [  # an odd number, so that one rank has nothing in the last pass
 REPORT = PublishReport(version=1, step=1, replicas=[], bytes=0, transport="", seconds={})
 
 
+def publish_sharded_adapters(folder):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = get_peft_model(load_model(folder).float(), config)
+    whole = dict(tensors_of(model))
+    tensors = tensors_of(fully_shard(model))
+
+    def publish(tensors, _):
+        torch.testing.assert_close(dict(tensors), whole)
+        return REPORT
+
+    assert is_sharded(tensors) and publish_together(tensors, None, publish) == REPORT
+
+
 def rank_of_two(rank, folder, rendezvous):
     alone = Policy(load_model(folder), SETTINGS, "cpu")
     expected = alone.update(EXAMPLES)
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     policy = Policy(load_model(folder), SETTINGS, "cpu")
-    assert is_sharded(policy.model) and not is_sharded(alone.model)
+    assert is_sharded(tensors_of(policy.model)) and not is_sharded(tensors_of(alone.model))
     assert policy.update(EXAMPLES) == pytest.approx(expected, rel=0.02)
 
     def publish(tensors, score):
@@ -46,8 +66,10 @@ def rank_of_two(rank, folder, rendezvous):
         return ask(of_weights(policy.model), *question)
 
     with pytest.raises(PublishRejected, match="planted"):
-        publish_together(policy.model, score, reject)
-    assert publish_together(policy.model, score, publish) == REPORT
+        publish_together(tensors_of(policy.model), score, reject)
+    assert publish_together(tensors_of(policy.model), score, publish) == REPORT
+    if find_spec("peft"):
+        publish_sharded_adapters(folder)
     dist.destroy_process_group()
 
 

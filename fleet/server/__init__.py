@@ -1,0 +1,1 @@
+"""A fleet behind HTTP, for outside trainers."""

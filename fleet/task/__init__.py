@@ -1,0 +1,1 @@
+"""What the built-in loop learns: problems, a reward and tools."""

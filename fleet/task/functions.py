@@ -1,0 +1,64 @@
+"""A user's function, by name, so that another process can import it too."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from fleet.errors import ConfigError, describe
+
+
+@dataclass(frozen=True)
+class Function:
+    module: str
+    name: str
+    folder: str
+    """Searched for the module first."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments of every call."""
+    harmless: bool = False
+    """It can neither hang nor crash, so it needs no process of its own."""
+    is_async: bool = False
+    takes: tuple[str, ...] | None = None
+    """The names of its parameters. None if it takes any."""
+    requires: tuple[str, ...] = ()
+
+    @classmethod
+    def find(cls, key: str, spec: str, **known: Any) -> "Function":
+        """`module:function`, or `path/to/file.py:function`."""
+        module, _, name = spec.rpartition(":")
+        if not (module and name):
+            raise ConfigError(f"{key}: expected module:function, not {spec!r}")
+        file = Path(module).expanduser().absolute() if module.endswith(".py") else None
+        folder = str(file.parent) if file else os.getcwd()
+        function = cls(file.stem if file else module, name, folder, **known)
+        try:
+            parameters = inspect.signature(found := function.load()).parameters.values()
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"{key}: cannot load {spec}: {describe(error)}") from None
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        return replace(
+            function,
+            is_async=inspect.iscoroutinefunction(found),
+            takes=None if takes_any else tuple(p.name for p in named),
+            requires=tuple(
+                p.name for p in named if p.default is p.empty and p.name not in function.fixed
+            ),
+        )
+
+    def load(self) -> Callable[..., Any]:
+        if self.folder not in sys.path:
+            sys.path.insert(0, self.folder)
+        found: Callable[..., Any] = attrgetter(self.name)(import_module(self.module))
+        return found
+
+    def choose(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        """Its arguments."""
+        taken = {k: v for k, v in offered.items() if self.takes is None or k in self.takes}
+        return taken | dict(self.fixed)

@@ -1,0 +1,87 @@
+"""From a row to a problem, or to a message that says what is wrong with it."""
+
+import math
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from fleet.config import Task
+from fleet.errors import ConfigError, suggest
+from fleet.rollout import MAX_PROMPT_CHARS
+
+Message = dict[str, Any]
+
+
+class Problem(NamedTuple):
+    prompt: str | list[Message]
+    answer: Any
+    """Text, unless the row holds a list or a mapping. None if it has no answer."""
+    row: Mapping[str, Any]
+
+
+def problem_of(
+    place: str, row: Mapping[str, Any], settings: Task, needed: Collection[str]
+) -> Problem:
+    """`needed` holds `answer`, if the reward takes it, and the other columns that it takes."""
+
+    def cell(column: str, named_by: str, hint: str = "") -> Any:
+        if column not in row:
+            known = [name[:40] for name in row][:20]
+            raise ConfigError(
+                f"{place}: no column {column!r}, which {named_by} names. "
+                f"It has {known}.{suggest(column, known)}{hint}"
+            )
+        return row[column]
+
+    prompt = cell(settings.prompt_column, "task.prompt_column")
+    if fault := _fault_of(prompt):
+        raise ConfigError(f"{place}: {settings.prompt_column!r} {fault}")
+    answer = _as_text(row.get(settings.answer_column))
+    for name in needed:
+        if name != "answer":
+            cell(
+                name,
+                "task.reward",
+                " A reward may also take completion, answer, prompt, messages and row.",
+            )
+        elif _as_text(cell(settings.answer_column, "task.answer_column")) is None:
+            raise ConfigError(f"{place}: {settings.answer_column!r} is empty")
+    return Problem(prompt, answer, row)
+
+
+def opening(problem: Problem, settings: Task) -> str | list[Message]:
+    """What the model is first given."""
+    prompt = problem.prompt
+    if isinstance(prompt, str):
+        if not settings.chat:
+            return prompt
+        prompt = [{"role": "user", "content": prompt}]
+    if settings.system and prompt[0]["role"] != "system":
+        return [{"role": "system", "content": settings.system}, *prompt]
+    return [*prompt]
+
+
+def _fault_of(prompt: Any) -> str | None:
+    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
+        return "is empty"
+    texts = [prompt]
+    if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
+        texts = [message.get(key) for message in prompt for key in ("role", "content")]
+    if not all(isinstance(text, str) for text in texts):
+        return "must be text, or a list of messages that each have a role and a content"
+    if sum(map(len, texts)) > MAX_PROMPT_CHARS:
+        return f"has more than {MAX_PROMPT_CHARS:,} characters"
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        return "holds half of a surrogate pair"
+    return None
+
+
+def _as_text(answer: Any) -> Any:
+    """7, 7.0 and "7" are one answer, whichever a format makes of it."""
+    if isinstance(answer, float):
+        return f"{Decimal(repr(answer)).normalize():f}" if math.isfinite(answer) else None
+    if answer is None or isinstance(answer, list | dict):
+        return answer
+    return str(answer).strip() or None

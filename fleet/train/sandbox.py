@@ -1,0 +1,156 @@
+"""Runs users' functions in Ray actors, so that a call that hangs or crashes fails alone."""
+
+import asyncio
+import inspect
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+
+from fleet import FleetError
+from fleet.config import Timeouts
+from fleet.control import placement
+from fleet.errors import describe
+from fleet.runs.logs import send_output_to
+from fleet.task.functions import Function
+
+ASYNC_CALLS = 256
+PING_SECONDS = 5
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    failure: str | None = None
+
+
+class Job(NamedTuple):
+    function: Function
+    arguments: Mapping[str, Any]
+    convert: Callable[[Any], Any]
+    """Checks the result, and makes of it something that can be sent back."""
+
+    async def run(self) -> Outcome:
+        try:
+            result = self.function.load()(**self.arguments)
+            return Outcome(self.convert(await result if inspect.isawaitable(result) else result))
+        except (Exception, SystemExit) as error:
+            return _failed(error)
+
+
+def _failed(error: BaseException) -> Outcome:
+    traceback.print_exception(error)
+    return Outcome(failure=describe(error))
+
+
+class Lone:
+    """One call at a time, on the main thread, where a function may use signals."""
+
+    def prepare(self, functions: Sequence[Function], log: Path) -> None:
+        send_output_to(log)
+        self._runner = asyncio.Runner()  # one loop for all, which a module's client may be bound to
+        for function in functions:
+            function.load()
+
+    def call(self, job: Job) -> Outcome:
+        try:
+            result = job.function.load()(**job.arguments)
+            if inspect.iscoroutine(result):
+                result = self._runner.run(result)
+            return Outcome(job.convert(result))
+        except (Exception, SystemExit) as error:
+            return _failed(error)
+
+
+class Shared:
+    """Many calls of async functions at once."""
+
+    prepare = Lone.prepare
+
+    async def call(self, job: Job) -> Outcome:
+        return await job.run()
+
+    async def ping(self) -> None:
+        pass
+
+
+class Sandbox:
+    """The actors start when they are first needed, on this node, which has the user's files."""
+
+    def __init__(
+        self, functions: Sequence[Function], workers: int, timeouts: Timeouts, log: Path
+    ) -> None:
+        self._functions, self._timeouts, self._log = functions, timeouts, log
+        self._idle: asyncio.LifoQueue[Any] = asyncio.LifoQueue()
+        for _ in range(workers):
+            self._idle.put_nowait(None)
+        self._shared: Any = None
+        self._sharing, self._starting = asyncio.Semaphore(ASYNC_CALLS), asyncio.Lock()
+        self._actors: set[Any] = set()
+        self._overdue = Outcome(failure=f"unfinished after {timeouts.reward:g} s")
+
+    async def run(self, job: Job) -> Outcome:
+        if job.function.harmless:
+            return await job.run()
+        if job.function.is_async:
+            async with self._sharing:
+                if outcome := await self._run_shared(job):
+                    return outcome
+        return await self._run_alone(job)
+
+    def close(self) -> None:
+        for actor in [*self._actors]:
+            self._kill(actor)
+
+    async def _run_shared(self, job: Job) -> Outcome | None:
+        """None if some call has blocked or killed the actor. Each of them then runs alone."""
+        async with self._starting:
+            if self._shared not in self._actors:
+                self._shared = await self._start(Shared, max_concurrency=ASYNC_CALLS + 1)
+        actor = self._shared
+        answer = asyncio.wrap_future((reference := actor.call.remote(job)).future())
+        try:
+            if not (await asyncio.wait([answer], timeout=self._timeouts.reward))[0]:
+                await asyncio.wait_for(actor.ping.remote(), PING_SECONDS)
+            if answer.done():
+                outcome: Outcome = answer.result()
+                return outcome
+            ray.cancel(reference)
+            return self._overdue
+        except (TimeoutError, RayError):
+            self._kill(actor)
+            return None
+        finally:
+            answer.cancel()
+
+    async def _run_alone(self, job: Job) -> Outcome:
+        actor = await self._idle.get()
+        try:
+            actor = actor or await self._start(Lone)
+            outcome: Outcome = await asyncio.wait_for(actor.call.remote(job), self._timeouts.reward)
+        except (TimeoutError, RayError) as error:
+            self._kill(actor)
+            actor = None
+            died = Outcome(failure="its process died")
+            return self._overdue if isinstance(error, TimeoutError) else died
+        finally:
+            self._idle.put_nowait(actor)
+        return outcome
+
+    async def _start(self, kind: type, **options: Any) -> Any:
+        here = placement.on_node(ray.get_runtime_context().get_node_id())
+        actor: Any = ray.remote(kind).options(num_cpus=0, **here, **options).remote()
+        self._actors.add(actor)
+        try:
+            preparing = actor.prepare.remote(self._functions, self._log)
+            await asyncio.wait_for(preparing, self._timeouts.start)
+        except (TimeoutError, RayError) as error:
+            cause = describe(getattr(error, "cause", error))
+            raise FleetError(f"cannot load the task's functions: {cause}") from error
+        return actor
+
+    def _kill(self, actor: Any) -> None:
+        self._actors.discard(actor)
+        ray.kill(actor)

@@ -1,0 +1,101 @@
+"""A Ray cluster that jobs are submitted to."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from fleet.control.cluster import private_environment
+from tests.support.live import descendants, eventually, running
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Cluster:
+    """As `ray start --head` makes one, on loopback and with a home of its own."""
+
+    def __init__(self, home):
+        self.home = home
+        (home / "ray_bootstrap_config.yaml").write_text("{}")  # no cloud metadata query
+        dashboard, port = free_port(), free_port()
+        self.address = f"127.0.0.1:{port}"
+        self.environment = (
+            os.environ
+            | private_environment()
+            | {
+                "HOME": str(home),
+                "PATH": f"{BIN}:{os.environ['PATH']}",
+                "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
+                "VLLM_CACHE_ROOT": str(Path.home() / ".cache" / "vllm"),
+                "VLLM_PLUGINS": "",  # as on a cluster where fleet is uploaded and not installed
+            }
+        )
+        options = [
+            f"--port={port}",
+            f"--dashboard-port={dashboard}",
+            f"--dashboard-agent-listen-port={free_port()}",
+            f"--ray-client-server-port={free_port()}",
+            f"--temp-dir={home / 'ray'}",
+            "--node-ip-address=127.0.0.1",
+            "--object-store-memory=500000000",
+        ]
+        self.head = subprocess.Popen(
+            [BIN / "ray", "start", "--head", "--block", *options], env=self.environment
+        )
+
+    def job(self, *arguments):
+        command = [BIN / "ray", "job", *arguments]
+        return subprocess.run(
+            command, env=self.environment, capture_output=True, text=True, timeout=400
+        )
+
+    def submit(self, script, *overrides, options=()):
+        command = ["python", script, "configs/local.yaml", *overrides]
+        return self.job("submit", *options, "--working-dir", ".", "--", *command)
+
+    def stop(self):
+        processes = descendants(self.head.pid)
+        self.head.kill()  # or it would drain for half a minute
+        self.head.wait(60)
+        for process in running(processes):
+            process.kill()
+
+
+@contextmanager
+def start_cluster():
+    home = Path(tempfile.mkdtemp(prefix="ray-"))  # short: it holds Unix sockets
+    cluster = Cluster(home)
+    try:
+        eventually(lambda: cluster.job("list").returncode == 0, seconds=120)
+        yield cluster
+    finally:
+        cluster.stop()
+        shutil.rmtree(home)
+
+
+@contextmanager
+def joined(cluster):
+    """This process and its children have the environment of one of the cluster's jobs."""
+    variables = {name: cluster.environment[name] for name in private_environment()}
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        with (
+            patch.dict(os.environ, variables, RAY_ADDRESS=cluster.address),
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        ):
+            yield
+    finally:
+        AuthenticationTokenLoader.instance().reset_cache()

@@ -1,0 +1,38 @@
+"""A user's rewards and tools, some of which misbehave."""
+
+import asyncio
+import os
+import re
+import time
+
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One.
+        b: Two.
+    """
+    return a + b
+
+
+def moody(completion):
+    match completion:
+        case "raise":
+            raise KeyError("planted")
+        case "hang":
+            re.match("(a+)+$", "a" * 64 + "b")  # holds the GIL
+        case "crash":
+            os._exit(1)
+        case "sleep":
+            time.sleep(600)
+    return float(completion)
+
+
+async def moody_async(completion):
+    await asyncio.sleep(600 if completion == "wait" else 0.5)
+    return moody(completion)
+
+
+def by_row(completion, answer, trouble):
+    return moody(trouble) if trouble else len(completion) + float(answer)

@@ -1,0 +1,176 @@
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fleet import ConfigError
+from fleet.config import Task
+from fleet.task import rewards, rows
+from fleet.task.load import load_task
+from fleet.task.problems import opening
+
+CLEAN = [("What is 3 + 4?", "7"), ('Say\n"é", then', "007"), ("Half?", "0.5")]
+JSONL = "\n".join(json.dumps({"prompt": p, "answer": a}, ensure_ascii=False) for p, a in CLEAN)
+CSV = 'prompt,answer\nWhat is 3 + 4?,7\n"Say\n""é"", then",007\nHalf?,0.5\n'
+ROW = '{"prompt": "a", "answer": 1}\n'
+
+
+def load(name="d.jsonl", content=JSONL, **keys):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_task(Task(dataset=name, **keys), seed=0)
+
+
+def pairs(problems):
+    return [(problem.prompt, problem.answer) for problem in problems]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("d.jsonl", JSONL),
+        ("d.JSONL", "\ufeff\r\n" + JSONL.replace("\n", "\r\n \r\n") + "\r\n\r\n"),
+        ("d.json", JSONL.replace('"7"', "7").replace('"0.5"', "0.50")),
+        ("d.jsonl", JSONL.replace('"7"', "7.0")),
+        ("d.csv", CSV),
+        ("d.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
+        ("d.csv", "\n" + CSV.replace("t,a", "t , a").replace(",7", ", 7 ,")),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_problems(name, content):
+    assert pairs(load(name, content).source.problems) == CLEAN
+
+
+def test_parquet_and_a_dataset_with_splits_are_read_through_datasets(monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("set").mkdir()
+    for split, answer in ("train", 7.0), ("test", 0.5):
+        pq.write_table(pa.table({"q": [split], "answer": [answer]}), f"set/{split}.parquet")
+    task = load_task(Task(dataset="set", prompt_column="q", held_out="test"), 0)
+    assert pairs(task.source.problems + task.held_out) == [("train", "7"), ("test", "0.5")]
+    Path("set/test.parquet").rename("a [1].parquet")
+    task = load_task(Task(dataset="a [1].parquet", prompt_column="q"), 0)
+    assert pairs(task.source.problems) == [("test", "0.5")]
+    with pytest.raises(ConfigError, match=r"d\.parquet: cannot load it"):
+        load("d.parquet", "not Parquet")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.jsonl", ROW + "\n{'prompt': 1}", "line 3: expected one JSON object per line"),
+        ("d.jsonl", "[1]", "line 1: expected one JSON object"),
+        ("d.jsonl", ROW + '{"promt": "a"}', "line 2: no column 'prompt'.*Did you mean 'promt'"),
+        ("d.jsonl", '{"prompt": "a"}', "no column 'answer', which task.answer_column names"),
+        ("d.jsonl", '{"prompt": " ", "answer": 1}', "'prompt' is empty"),
+        ("d.jsonl", '{"prompt": "a", "answer": NaN}', "'answer' is empty"),
+        ("d.jsonl", '{"prompt": [{"role": "user"}], "answer": 1}', "a role and a content"),
+        ("d.jsonl", '{"prompt": "\\ud800", "answer": 1}', "surrogate"),
+        ("d.jsonl", '{"prompt": "a", "answer": [1]}', "text or a number"),
+        ("d.jsonl", "\n\n", "no rows"),
+        ("d.jsonl", ROW.encode("utf-16"), "not UTF-8"),
+        ("d.jsonl", ROW.encode("utf-16-le"), "not UTF-8"),
+        ("d.csv", CSV + "One, two,3\n", "line 6: 3 values"),
+        ("d.csv", CSV + '"open,3\nb,4\n', "line 6: its quotes"),
+        ("d.csv", CSV + "alone\n", "line 6: 'answer' is empty"),
+        ("d.csv", "prompt;answer\na;1", r"It has \['prompt;answer'\]"),
+        ("d.csv", "prompt,answer,answer\na,1,2", "two columns"),
+        ("d.xlsx", "", "ends in one of"),
+    ],
+)
+def test_a_bad_row_or_a_missing_column_is_named(name, content, message):
+    with pytest.raises(ConfigError, match=message):
+        load(name, content)
+
+
+def test_a_file_that_is_missing_or_too_large_is_refused(monkeypatch):
+    with pytest.raises(ConfigError, match=r"typo\.jsonl: no such file"):
+        load_task(Task(dataset="typo.jsonl"), 0)
+    monkeypatch.setattr(rows, "MAX_BYTES", 10)
+    with pytest.raises(ConfigError, match="is limited to"):
+        load()
+
+
+def test_held_out_rows_are_never_drawn_and_the_rest_are_once_an_epoch():
+    task = load(content="".join(ROW.replace('"a"', f'"{i}"') for i in range(20)), held_out=5)
+    drawn = [problem.prompt for step in range(1, 7) for problem in task.source.draw(step, 5)]
+    rest = {str(i) for i in range(20)} - {problem.prompt for problem in task.held_out}
+    assert (len(rest), set(drawn[:15]), set(drawn[15:])) == (15, rest, rest)
+    assert drawn[:15] != drawn[15:]
+    assert [problem.prompt for problem in task.source.draw(2, 5)] == drawn[5:10]
+    with pytest.raises(ConfigError, match="must be from 0 to 2"):
+        load(held_out=3)
+    Path("e.csv").write_text(CSV)
+    assert pairs(load(content=ROW, held_out="e.csv").held_out) == CLEAN
+
+
+def test_the_system_message_goes_before_prompts_that_have_none():
+    own = [{"role": "system", "content": "own"}, {"role": "user", "content": "b"}]
+    task = load(content=ROW + json.dumps({"prompt": own, "answer": 1}), system="ours")
+    given = [opening(problem, task.settings) for problem in task.source.problems]
+    assert [[m["content"] for m in messages] for messages in given] == [["ours", "a"], ["own", "b"]]
+    assert opening(task.source.problems[0], Task(chat=False)) == "a"
+
+
+@pytest.mark.parametrize(
+    ("source", "spec", "message"),
+    [
+        ("", "exakt", "expected exact, math or module:function"),
+        ("", "mine:score", "has no attribute 'score'"),
+        ("import absent", "mine.py:score", "No module named 'absent'"),
+        ("def score(reply, answer): ...", "mine:score", "line 1: no column 'reply'.*completion"),
+    ],
+)
+def test_a_reward_that_could_not_be_called_is_refused(source, spec, message):
+    Path("mine.py").write_text(source)
+    with pytest.raises(ConfigError, match=message):
+        load(reward=spec)
+
+
+def test_a_reward_is_given_what_it_names_and_needs_no_answer():
+    Path("mine.py").write_text("async def score(tests, completion, strict=True): ...")
+    reward = load(content='{"prompt": "a", "tests": []}', reward="mine:score").reward
+    assert reward.is_async
+    assert reward.choose({"tests": 1, "completion": 2, "row": 3}) == {"tests": 1, "completion": 2}
+
+
+def test_a_tool_without_a_description_is_refused():
+    Path("mine.py").write_text("def add(a: int): ...")
+    with pytest.raises(ConfigError, match=r"task\.tools: .*add.*docstring"):
+        load(tools=["mine:add"])
+
+
+@pytest.mark.parametrize(
+    ("reward", "completion", "answer", "earned"),
+    [
+        (rewards.exact, " Paris\n", "Paris", 1),
+        (rewards.exact, "It is Paris", "Paris", 0),
+        (rewards.exact, "7", "7.0", 1),
+        (rewards.exact, "7", "007", 0),
+        (rewards.math, r"So it is $\frac{2}{4}$.", "0.5", 1),
+        (rewards.math, r"\boxed{\sqrt{8}}", r"2\sqrt{2}", 1),
+        (rewards.math, "She has 72 clips.", "48 + 24 = 72\n#### 72", 1),
+        (rewards.math, "She has 48 clips.", "48 + 24 = 72\n#### 72", 0),
+        (rewards.last_number, "3 + 4 = 7.", "7", 1),
+        *((rewards.last_number, reply, "7", 0) for reply in ("17", "7.5", "-7", "7 or 8", "")),
+    ],
+)
+def test_the_built_in_rewards(reward, completion, answer, earned):
+    assert reward(completion, answer) == earned
+
+
+@pytest.mark.engine
+def test_a_reasoning_gym_task_works_by_name():
+    pytest.importorskip("reasoning_gym")
+    settings = Task(dataset="reasoning-gym:chain_sum", options={"max_terms": 2}, held_out=3)
+    task = load_task(settings, 0)
+    (problem,) = task.source.draw(1, 1)
+    assert [problem] == task.source.draw(1, 1) and problem not in task.held_out
+    for reply, earned in (f"So <answer>{problem.answer}</answer>", 1), ("no", 0):
+        arguments = task.reward.choose({"completion": reply, "row": problem.row})
+        assert task.reward.load()(**arguments) == earned
+    with pytest.raises(ConfigError, match="Did you mean 'chain_sum'"):
+        load_task(Task(dataset="reasoning-gym:chainsum"), 0)
+    with pytest.raises(ConfigError, match="chain_sum refuses them"):
+        load_task(Task(dataset=settings.dataset, options={"terms": 2}), 0)

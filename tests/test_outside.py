@@ -1,0 +1,445 @@
+"""One standing fleet, started by `fleet serve` on a Ray cluster, and all who use it from outside.
+
+Its model is a small random MoE, on two real replicas.
+"""
+
+import asyncio
+import base64
+import json
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import ray
+import torch
+from datasets import Dataset
+
+from fleet import Fleet, FleetError, Sampling, attach_trl
+from fleet.config import Task, Timeouts
+from fleet.runs.reader import read_events, read_steps
+from fleet.task.dialogue import Dialogue
+from fleet.task.functions import Function
+from fleet.task.load import load_task
+from fleet.train.episodes import Player
+from fleet.train.sandbox import Job, Sandbox
+from jobs.faults import actor_of, plant_a_nan
+from tests.support.cluster import BIN, joined, start_cluster
+from tests.support.live import descendants, eventually, listening_addresses, running
+from tests.support.models import distance, logprobs_of, save, tiny_model
+
+pytestmark = pytest.mark.engine
+
+CHAT = [{"role": "user", "content": "Hi"}]
+MAX_MODEL_LEN, NOISE = 512, 0.1
+ENDLESS = {"prompt": [5], "max_tokens": MAX_MODEL_LEN, "ignore_eos": True, "n": 4096}
+
+
+def version(number):
+    return tiny_model("qwen3_moe", seed=number)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("weights")
+    for number in range(6):
+        save(version(number), root / str(number))
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root, tmp_path_factory):
+    config = {
+        "model": str(root / "0"),
+        "run_dir": str(tmp_path_factory.mktemp("runs") / "standing"),
+        "pools": {"rollout": {"replicas": 2}},
+        "engine": {"max_model_len": MAX_MODEL_LEN, "enable_return_routed_experts": True},
+        "max_staleness": 1,
+        "recovery": {"max_non_finite": 100},
+        "serve": {"weights_root": str(root)},
+    }
+    (file := root / "serve.yaml").write_text(json.dumps(config))
+    with start_cluster() as cluster, joined(cluster):
+        command = [BIN / "fleet", "serve", file, "--port=0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                url = process.stdout.readline().split()[-1]
+                yield SimpleNamespace(url=url, process=process, cluster=cluster)
+            finally:
+                process.kill()
+
+
+@pytest.fixture(scope="module")
+def fleet(server):
+    with Fleet.connect("standing") as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def http(server):
+    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
+        yield http
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", timeout=120)
+
+
+@pytest.fixture
+def update(http):
+    """As prime-rl does it. Gives the new version."""
+
+    def update(folder):
+        http.post("/pause", params={"mode": "keep", "clear_cache": "false"}).raise_for_status()
+        answer = http.post("/update_weights", json={"weight_dir": str(folder)}).raise_for_status()
+        http.post("/resume").raise_for_status()
+        return answer.json()["weight_version"]
+
+    yield update
+    update(0)
+
+
+def unfinished(fleet):
+    async def count(llm):
+        return llm.get_num_unfinished_requests()
+
+    return sum(ray.get([actor_of(fleet, f"rollout-{i}").bypass.remote(count) for i in (0, 1)]))
+
+
+def test_another_job_attaches_by_name_and_leaves_the_fleet_running(server, fleet):
+    with Fleet.connect() as other:
+        assert (other.run_dir, other.status()) == (fleet.run_dir, fleet.status())
+    with pytest.raises(FleetError, match=r"no such fleet.*standing"):
+        Fleet.connect("runs/other")
+    assert fleet.generate(["Hi"], Sampling(max_tokens=2)).rollouts[0].error is None
+    assert listening_addresses([*descendants(server.process.pid), server.process]) == {"127.0.0.1"}
+
+
+def test_the_openai_client_gets_tokens_logprobs_and_the_version(client, fleet):
+    (card,) = client.models.list().data
+    assert (card.id, card.max_model_len) == (fleet.model, MAX_MODEL_LEN)
+    extra = {"return_token_ids": True, "return_tokens_as_token_ids": True, "ignore_eos": True}
+    answer = client.completions.create(
+        model=card.id, prompt=[[5, 6], [7]], n=2, max_tokens=8, logprobs=2, extra_body=extra
+    )
+    assert [c.prompt_token_ids for c in answer.choices] == [[5, 6], [5, 6], [7], [7]]
+    assert (answer.weight_version, answer.usage.total_tokens) == (fleet.status().version, 35)
+    for choice in answer.choices:
+        expected = logprobs_of(version(0), choice.prompt_token_ids + choice.token_ids)[-8:]
+        assert distance(choice.logprobs.token_logprobs, expected) < NOISE
+        assert choice.logprobs.tokens == [f"token_id:{token}" for token in choice.token_ids]
+        assert all(len(top) in (2, 3) for top in choice.logprobs.top_logprobs)
+
+
+def test_a_chat_is_the_same_streamed_or_whole(client, fleet):
+    request = {"model": fleet.model, "messages": CHAT, "max_tokens": 4, "temperature": 0}
+    request |= {"logprobs": True, "top_logprobs": 3}
+    (whole,) = client.chat.completions.create(**request).choices
+    (rollout,) = fleet.generate([CHAT], Sampling(max_tokens=4, temperature=0)).rollouts
+    assert (whole.message.content, whole.finish_reason) == (rollout.text, rollout.finish_reason)
+    assert all(at.logprob == at.top_logprobs[0].logprob for at in whole.logprobs.content)
+    with client.chat.completions.stream(
+        **request, stream_options={"include_usage": True}
+    ) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    assert streamed.choices[0].message.content == rollout.text
+    assert streamed.usage.completion_tokens == len(rollout.token_ids)
+
+
+def test_refusals_name_their_cause(client, http, fleet, root):
+    with pytest.raises(openai.BadRequestError, match="frequency_penalty is not supported"):
+        client.completions.create(model=fleet.model, prompt="a", frequency_penalty=1)
+    with pytest.raises(openai.BadRequestError, match="prompt_too_long"):
+        client.completions.create(model=fleet.model, prompt="a" * MAX_MODEL_LEN)
+    with pytest.raises(openai.NotFoundError):
+        client.completions.create(model="other", prompt="a")
+    assert http.post("/v1/completions", content="{").status_code == 400
+    assert http.post("/pause", params={"mode": "abort"}).status_code == 400
+    assert http.post("/pause", headers={"Origin": "https://example.com"}).status_code == 403
+    assert http.post("/update_weights", json={"weight_dir": ".."}).status_code == 403
+    save(tiny_model(), root / "another model")
+    rejected = http.post("/update_weights", json={"weight_dir": "another model"})
+    assert (rejected.status_code, rejected.json()["error"]["type"]) == (422, "publish_rejected")
+    assert http.get("/health").json()["serving"] == 2
+
+
+def test_an_oversized_request_is_refused_before_it_is_read(http):
+    with socket.create_connection((http.base_url.host, http.base_url.port), timeout=30) as raw:
+        raw.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n")
+        raw.sendall(b"Content-Length: 99999999999\r\n\r\n")
+        assert b" 413 " in raw.recv(100)
+    unannounced = (b" " * 2**20 for _ in range(17))
+    assert http.post("/v1/completions", content=unannounced).status_code == 413
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_frees_its_request(http, fleet, stream):
+    body = json.dumps({**ENDLESS, "stream": stream})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    with socket.create_connection((http.base_url.host, http.base_url.port), timeout=30) as raw:
+        raw.sendall(f"{head}\r\n\r\n{body}".encode())
+        eventually(lambda: unfinished(fleet))
+    eventually(lambda: not unfinished(fleet), seconds=15)
+
+
+def test_a_non_finite_rollout_is_a_counted_error(client, fleet, update):
+    update(0)
+    plant_a_nan(fleet, "rollout-1")
+    request = {"model": fleet.model, "prompt": ["a", "b"], "max_tokens": 2, "logprobs": 0}
+    with pytest.raises(openai.UnprocessableEntityError) as caught:
+        client.completions.create(**request)
+    assert (caught.value.type, caught.value.body["replica"]) == ("non_finite", "rollout-1")
+    with pytest.raises(openai.APIError, match="non_finite"):
+        list(client.completions.create(**request | {"prompt": ["c", "d"]}, stream=True))
+    update(0)
+    step = read_steps(fleet.run_dir)[-1]
+    assert (step["rollouts"], step["errors"]) == (4, {"non_finite": 2})
+
+
+def test_a_request_waits_while_the_fleet_is_paused(http):
+    http.post("/pause")
+    with ThreadPoolExecutor() as threads:
+        held = threads.submit(http.post, "/v1/completions", json={"prompt": "a", "max_tokens": 1})
+        new = http.post("/update_weights", json={"weight_dir": "0"}).json()["weight_version"]
+        assert not held.done()
+        http.post("/resume")
+        assert held.result().json()["choices"][0]["weight_versions"] == [new]
+
+
+@pytest.mark.anyio
+async def test_200_clients_across_five_reloads_each_get_the_version_named(server, fleet, update):
+    client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    numbers, choices, reloaded = {update(0): 0}, [], asyncio.Event()
+    extra, steps = {"return_token_ids": True, "ignore_eos": True}, len(read_steps(fleet.run_dir))
+
+    async def keep_asking(index):
+        while not reloaded.is_set():
+            answer = await client.completions.create(
+                model=fleet.model, prompt=[index + 1], max_tokens=6, logprobs=0, extra_body=extra
+            )
+            assert answer.weight_version == answer.choices[0].weight_versions[-1]
+            choices.extend(answer.choices)
+
+    async def until_served():
+        while not any(choice.weight_versions == [max(numbers)] * 6 for choice in choices):
+            await asyncio.sleep(0.1)
+
+    async with client, asyncio.timeout(300), asyncio.TaskGroup() as clients:
+        for index in range(200):
+            clients.create_task(keep_asking(index))
+        for number in range(1, 6):
+            await until_served()
+            numbers[await asyncio.to_thread(update, number)] = number
+        await until_served()
+        reloaded.set()
+
+    models = {served: version(number) for served, number in numbers.items()}
+    for choice in choices[:: len(choices) // 200]:
+        sequence = choice.prompt_token_ids + choice.token_ids
+        scores = {one: logprobs_of(models[one], sequence) for one in set(choice.weight_versions)}
+        named = [scores[one][place] for place, one in enumerate(choice.weight_versions)]
+        assert distance(choice.logprobs.token_logprobs, named) < 3 * NOISE
+    update(0)
+    counted = read_steps(fleet.run_dir)[steps:]
+    assert sum(step["rollouts"] for step in counted) == len(choices)
+    assert not any(step["errors"] for step in counted)
+
+
+@torch.no_grad()
+def assert_routed_as_in_transformers(model, sequence, routed):
+    logits = model(torch.tensor([sequence[:-1]]), output_router_logits=True).router_logits
+    expected = torch.stack(logits, dim=1).topk(2).indices.sort().values.numpy()
+    assert routed.shape == expected.shape
+    assert (np.sort(routed) == expected).mean() > 0.9  # rounding may flip a near tie
+
+
+def test_routed_experts_follow_the_weights_through_the_prefix_cache(fleet, update):
+    prompt = list(range(1, 300))
+    for number in (1, 2):
+        update(number)
+        for _ in range(2):
+            (rollout,) = fleet.generate([prompt], Sampling(max_tokens=5)).rollouts
+            sequence = prompt + rollout.token_ids
+            assert_routed_as_in_transformers(version(number), sequence, rollout.routed_experts)
+
+
+def test_a_rollout_that_spans_a_reload_keeps_its_earlier_routing(fleet, update):
+    prompt = list(range(1, 40))
+    pending = fleet.submit([prompt], Sampling(max_tokens=400, ignore_eos=True))
+    fleet.publish(version(1))
+    (rollout,) = pending.result().rollouts
+    assert len(set(rollout.weight_versions)) == 2
+    assert len(rollout.routed_experts) == len(prompt) + 399
+    assert_routed_as_in_transformers(version(0), prompt, rollout.routed_experts[: len(prompt) - 1])
+
+
+@pytest.mark.anyio
+async def test_the_verifiers_client_gets_its_tokens_and_routing(server, fleet):
+    pytest.importorskip("verifiers")
+    from verifiers.v1.clients import TrainClient, TrainClientConfig
+    from verifiers.v1.dialects import ChatDialect
+    from verifiers.v1.types import SamplingConfig
+
+    client = TrainClient(TrainClientConfig(base_url=f"{server.url}/v1", api_key_var="NO_KEY"))
+    sampling = SamplingConfig(max_tokens=20, temperature=1.0, extra_body={"cache_salt": "0"})
+    body = {"model": fleet.model, "messages": CHAT}
+    tokens = (await client.get_response(ChatDialect(), body, sampling, session_id="a")).tokens
+    await client.close()
+    sequence, sampled = tokens.prompt_ids + tokens.completion_ids, tokens.completion_logprobs
+    assert distance(sampled, logprobs_of(version(0), sequence)[-len(sampled) :]) < NOISE
+    routing = tokens.routed_experts
+    routed = np.frombuffer(base64.b64decode(routing["data"]), routing["dtype"])
+    assert_routed_as_in_transformers(version(0), sequence, routed.reshape(routing["shape"]))
+
+
+def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, update, tmp_path):
+    trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
+    batches = []
+
+    def lengths(completion_ids, **_):
+        if len(batches) == 1:  # the publish that ends this step would mend it
+            fleet.generate = spoiled
+        return [float(sum(ids)) for ids in completion_ids]
+
+    def spoiled(*arguments, **options):
+        del fleet.generate
+        plant_a_nan(fleet, "rollout-1")
+        return fleet.generate(*arguments, **options)
+
+    class Watched(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batches.append(super()._generate_and_score_completions(inputs))
+            return batches[-1]
+
+    settings = trl.GRPOConfig(
+        tmp_path, max_steps=3, max_completion_length=8, learning_rate=0.02, use_cpu=True, bf16=False
+    )
+    trainer = Watched(
+        fleet.model,
+        lengths,
+        settings,
+        Dataset.from_dict({"prompt": [CHAT] * 4}),
+        peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"]),
+    )
+    before = update(3)  # not the trainer's weights, so it must publish before it draws
+    attach_trl(trainer, fleet)
+    trainer.train()
+
+    steps = read_steps(fleet.run_dir)[-3:]
+    assert [step["weight_version"] - before for step in steps] == [1, 2, 3]
+    assert [step["rollouts"] for step in steps] == [8] * 3
+    assert all(step["metrics"]["reward_mean"] > 0 for step in steps)
+    failed = batches[2]["tool_mask"][:, 0] == 0
+    assert 0 < failed.sum() == steps[2]["non_finite"] < 8
+    assert not batches[2]["advantages"][failed].any()
+    assert batches[2]["advantages"].sum().item() == pytest.approx(0, abs=1e-3)
+    history = [log for log in trainer.state.log_history if "loss" in log or "reward" in log]
+    assert history[-1]["sampling/sampling_logp_difference/mean"] < NOISE
+    sequence = list(range(5, 60))
+    (served,) = fleet.score([sequence])
+    trained = logprobs_of(trainer.model.eval(), sequence)
+    assert distance(served, trained) < NOISE < distance(served, logprobs_of(version(0), sequence))
+
+
+def test_a_ddp_module_publishes(fleet, update, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        fleet.publish(torch.nn.parallel.DistributedDataParallel(version(4)))
+    finally:
+        dist.destroy_process_group()
+    sequence = list(range(5, 60))
+    assert distance(fleet.score([sequence])[0], logprobs_of(version(4), sequence)) < NOISE
+
+
+@pytest.fixture
+def sandbox(fleet, tmp_path):
+    sandbox = Sandbox([], 2, Timeouts(reward=2), tmp_path / "task.log")
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("name", "trouble", "failure"),
+    [
+        ("moody", ["raise", "hang", "crash"], ["KeyError", "unfinished after 2 s", "process died"]),
+        ("moody_async", ["raise", "wait"], ["KeyError", "unfinished after 2 s"]),
+        ("moody_async", ["sleep"], ["unfinished after 2 s"]),
+    ],
+)
+async def test_a_call_that_raises_hangs_or_crashes_fails_alone(sandbox, name, trouble, failure):
+    function = Function.find("task.reward", f"tests.support.task:{name}")
+    sound = ["1"] * (100 if "wait" in trouble else 3)  # which take too long one after another
+    jobs = [Job(function, {"completion": text}, float) for text in [*trouble, *sound]]
+    outcomes = await asyncio.wait_for(
+        asyncio.gather(*map(sandbox.run, jobs)), 20 + len(trouble) * 10
+    )
+    assert all(words in outcome.failure for words, outcome in zip(failure, outcomes, strict=False))
+    assert outcomes[len(trouble) :] == [(1.0, None)] * len(sound)
+
+
+def taught(sequence, learned):
+    """A model that writes these places of one sequence."""
+    model, ids = version(0).float(), torch.tensor([sequence])
+    labels = torch.full_like(ids, -100)
+    labels[0, learned] = ids[0, learned]
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    for _ in range(300):
+        (loss := model(ids, labels=labels).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if loss < 0.01:
+            return model.bfloat16()
+    raise AssertionError(f"the loss is still {loss}")
+
+
+@pytest.mark.anyio
+async def test_an_episode_keeps_its_tokens_through_a_tool_and_masks_the_rest(
+    fleet, update, sandbox
+):
+    task = load_task(Task(tools=["tests.support.task:add"]), 0)
+    problem = task.source.draw(1, 1)[0]._replace(prompt="3+4", answer="7")
+    tokenizer, dialogue = fleet.tokenizer, Dialogue(fleet.tokenizer, [{"name": "add"}])
+    call = '<tool_call>{"name":"add","arguments":{"a":3,"b":4}}</tool_call>'
+    # Token 300 is spelled like five others, so tokenizing the text again would lose it.
+    first = [300, *tokenizer(call).input_ids, 0]
+    bridge, last = dialogue.bridge(0, ["7"]), [*tokenizer("It is 7").input_ids, 0]
+    prompt = dialogue.begin([{"role": "user", "content": "3+4"}])
+    given = set(range(len(first), len(first) + len(bridge)))
+    tokens = first + bridge + last
+    written = [len(prompt) + place for place in range(len(tokens)) if place not in given]
+    fleet.publish(taught(prompt + tokens, written))
+
+    player = Player(fleet, task, sandbox.run, None, dialogue, MAX_MODEL_LEN)
+    greedy = Sampling(max_tokens=80, temperature=0)
+    (episode,) = await player.play([problem], greedy, "train")
+    assert (episode.rollout.prompt_ids, episode.rollout.token_ids) == (prompt, tokens)
+    assert (episode.given, episode.turns, episode.reward) == (given, 2, 1)
+    assert len(episode.rollout.logprobs) == len(tokens)
+
+    cramped = replace(player, max_model_len=len(prompt + first + bridge))
+    hurried = replace(player, task=replace(task, settings=Task(max_turns=1)))
+    for limited in (cramped, hurried):
+        (episode,) = await limited.play([problem], greedy, "train")
+        assert (episode.rollout.token_ids, episode.reward) == (first, 0)
+    (episode,) = await replace(hurried, task=replace(task, tools={})).play(
+        [problem], greedy, "train"
+    )
+    assert episode.tool_errors and "no tool is named" in tokenizer.decode(episode.rollout.token_ids)
+
+
+def test_a_signal_closes_the_run_and_ends_the_engines(server, fleet):
+    engines = [p for p in descendants(server.cluster.head.pid) if p.name().startswith("VLLM")]
+    server.process.send_signal(signal.SIGTERM)
+    server.process.wait(90)
+    assert read_events(fleet.run_dir)[-1]["event"] == "run_closed"
+    assert engines and eventually(lambda: not running(engines))
