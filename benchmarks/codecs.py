@@ -3,7 +3,7 @@
 import torch
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import ref_nvfp4_quant
 
-from benchmarks.measure import medians, report
+from fleet.bench.results import compare, paired, timed
 from fleet.quant import mxfp4, nvfp4
 from tests.support.compressed import compress
 
@@ -15,18 +15,17 @@ def vllm_reference(weights):
     ]
 
 
-def compare(name, weights, ours, reference, target):
-    seconds = medians(5, ours=lambda: ours(weights), reference=lambda: reference(weights))
-    speeds = {
-        who: f"{weights.numel() / time / 1e6:,.0f} M values/s" for who, time in seconds.items()
-    }
-    print(f"{name} on {tuple(weights.shape)}: {speeds}")
-    report(f"{name} speed", seconds["reference"] / seconds["ours"], at_least=target)
+def measure(name, weights, ours, reference, target):
+    def speed(quantize):
+        return weights.numel() / timed(lambda: quantize(weights)) / 1e6
+
+    speeds = paired(lambda: {"ours": speed(ours), "reference": speed(reference)}, rounds=5)
+    print(compare(name, speeds["ours"], "M values/s", speeds["reference"], at_least=target))
 
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
 granite_w13 = (torch.randn(32, 1024, 1024) * 0.02).bfloat16()
-compare("NVFP4", granite_w13, nvfp4.quantize, vllm_reference, target=20)
+measure("NVFP4", granite_w13, nvfp4.quantize, vllm_reference, target=20)
 k3_w1 = (torch.randn(3072, 3584) * 0.02).bfloat16()
-compare("MXFP4", k3_w1, mxfp4.quantize, compress, target=10)
+measure("MXFP4", k3_w1, mxfp4.quantize, compress, target=10)

@@ -5,18 +5,16 @@ A publish reloads all of a fleet's replicas at once, so each profile has a fleet
 
 import tempfile
 from contextlib import ExitStack
-from statistics import median
 
 from transformers import AutoModelForCausalLM
 
-from benchmarks.measure import medians, report
 from fleet import Fleet, Sampling
+from fleet.bench.results import compare, paired, timed
 from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.runs.reader import read_events
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ROUNDS = 3
 SAMPLING = Sampling(n=4, max_tokens=12, ignore_eos=True, seed=0)
 PROMPTS = [f"Tell me about {topic}." for topic in ("the sea", "chess", "bread", "the moon")]
 
@@ -32,19 +30,14 @@ with ExitStack() as stack:
         fleets[profile] = stack.enter_context(Fleet.start(config))
 
     checkpoint = fetch(Model.find(MODEL))
-    loads = {profile: [] for profile in fleets}
-    for _ in range(ROUNDS + 1):
-        for profile, fleet in fleets.items():
-            loads[profile].append(fleet.publish(checkpoint).seconds["load"])
-    load = {profile: median(seconds[1:]) for profile, seconds in loads.items()}
+    load = paired(lambda: {p: f.publish(checkpoint).seconds["load"] for p, f in fleets.items()})
 
-    def generating(fleet):
-        def generate():
-            assert not any(r.error for r in fleet.generate(PROMPTS, SAMPLING).rollouts)
+    def tokens_per_second(fleet):
+        rollouts = []
+        seconds = timed(lambda: rollouts.extend(fleet.generate(PROMPTS, SAMPLING).rollouts))
+        return sum(len(r.token_ids) for r in rollouts if not r.error) / seconds
 
-        return generate
-
-    generate = medians(ROUNDS, **{profile: generating(fleet) for profile, fleet in fleets.items()})
+    speed = paired(lambda: {p: tokens_per_second(f) for p, f in fleets.items()})
 
     trainer = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="bfloat16")
     for profile, fleet in fleets.items():
@@ -53,8 +46,5 @@ with ExitStack() as stack:
         gap = verified["replicas"]["one-0"]["trainer_gap"]
         print(f"{profile}: the canary lies {gap:.3f} from the trainer")
 
-tokens = len(PROMPTS) * SAMPLING.n * SAMPLING.max_tokens
-for profile in fleets:
-    print(f"{profile}: reload {load[profile]:.2f} s, {tokens / generate[profile]:.0f} tokens/s")
-report("NVFP4 reload time", load["nvfp4"] / load["bf16"], at_most=4)
-report("NVFP4 generation speed", generate["bf16"] / generate["nvfp4"], at_least=0.9)
+print(compare("NVFP4 reload", load["nvfp4"], "s", load["bf16"], at_most=4))
+print(compare("NVFP4 generation", speed["nvfp4"], "tokens/s", speed["bf16"], at_least=0.9))

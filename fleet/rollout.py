@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral, Real
@@ -15,6 +15,7 @@ MAX_SAMPLES = 4096
 MAX_ROLLOUTS = 1 << 20
 MAX_TOKENS = 1 << 22
 MAX_PROMPT_CHARS = 1 << 24
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # an engine searches for each after every token
 MAX_TOP_LOGPROBS = 20  # vLLM's default limit
 
 
@@ -72,21 +73,39 @@ class Sampling:
         )
         self._require("top_p", _is_number(self.top_p) and 0 < self.top_p <= 1, "in (0, 1]")
         self._require("seed", self.seed is None or _is_integer(self.seed), "an integer")
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        self._require("stop", all(map(_is_text, stop)), "non-empty Unicode strings")
-        object.__setattr__(self, "stop", stop)
-        ids = tuple(map(operator.index, self.stop_token_ids))
-        self._require("stop_token_ids", all(0 <= token < 2**31 for token in ids), "token ids")
-        object.__setattr__(self, "stop_token_ids", ids)
+        stop = (self.stop,) if isinstance(self.stop, str) else self.stop
+        self._require(
+            "stop",
+            _is_list(stop, MAX_STOPS) and all(map(_is_text, stop)),
+            f"up to {MAX_STOPS} Unicode strings of 1 to {MAX_STOP_LENGTH:,} characters",
+        )
+        object.__setattr__(self, "stop", tuple(stop))
+        self._require(
+            "stop_token_ids",
+            _is_list(ids := self.stop_token_ids, MAX_STOP_LENGTH)
+            and all(hasattr(token, "__index__") and 0 <= token < 2**31 for token in ids),
+            f"up to {MAX_STOP_LENGTH:,} token ids",
+        )
+        object.__setattr__(self, "stop_token_ids", tuple(map(operator.index, ids)))
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
-            raise ValueError(f"Sampling.{name} must be {expected}, not {getattr(self, name)!r}")
+            raise ValueError(
+                f"Sampling.{name} must be {expected}, not {getattr(self, name)!r:.100}"
+            )
 
 
 def _is_text(value: object) -> bool:
     """A lone surrogate cannot be sent to an engine."""
-    return isinstance(value, str) and bool(re.fullmatch("[^\ud800-\udfff]+", value))
+    return isinstance(value, str) and bool(
+        re.fullmatch(f"[^\ud800-\udfff]{{1,{MAX_STOP_LENGTH}}}", value)
+    )
+
+
+def _is_list(value: object, longest: int) -> bool:
+    return (
+        isinstance(value, Collection) and not isinstance(value, Mapping) and len(value) <= longest
+    )
 
 
 def _is_number(value: object) -> bool:

@@ -13,6 +13,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_p": (None, 0),
     "repetition_penalty": (1,),
     "generation_kwargs": (None, {}),
+    "vllm_structured_outputs_regex": (None,),
 }
 
 
@@ -24,6 +25,12 @@ def attach_trl(trainer: Any, fleet: Fleet, *, pool: str | None = None) -> None:
     for name in ("use_vllm", "rollout_func", "tools", "environment_factories"):
         if getattr(trainer, name):
             raise ValueError(f"a trainer with {name} cannot be attached to a fleet")
+    if trainer.vllm_importance_sampling_correction:
+        # The trainer's logprobs cover the whole vocabulary, and the fleet's only what was kept.
+        if trainer.top_p < 1 or (trainer.top_k or 0) > 0:
+            raise ValueError("top_p and top_k need vllm_importance_sampling_correction=False")
+        if trainer.loss_type == "vespo" and "token" not in trainer.vllm_importance_sampling_mode:
+            raise ValueError("the vespo loss needs a vllm_importance_sampling_mode of tokens")
     adapter = Adapter(trainer, fleet, pool)
     trainer.add_callback(adapter)
     trainer.rollout_func, trainer._calculate_rewards = adapter.rollouts, adapter.rewards
@@ -42,22 +49,24 @@ class Adapter(TrainerCallback):
             top_k=max(0, trainer.top_k or 0),
             stop_token_ids=trainer.eos_token_ids,
         )
-        untouched = trainer.model.name_or_path == fleet.model and not fleet.status().version
-        self._published = 0 if untouched else None
-        """The trainer's step whose weights the fleet serves."""
+        self._published: int | None = None
+        """The trainer's step whose weights the fleet serves. At first it may have any others."""
+        self._version = 0
         self._rollouts: list[Rollout] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.sync_weights()
 
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._published = None  # the best checkpoint may have been loaded
+
     def sync_weights(self) -> None:
-        """TRL calls it before it generates, which matters for a trainer that was resumed."""
         trainer = self._trainer
         if self._published != trainer.state.global_step:
             if trainer.accelerator.is_main_process or is_sharded(tensors_of(trainer.model)):
                 self._fleet.publish(trainer.model)
             trainer.accelerator.wait_for_everyone()
-            self._published = trainer.state.global_step
+            self._published, self._version = trainer.state.global_step, self._fleet.status().version
 
     def rollouts(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL repeats each prompt itself. It needs a completion even where one failed: one token,
@@ -65,6 +74,7 @@ class Adapter(TrainerCallback):
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images:
             raise ValueError("a fleet takes no images")
+        self.sync_weights()
         tag = "train" if trainer.model.training else "eval"
         batch = self._fleet.generate(prompt_ids, self._sampling, pool=self._pool, tag=tag)
         self._rollouts = rollouts = batch.rollouts
@@ -73,6 +83,10 @@ class Adapter(TrainerCallback):
             raise FleetError(
                 f"every rollout failed, the first with {first.error}: {first.error_detail}"
             )
+        if others := {v for r in rollouts if not r.error for v in r.weight_versions} - {
+            self._version
+        }:
+            raise FleetError(f"another client has published version {max(others)} to this fleet")
         end = trainer.eos_token_ids[:1]
         return {
             "prompt_ids": [end if r.error else r.prompt_ids for r in rollouts],

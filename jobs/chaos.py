@@ -55,12 +55,6 @@ def flipped_in_transit(fleet, model):
         publish_in_vain(fleet, model)
 
 
-def overflowing(fleet, model):
-    weights = model.state_dict()
-    huge = {name: torch.full_like(weights[name], 1e38) for name in weights if "norm" in name}
-    publish_in_vain(fleet, weights | huge)
-
-
 BEFORE_GENERATING = {
     "kill -9 of an actor": faults.kill_the_actor,
     "kill -9 of a rank, generating": partial(
@@ -83,7 +77,10 @@ BEFORE_PUBLISHING = {
     "wrong conversion": faults.spoil_next_load,
     "kill -9 of the store": lambda *_: faults.kill_the_store(),
 }
-BAD_PUBLISHES = {"flipped bit in transit": flipped_in_transit, "weights that overflow": overflowing}
+BAD_PUBLISHES = {
+    "flipped bit in transit": flipped_in_transit,
+    "weights that overflow": lambda fleet, model: publish_in_vain(fleet, faults.overflowing(model)),
+}
 FAULTS = [*BEFORE_GENERATING, *BEFORE_PUBLISHING, *BAD_PUBLISHES]
 
 

@@ -137,3 +137,9 @@ def kill_the_store():
     descendants = psutil.Process().children(recursive=True)
     (store,) = (p for p in descendants if p.name().startswith("ray::WeightStor"))
     store.kill()
+
+
+def overflowing(model):
+    """Finite weights that give NaN."""
+    weights = model.state_dict()
+    return weights | {n: torch.full_like(weights[n], 1e38) for n in weights if "norm" in n}

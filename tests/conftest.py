@@ -29,3 +29,8 @@ def tiny_moe(tmp_path_factory):
     from tests.support.models import save, tiny_model
 
     return save(tiny_model("qwen3_moe", moe_intermediate_size=64), tmp_path_factory.mktemp("moe"))
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)

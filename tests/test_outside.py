@@ -96,8 +96,9 @@ def client(server):
 def update(http):
     """As prime-rl does it. Gives the new version."""
 
-    def update(folder):
-        http.post("/pause", params={"mode": "keep", "clear_cache": "false"}).raise_for_status()
+    def update(folder, pause=True):
+        if pause:
+            http.post("/pause", params={"mode": "keep", "clear_cache": "false"}).raise_for_status()
         answer = http.post("/update_weights", json={"weight_dir": str(folder)}).raise_for_status()
         http.post("/resume").raise_for_status()
         return answer.json()["weight_version"]
@@ -236,7 +237,7 @@ async def test_200_clients_across_five_reloads_each_get_the_version_named(server
             clients.create_task(keep_asking(index))
         for number in range(1, 6):
             await until_served()
-            numbers[await asyncio.to_thread(update, number)] = number
+            numbers[await asyncio.to_thread(update, number, pause=number % 2)] = number
         await until_served()
         reloaded.set()
 
@@ -325,7 +326,7 @@ def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, upd
         fleet.model,
         lengths,
         settings,
-        Dataset.from_dict({"prompt": [CHAT] * 4}),
+        prompts := Dataset.from_dict({"prompt": [CHAT] * 4}),
         peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"]),
     )
     before = update(3)  # not the trainer's weights, so it must publish before it draws
@@ -346,6 +347,15 @@ def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, upd
     (served,) = fleet.score([sequence])
     trained = logprobs_of(trainer.model.eval(), sequence)
     assert distance(served, trained) < NOISE < distance(served, logprobs_of(version(0), sequence))
+
+    trainer.rollout_func([CHAT], trainer)
+    update(1)
+    with pytest.raises(FleetError, match="another client has published"):
+        trainer.rollout_func([CHAT], trainer)
+    for name, refused in ("top_p", 0.9), ("min_p", 0.1):
+        setattr(settings, name, refused)
+        with pytest.raises(ValueError, match=name):
+            attach_trl(trl.GRPOTrainer(fleet.model, lengths, settings, prompts), fleet)
 
 
 def test_a_ddp_module_publishes(fleet, update, monkeypatch):
@@ -373,7 +383,7 @@ def sandbox(fleet, tmp_path):
     [
         ("moody", ["raise", "hang", "crash"], ["KeyError", "unfinished after 2 s", "process died"]),
         ("moody_async", ["raise", "wait"], ["KeyError", "unfinished after 2 s"]),
-        ("moody_async", ["sleep"], ["unfinished after 2 s"]),
+        ("moody_async", ["sleep", "crash"], ["unfinished after 2 s", "process died"]),
     ],
 )
 async def test_a_call_that_raises_hangs_or_crashes_fails_alone(sandbox, name, trouble, failure):

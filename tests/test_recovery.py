@@ -70,14 +70,9 @@ def processes_of(fleet, *replicas):
     return actors + [process for actor in actors for process in descendants(actor.pid)]
 
 
-def overflowing(model):
-    weights = model.state_dict()
-    return weights | {n: torch.full_like(weights[n], 1e38) for n in weights if "norm" in n}
-
-
 def test_finite_weights_that_give_nan_roll_back_to_the_checkpoint(fleet):
     with pytest.raises(PublishRejected, match="canary: its output is not finite"):
-        fleet.publish(overflowing(version(1)))
+        fleet.publish(faults.overflowing(version(1)))
     assert (fleet.status().version, recovered(fleet)) == (0, [0, 0, 0])
     assert_serves(fleet, version(0))
 

@@ -19,6 +19,14 @@ class Result(NamedTuple):
     profile: dict[str, float]
     """Where the value's time went, or what else explains it."""
 
+    def __str__(self) -> str:
+        name, value, unit, baseline, target, met, profile = self
+        ratio = f" ({value / baseline:.3g}x)" if baseline else ""
+        parts = ", ".join(f"{part} {figure:.3g}" for part, figure in profile.items())
+        verdict = f"Target {target}: {'met' if met else 'MISSED'}"
+        line = f"{name}: {value:.4g} {unit} beside {baseline:.4g}{ratio}. {verdict}"
+        return line + f" [{parts}]" * bool(parts)
+
 
 def compare(
     name: str,

@@ -21,7 +21,7 @@ from fleet.weights.manifest import lay_out
 NODE = "scripted"
 
 
-class ScriptedReplica:
+class SleepingReplica:
     """A prompt's first token says how many milliseconds its rollout takes."""
 
     def __init__(self, capacity: int) -> None:
@@ -75,7 +75,7 @@ class ScriptedReplica:
         pass
 
 
-class ScriptedStore:
+class SleepingStore:
     """It holds nothing, and agrees to everything."""
 
     async def _agree(self, *_: Any) -> str:
@@ -84,18 +84,18 @@ class ScriptedStore:
     begin = verify = keep = _agree
 
 
-class ScriptedHardware:
+class SleepingHardware:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
 
     def nodes(self) -> set[str]:
         return {NODE}
 
-    def launch(self, pool: str, replica: str, restarts: int) -> ScriptedReplica:
-        return ScriptedReplica(self._capacity)
+    def launch(self, pool: str, replica: str, restarts: int) -> SleepingReplica:
+        return SleepingReplica(self._capacity)
 
     def open_store(self, node: str) -> Store:
-        return cast(Store, ScriptedStore())
+        return cast(Store, SleepingStore())
 
     async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
         pass
@@ -109,7 +109,7 @@ async def scripted_fleet(replicas: int, capacity: int, **keys: Any) -> AsyncIter
     with TemporaryDirectory(prefix="fleet-bench-") as folder:
         config = load_config({"model": NODE, "pools": {"r": {"replicas": replicas}}, **keys})
         run = RunWriter(Path(folder), dump_config(config))
-        coordinator = Coordinator(config, ScriptedHardware(capacity), run, 0)
+        coordinator = Coordinator(config, SleepingHardware(capacity), run, 0)
         try:
             await coordinator.start()
             yield coordinator

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from fleet import Fleet, Rollout, Sampling
 from fleet.bench.results import Result, compare, paired, timed
-from fleet.bench.scripted import ScriptedReplica, publish, scripted_fleet
+from fleet.bench.scripted import SleepingReplica, publish, scripted_fleet
 from fleet.config import Task, Train
 from fleet.engine.protocol import Request
 from fleet.task.load import load_task
@@ -67,7 +67,7 @@ async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
     prompts = [[ms, index] for index, ms in enumerate(lengths)]
 
     async def split(replica_of: Callable[[int], int]) -> None:
-        replicas = [ScriptedReplica(TAIL_SLOTS) for _ in range(TAIL_REPLICAS)]
+        replicas = [SleepingReplica(TAIL_SLOTS) for _ in range(TAIL_REPLICAS)]
         requests = (Request(Rollout(prompt_ids=prompt), Sampling(), 0, 60) for prompt in prompts)
         await asyncio.gather(*(replicas[replica_of(i)].generate(r) for i, r in enumerate(requests)))
 

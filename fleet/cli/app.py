@@ -60,9 +60,9 @@ def check(
     """Validate a config and its task, and print the plan, starting nothing."""
     plan = _plan(config, overrides, to_start=False)
     from fleet.cli.plan import print_plan, print_task
-    from fleet.task.load import load_task
+    from fleet.task.prepare import prepare_task
 
-    task = load_task(plan.config.task, plan.config.seed) if plan.trainer else None
+    task = prepare_task(plan)[0] if plan.trainer else None
     print_plan(plan)
     if task:
         print_task(task)
@@ -136,10 +136,10 @@ def dashboard(
     """Show a run, live or finished, or a folder of runs."""
     from fleet.config import Dashboard
     from fleet.dashboard.app import make_app
-    from fleet.dashboard.sinks import check_sinks, copying
+    from fleet.dashboard.sinks import check_usable, copying
 
     pages = make_app(folder)
-    check_sinks(folder, sinks := list(map(str, sink or ())))
+    check_usable(folder, sinks := list(map(str, sink or ())))
     with (
         web.listen(host, Dashboard.port if port is None else port, or_any=port is None) as listener,
         copying(folder, sinks),

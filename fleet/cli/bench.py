@@ -21,7 +21,7 @@ def run_benchmarks(names: list[str], file: Path | None) -> None:
     for name in names or suite.BENCHMARKS:
         try:
             for result in suite.run(name):
-                print(_line(result), flush=True)
+                print(result, flush=True)
                 results.append(result)
                 _save(results, file)
         except FleetError as error:
@@ -29,17 +29,6 @@ def run_benchmarks(names: list[str], file: Path | None) -> None:
             failed.append(name)
     if failed:
         raise FleetError(f"could not run: {', '.join(failed)}")
-
-
-def _line(result: Result) -> str:
-    name, value, unit, baseline, target, met, profile = result
-    ratio = f" ({value / baseline:.3g}x)" if baseline else ""
-    parts = ", ".join(f"{part} {figure:.3g}" for part, figure in profile.items())
-    verdict = f"Target {target}: {'met' if met else 'MISSED'}"
-    return (
-        f"{name}: {value:.4g} {unit} beside {baseline:.4g}{ratio}. {verdict}"
-        + f" [{parts}]" * bool(parts)
-    )
 
 
 def _save(results: list[Result], file: Path | None) -> None:

@@ -74,14 +74,14 @@ class Timeouts:
     heartbeat: float = bounded(300.0, 0.1, DAY)
     """For a replica to show that it is alive. It must outlast the slowest forward pass."""
     train: float = bounded(3600.0, 0.1, DAY)
-    """For the built-in trainer to load, update or save."""
+    """For the built-in trainer to load, update, publish or save."""
     reward: float = bounded(60.0, 0.1, DAY)
     """For one call of a reward or a tool."""
 
 
 @dataclass
 class Dashboard:
-    """The one that `fleet run` starts."""
+    """The one that `fleet run` and `fleet serve` start."""
 
     port: int = bounded(8300, 0, 65_535)
     """On loopback. If it is taken, any that is free."""

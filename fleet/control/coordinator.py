@@ -183,7 +183,7 @@ class Coordinator:
         return added
 
     def _new_names(self, pool: str, count: int) -> list[str]:
-        """Never one that was used before, so that its counts and its log are its own."""
+        """Never one that this fleet has used, so that its counts and its log are its own."""
         used = sum(member.pool == pool for member in self._roster)
         return [f"{pool}-{index}" for index in range(used, used + count)]
 

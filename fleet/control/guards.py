@@ -54,12 +54,14 @@ class Guards:
         if rollout.error is not ErrorKind.NON_FINITE:
             return
         member.non_finite += 1
+        member.failing_prompts.add(hash(tuple(rollout.prompt_ids)))
         if not self.enforced or member.non_finite <= self._max_non_finite:
             return
         peers = [m for m in self._roster.staying() if m.pool == member.pool and m is not member]
         theirs = sum(m.non_finite for m in peers) / max(1, sum(m.rollouts for m in peers))
-        # With nobody to compare it to, what outlasts one reload may well be the prompts' doing.
-        excused = not peers and self._reloaded_for.get(member) == version
+        # What outlasts a reload may well be a prompt's doing, whose samples all go to one replica.
+        unproven = not peers or len(member.failing_prompts) <= self._max_non_finite
+        excused = unproven and self._reloaded_for.get(member) == version
         stands_out = member.non_finite > 2 * theirs * member.rollouts
         if member.state is ReplicaState.SERVING and stands_out and not excused:
             self._reloaded_for[member] = version

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from fleet.status import ReplicaState as State
 
 STRIKES = 3
-"""Failed checks in a row after which a reload is no longer expected to help."""
+"""Failed checks between two publishes, after which a reload is no longer expected to help."""
 
 GONE = {State.FAILED, State.REMOVED}
 LOADABLE = {State.STALE, State.SERVING, State.QUARANTINED}

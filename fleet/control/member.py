@@ -24,7 +24,8 @@ class Member:
     in_flight: int = 0
     rollouts: int = 0
     non_finite: int = 0
-    """Since its last load, as are the rollouts."""
+    failing_prompts: set[int] = field(default_factory=set)
+    """The hashes of those that gave one. All three are since its last load."""
     term: int = 0
     """Grows whenever it is taken out of service, which voids the calls that it was answering."""
     deadlines: set[asyncio.Timeout] = field(default_factory=set)

@@ -125,7 +125,7 @@ class Publisher:
                     if not trial.objection():
                         return self._advance(pending, trial)
             objection, objectors = trial.objection(), trial.objectors()
-            if all(member.state is ReplicaState.STARTING for member in objectors):
+            if len(objectors) < 2 and all(m.state is ReplicaState.STARTING for m in objectors):
                 lost = objectors or [m for m in self._roster if m.state is ReplicaState.STARTING]
         except PublishRejected as rejection:
             objection = str(rejection)
@@ -134,7 +134,7 @@ class Publisher:
         if touched := [member.name for member in trial.tried]:
             self._run.event("rolled_back", version=self.version, replicas=touched)
         await self._healer.heal()
-        # A crash or a disagreement may be a replica's own fault, which would not come twice.
+        # One crash or a disagreement may be a replica's own fault, which would not come twice.
         if not (again and (lost or trial.split)):
             raise PublishRejected(f"the weights did not pass: {objection}")
         await self._roster.until(lambda: all(m.state is not ReplicaState.STARTING for m in lost))

@@ -117,6 +117,7 @@ class Trial:
             self._court.event("verified", version=version, replicas=verified)
         for member in self.passing():
             member.version, member.rollouts, member.non_finite = version, 0, 0
+            member.failing_prompts.clear()
             self._court.roster.report(member, Event.VERIFIED)
 
     def dismiss(self) -> None:

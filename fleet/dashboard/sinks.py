@@ -68,7 +68,7 @@ def wandb(run: Run) -> Iterator[Write]:
 SINKS = {"tensorboard": tensorboard, "wandb": wandb}
 
 
-def check_sinks(folder: Path, sinks: list[str]) -> None:
+def check_usable(folder: Path, sinks: list[str]) -> None:
     checks.check_sinks("--sink", sinks)
     if sinks and not (folder / records.STEPS).exists():
         raise ConfigError(f"--sink: {folder} is not the directory of one run")

@@ -5,6 +5,7 @@ import io
 import secrets
 import time
 from collections.abc import Mapping
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -26,6 +27,7 @@ class Answer:
 
     def __init__(self, order: Order, model: str, tokenizer: Any) -> None:
         self._order, self._tokenizer = order, tokenizer
+        self._token = cache(self._name)
         self._head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_kind if order.stream else self.kind,
@@ -55,14 +57,15 @@ class Answer:
     def _choice(self, index: int, rollout: Rollout) -> Json:
         raise NotImplementedError
 
-    def _token(self, token: int) -> str:
-        as_id = self._order.tokens_as_ids
-        return f"token_id:{token}" if as_id else str(self._tokenizer.decode([token]))
+    def _name(self, token: int) -> str:
+        """Part of a character has no text, and would share its name with every other."""
+        text = "" if self._order.tokens_as_ids else str(self._tokenizer.decode([token]))
+        return text if text and "\N{REPLACEMENT CHARACTER}" not in text else f"token_id:{token}"
 
     def _content(self, rollout: Rollout) -> Json | None:
         def entry(token: int, logprob: float) -> Json:
             name = self._token(token)
-            whole = not (self._order.tokens_as_ids or "\N{REPLACEMENT CHARACTER}" in name)
+            whole = name != f"token_id:{token}"
             return {"token": name, "logprob": logprob, "bytes": [*name.encode()] if whole else None}
 
         if not self._order.logprobs:

@@ -1,12 +1,13 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 from vllm.entrypoints.serve.engine.protocol import ModelCard, ModelList
 
@@ -56,9 +57,11 @@ def make_app(service: Service) -> FastAPI:
         with refusing():
             order = read(body)
         answer = shape(order, fleet.model, tokenizer)
-        if order.stream:
-            return StreamingResponse(service.events(order, answer), media_type="text/event-stream")
-        return _json(await _while_connected(request, service.whole(order, answer)))
+        if not order.stream:
+            whole = await _while_connected(request, service.whole(order, answer))
+            return Response(whole, media_type="application/json")
+        first = await _while_connected(request, anext(events := service.events(order, answer)))
+        return StreamingResponse(_beginning_with(first, events), media_type="text/event-stream")
 
     for route in GENERATING:
         app.post(route)(generate)
@@ -82,7 +85,7 @@ def make_app(service: Service) -> FastAPI:
 
     @app.exception_handler(Refusal)
     def refused(_: Request, refusal: Refusal) -> Response:
-        return _json(refusal.body, refusal.status)
+        return JSONResponse(refusal.body, refusal.status)
 
     @app.exception_handler(ClientDisconnect)
     def abandoned(*_: object) -> Response:
@@ -109,7 +112,7 @@ async def _body(request: Request) -> Json:
         raise Refusal(f"the body must be a JSON object: {error}") from None
 
 
-async def _while_connected(request: Request, work: Awaitable[Json]) -> Json:
+async def _while_connected(request: Request, work: Awaitable[bytes]) -> bytes:
     """Cancelling the work frees its requests in the engines."""
 
     async def disconnected() -> None:
@@ -127,5 +130,8 @@ async def _while_connected(request: Request, work: Awaitable[Json]) -> Json:
         watching.cancel()
 
 
-def _json(content: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+async def _beginning_with(first: bytes, rest: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+    async with aclosing(rest):
+        yield first
+        async for event in rest:
+            yield event

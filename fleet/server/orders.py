@@ -50,11 +50,13 @@ class Order:
 
 def completion(body: dict[str, Any]) -> Order:
     known = SAMPLING | ANSWER | {"prompt"}
-    request = CompletionRequest.model_validate(only(known, body, add_special_tokens=True))
+    request = CompletionRequest.model_validate(
+        _typed(given := only(known, body, add_special_tokens=True))
+    )
     if not (prompt := request.prompt):
         raise Refusal("prompt: it is empty", param="prompt")
     prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
-    sampling = _sampling(vars(request), request.logprobs)
+    sampling = _sampling(vars(request) | {"stop": given.get("stop")}, request.logprobs)
     return _order(request, prompts, sampling, logprobs=request.logprobs is not None)
 
 
@@ -64,8 +66,8 @@ def chat(body: dict[str, Any]) -> Order:
     if not (isinstance(messages := given.get("messages"), list) and messages):
         raise Refusal("messages: expected a list of at least one", param="messages")
     messages = list(map(_message, messages))
-    request = ChatCompletionRequest.model_validate(given | {"messages": []})
-    values = vars(request) | {"max_tokens": given.get("max_tokens")}
+    request = ChatCompletionRequest.model_validate(_typed(given) | {"messages": []})
+    values = vars(request) | {name: given.get(name) for name in ("max_tokens", "stop")}
     if request.max_completion_tokens is not None:
         values["max_tokens"] = request.max_completion_tokens
     sampling = _sampling(values, request.top_logprobs)
@@ -85,27 +87,37 @@ def generate(body: dict[str, Any]) -> Order:
     start = params.get("routed_experts_prompt_start", 0)
     if type(start) is not int or not 0 <= start <= len(ids):
         raise Refusal(f"routed_experts_prompt_start: must be from 0 to {len(ids)}")
-    if not isinstance(params.get("ignore_eos", False), bool):
-        raise Refusal("ignore_eos: expected true or false", param="ignore_eos")
+    for name in params.keys() & SAMPLING:
+        if isinstance(params[name], bool) != (name == "ignore_eos") or params[name] == "":
+            raise Refusal(f"{name}: {params[name]!r:.100} is of the wrong type", param=name)
     sampling = _sampling(params, params.get("logprobs"))
     return Order([ids], sampling, "logprobs" in params, tokens_as_ids=True, routing_start=start)
 
 
 def only(known: Collection[str], body: Mapping[str, Any], **neutral: Any) -> dict[str, Any]:
     """The known parameters that have a value. Any other must ask for nothing."""
-    neutral = NEUTRAL | neutral
+    neutral, accepted = NEUTRAL | neutral, {*known, *WITHOUT_EFFECT}
     for name, value in body.items():
-        if name not in {*known, *WITHOUT_EFFECT} and value not in (None, [], {}, neutral.get(name)):
+        if name not in accepted and value not in (None, [], {}, neutral.get(name)):
             raise unsupported(name, f", except as {neutral[name]!r}" if name in neutral else "")
     return {name: value for name, value in body.items() if name in known and value is not None}
+
+
+def _typed(given: dict[str, Any]) -> dict[str, Any]:
+    """What vLLM's model is to check. It would allow only four stops, and any stream option."""
+    if isinstance(options := given.get("stream_options"), dict):
+        only({"include_usage"}, options, continuous_usage_stats=False, include_obfuscation=False)
+    return {name: value for name, value in given.items() if name != "stop"}
 
 
 def _message(message: Any) -> dict[str, Any]:
     match message:
         case {"role": str(), "content": [*parts]}:
-            if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+            if not all(
+                isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+            ):
                 raise unsupported("messages.content", ", except as text")
-            return {**message, "content": "\n".join(part.get("text") for part in parts)}
+            return {**message, "content": "\n".join(part["text"] for part in parts)}
         case {"role": str(), "content": str()}:
             return dict(message)
     raise Refusal("messages: each needs a role and a content", param="messages")

@@ -1,8 +1,9 @@
 """What the routes do with the fleet."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +26,25 @@ class Service:
         self._patience = config.timeouts.rollout
         self._publishing = asyncio.Lock()
 
-    async def whole(self, order: Order, answer: Answer) -> Json:
+    async def whole(self, order: Order, answer: Answer) -> bytes:
         choices = {index: rollout async for index, rollout in self._choices(order)}
-        return answer.usage(choices) | answer.of(choices)
+        return await _encoded(lambda: answer.usage(choices) | answer.of(choices))
 
     async def events(self, order: Order, answer: Answer) -> AsyncGenerator[bytes]:
-        choices = {}
+        """A refusal before the first is raised, since it can still have a status."""
+        choices: dict[int, Rollout] = {}
         try:
             async with aclosing(self._choices(order)) as finished:
-                async for index, choices[index] in finished:
-                    yield _event(answer.of({index: choices[index]}))
+                async for index, rollout in finished:
+                    choices[index] = rollout
+                    yield _event(await _encoded(partial(answer.of, {index: rollout})))
             if order.usage:
-                yield _event(answer.usage(choices))
+                yield _event(msgspec.json.encode(answer.usage(choices)))
         except Refusal as refusal:
-            yield _event(refusal.body)
-        yield b"data: [DONE]\n\n"
+            if not choices:
+                raise
+            yield _event(msgspec.json.encode(refusal.body))
+        yield _event(b"[DONE]")
 
     async def update(self, weight_dir: Any) -> Json:
         async with self._publishing:
@@ -67,5 +72,10 @@ class Service:
             raise min(failures, key=lambda failure: failure.status)  # one that is not tried again
 
 
-def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+async def _encoded(shape: Callable[[], Json]) -> bytes:
+    """A large answer takes seconds, in which other clients must be served."""
+    return await asyncio.to_thread(lambda: msgspec.json.encode(shape()))
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"

@@ -13,7 +13,7 @@ INSTRUCTIONS = (
     "You can use these tools:\n{}\nTo use one, write "
     '<tool_call>{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}</tool_call>'
 )
-REPLY = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for the model's turn in a template
+SLOT = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for a message's text in a template
 
 
 class Call(NamedTuple):
@@ -31,6 +31,8 @@ def _parse(text: str) -> Call | None:
         match json.loads(text):
             case {"name": str(name), "arguments": dict(arguments)}:
                 return Call(name, arguments)
+            case {"name": str(name), **rest} if not rest:
+                return Call(name, {})
     except (ValueError, RecursionError):
         pass  # the model is told
     return None
@@ -61,14 +63,17 @@ class Dialogue:
 
     def bridge(self, last_token: int, results: Sequence[str]) -> list[int]:
         """What comes between the model's turn and its next one."""
-        tagged = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
         if self._native:
-            turns += ({"role": "tool", "content": result} for result in results)
+            turns += ({"role": "tool", "content": SLOT} for _ in results)
         else:
-            turns.append({"role": "user", "content": tagged})
-        ids = self._encode(self._render(turns).split(REPLY, 1)[1])
-        return ids[1:] if ids[0] == last_token else ids  # it has ended its own turn
+            tagged = [f"<tool_response>\n{SLOT}\n</tool_response>"] * len(results)
+            turns.append({"role": "user", "content": "\n".join(tagged)})
+        _, before, *after = self._render(turns).split(SLOT)
+        ids = self._encode(before)
+        for result, markup in zip(results, after, strict=True):  # a result cannot end its turn
+            ids += self._encode(result, split_special_tokens=True) + self._encode(markup)
+        return ids[1:] if ids[0] == last_token else ids  # the model has ended its own turn
 
     def _writes_our_calls(self) -> bool:
         call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
@@ -85,5 +90,6 @@ class Dialogue:
         render = self._tokenizer.apply_chat_template
         return str(render([*messages], add_generation_prompt=True, tokenize=False, **options))
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    def _encode(self, text: str, **options: Any) -> list[int]:
+        encoded = self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
+        return list(encoded.input_ids)

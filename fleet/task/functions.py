@@ -35,12 +35,18 @@ class Function:
         if not (module and name):
             raise ConfigError(f"{key}: expected module:function, not {spec!r}")
         file = Path(module).expanduser().absolute() if module.endswith(".py") else None
+        if file and not (file.is_file() and file.stem.isidentifier()):
+            raise ConfigError(f"{key}: {module} is not a file that Python can import")
         folder = str(file.parent) if file else os.getcwd()
         function = cls(file.stem if file else module, name, folder, **known)
         try:
             parameters = inspect.signature(found := function.load()).parameters.values()
         except (Exception, SystemExit) as error:
             raise ConfigError(f"{key}: cannot load {spec}: {describe(error)}") from None
+        if file and not file.samefile(getattr(sys.modules[file.stem], "__file__", ".")):
+            raise ConfigError(f"{key}: another module is named {file.stem}, so rename {module}")
+        if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
+            raise ConfigError(f"{key}: {name} is called by keyword, so remove its /")
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         return replace(

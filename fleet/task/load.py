@@ -32,6 +32,10 @@ class LoadedTask:
 
 
 def load_task(settings: Task, seed: int) -> LoadedTask:
+    if not settings.chat and (settings.system or settings.tools):
+        raise ConfigError("task.chat: a system message and tools need it")
+    if settings.options and (settings.dataset == "sums" or is_file(settings.dataset)):
+        raise ConfigError("task.options: are for a hub dataset or reasoning-gym")
     source: Source
     if settings.dataset == "sums":
         source, reward = Sums(seed), _reward(settings, "last_number")
@@ -41,7 +45,8 @@ def load_task(settings: Task, seed: int) -> LoadedTask:
         source = Gym(name, settings.options, seed)
         reward = _reward(settings, "gym", name=name, options=settings.options)
         held_out = _held_back(source, settings, reward)
-        settings = replace(settings, system=settings.system or GYM_SYSTEM)
+        if not (settings.reward or settings.system):
+            settings = replace(settings, system=GYM_SYSTEM)
     else:
         reward = _reward(settings, "exact")
         problems, held_out = _split(settings, reward)
@@ -64,11 +69,11 @@ def _reward(settings: Task, default: str, **fixed: Any) -> Function:
 
 
 def _held_back(generator: Source, settings: Task, reward: Function) -> list[Problem]:
-    if unknown := set(reward.requires) - OF_THE_EPISODE - {"answer"}:
-        raise ConfigError(
-            f"task.reward: it takes {min(unknown)!r}, and may take only "
-            f"{sorted({'answer', *OF_THE_EPISODE})}"
-        )
+    (sample,) = generator.draw(1, 1)
+    columns = {**sample.row, "answer": sample.answer}
+    offered = OF_THE_EPISODE | {name for name, value in columns.items() if value is not None}
+    if unknown := set(reward.requires) - offered:
+        raise ConfigError(f"task.reward: it takes {min(unknown)!r}, which this task does not have")
     if isinstance(settings.held_out, str) or not 0 <= settings.held_out <= MAX_HELD_OUT:
         raise ConfigError(f"task.held_out: for a generated task, a number up to {MAX_HELD_OUT:,}")
     return generator.draw(0, settings.held_out) if settings.held_out else []
@@ -77,8 +82,6 @@ def _held_back(generator: Source, settings: Task, reward: Function) -> list[Prob
 def _split(settings: Task, reward: Function) -> tuple[list[Problem], list[Problem]]:
     """The same rows are held out whatever the seed, so that runs can be compared."""
     name, options, held_out = settings.dataset, settings.options, settings.held_out
-    if options and is_file(name):
-        raise ConfigError("task.options: are for a hub dataset or reasoning-gym, not for a file")
     problems = _read(name, options, settings, reward)
     if isinstance(held_out, str):
         if not (is_file(held_out) or is_file(name)):
@@ -95,6 +98,8 @@ def _split(settings: Task, reward: Function) -> tuple[list[Problem], list[Proble
 
 def _read(name: str, options: dict[str, Any], settings: Task, reward: Function) -> list[Problem]:
     needed = [name for name in reward.requires if name not in OF_THE_EPISODE]
+    if "answer" in (reward.takes or ()) or settings.answer_column != Task.answer_column:
+        needed.append("answer")
     problems = []
     for place, row in read_rows(name, options):
         problems.append(problem := problem_of(place, row, settings, needed))
@@ -110,8 +115,6 @@ def _read(name: str, options: dict[str, Any], settings: Task, reward: Function) 
 def _tools(settings: Task) -> tuple[dict[str, Function], list[dict[str, Any]]]:
     if not settings.tools:
         return {}, []
-    if not settings.chat:
-        raise ConfigError("task.tools: need task.chat")
     from transformers.utils import get_json_schema  # slow to import
 
     tools, schemas = {}, []

@@ -1,6 +1,7 @@
 """From a row to a problem, or to a message that says what is wrong with it."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from fleet.errors import ConfigError, suggest
 from fleet.rollout import MAX_PROMPT_CHARS
 
 Message = dict[str, Any]
+# As pandas writes a whole or a small number into a CSV file. 3.10 may be a version, so it stays.
+WRITTEN_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,14})\.0|-?[1-9](\.[0-9]+)?e-[0-9]{2}")
 
 
 class Problem(NamedTuple):
@@ -17,6 +20,8 @@ class Problem(NamedTuple):
     answer: Any
     """Text, unless the row holds a list or a mapping. None if it has no answer."""
     row: Mapping[str, Any]
+    place: str = ""
+    """Of the row, for a message about it."""
 
 
 def problem_of(
@@ -46,7 +51,7 @@ def problem_of(
             )
         elif _as_text(cell(settings.answer_column, "task.answer_column")) is None:
             raise ConfigError(f"{place}: {settings.answer_column!r} is empty")
-    return Problem(prompt, answer, row)
+    return Problem(prompt, answer, row, place)
 
 
 def opening(problem: Problem, settings: Task) -> str | list[Message]:
@@ -84,4 +89,6 @@ def _as_text(answer: Any) -> Any:
         return f"{Decimal(repr(answer)).normalize():f}" if math.isfinite(answer) else None
     if answer is None or isinstance(answer, list | dict):
         return answer
+    if WRITTEN_FLOAT.fullmatch(str(answer).strip()):
+        return _as_text(float(answer))
     return str(answer).strip() or None

@@ -20,7 +20,9 @@ def math(completion: str, answer: str) -> float:
 
     gold = answer.rpartition("####")[2].strip()  # GSM8K puts its working before that
     marked = "\\boxed" in gold or gold.replace("\\$", "").count("$") > 1
-    if not (expected := parse(gold if marked else f"\\boxed{{{gold}}}")):
+    if not (
+        expected := parse(gold if marked else f"\\boxed{{{gold}}}", fallback_mode="no_fallback")
+    ):
         raise ValueError(f"math-verify cannot read the answer {gold[:80]!r}")
     return float(verify(expected, parse(completion)))
 

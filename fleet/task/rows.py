@@ -35,7 +35,7 @@ def read_rows(source: str, options: Mapping[str, Any]) -> Rows:
 # Text is not read through `datasets`, which names no line and guesses types: 007 would become 7.
 def _jsonl(path: Path) -> Rows:
     for number, line in enumerate(_text(path).split("\n"), 1):
-        if line.strip():
+        if line := line.lstrip("\ufeff").strip():  # files that were joined have several BOMs
             place = f"{path}, line {number}"
             try:
                 row = json.loads(line)
@@ -69,7 +69,9 @@ def _csv(path: Path) -> Rows:
                 yield place, dict.fromkeys(heads, "") | dict(zip(heads, cells, strict=False))
             place = f"{path}, line {reader.line_num + 1}"
     except csv.Error as error:
-        raise ConfigError(f"{place}: its quotes do not pair up: {error}") from None
+        raise ConfigError(
+            f"{place}: a quoted value must close, and right before a comma ({error})"
+        ) from None
 
 
 def _text(path: Path) -> str:
@@ -100,6 +102,10 @@ def _load(name: str, load: Any) -> Rows:
     datasets.disable_progress_bars()
     try:
         _limit(name, (dataset := load(datasets)).data.nbytes)
+        for column, kind in [*dataset.features.items()]:
+            if kind == datasets.Value("float32"):  # or its 0.1 would become 0.10000000149
+                for wider in ("string", "float64"):
+                    dataset = dataset.cast_column(column, datasets.Value(wider))
     except ConfigError:
         raise
     except Exception as error:  # of the hub, the disk, the format or the options
@@ -112,4 +118,4 @@ def _limit(name: str, nbytes: int) -> None:
         raise ConfigError(f"{name}: a dataset is limited to {MAX_BYTES >> 30} GiB")
 
 
-READERS = {".jsonl": _jsonl, ".json": _jsonl, ".csv": _csv, ".parquet": _parquet}
+READERS = {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet}

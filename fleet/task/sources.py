@@ -34,7 +34,7 @@ class Sums:
         self._seed = seed
 
     def draw(self, step: int, count: int) -> list[Problem]:
-        digit = random.Random(f"{self._seed},{step}").randrange
+        digit = _random(self._seed, step).randrange
         pairs = [(digit(10), digit(10)) for _ in range(count)]
         return [Problem(f"What is {a} + {b}?", str(a + b), {}) for a, b in pairs]
 
@@ -60,6 +60,11 @@ class Gym:
     def draw(self, step: int, count: int) -> list[Problem]:
         from reasoning_gym import create_dataset
 
-        seed = random.Random(f"{self._seed},{step}").getrandbits(31)
+        seed = _random(self._seed, step).getrandbits(31)
         entries = create_dataset(self._name, **self._options, seed=seed, size=count)
         return [Problem(entry["question"], entry["answer"], entry) for entry in entries]
+
+
+def _random(seed: int, step: int) -> random.Random:
+    """Every run holds out the same problems."""
+    return random.Random(f"{seed},{step}" if step else "held out")

@@ -97,7 +97,7 @@ class Player:
             return None
         outcomes = [await self._call(call) for call in calls[:MAX_CALLS_PER_TURN]]
         episode.tool_errors += sum(outcome.failure is not None for outcome in outcomes)
-        results = [_as_text(f"error: {o.failure}") if o.failure else o.value for o in outcomes]
+        results = [_as_result(f"error: {o.failure}") if o.failure else o.value for o in outcomes]
         bridge = self.dialogue.bridge(turn.token_ids[-1], results)
         if len(turn.prompt_ids) + len(turn.token_ids) + len(bridge) >= self.max_model_len:
             return None
@@ -109,10 +109,15 @@ class Player:
             return Outcome(failure='a call is a JSON object with a "name" and "arguments"')
         if (tool := self.task.tools.get(call.name)) is None:
             return Outcome(failure=f"no tool is named {call.name!r}")
-        return await self.run(Job(tool, call.arguments, _as_text))
+        return await self.run(Job(tool, call.arguments, _as_result))
 
     async def _judge(self, episode: Episode, problem: Problem, messages: list[Message]) -> None:
-        offered = {**problem.row, **problem._asdict()}
+        offered = {
+            **problem.row,
+            "prompt": problem.prompt,
+            "answer": problem.answer,
+            "row": problem.row,
+        }
         offered |= {"completion": episode.rollout.text, "messages": messages}
         reward = self.task.reward
         job = Job(reward, reward.choose(offered), _as_reward)
@@ -125,7 +130,7 @@ def _as_reward(result: Any) -> float:
     return float(result)
 
 
-def _as_text(result: Any) -> str:
+def _as_result(result: Any) -> str:
     text = (
         result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     )

@@ -13,6 +13,8 @@ from fleet import FleetError, PublishReport, Rollout, Sampling
 from fleet.config import Train
 from fleet.train.episodes import Episode, Player
 
+ROUNDING = 1e-8  # rewards that differ by less are the same sum, added up in another order
+
 
 class Example(NamedTuple):
     rollout: Rollout
@@ -79,10 +81,15 @@ def grpo(
 def ranked(group: Sequence[Episode]) -> list[Example]:
     """Each reward relative to the others for its prompt. Those that failed take no part."""
     scored = [(episode, episode.reward) for episode in group if episode.reward is not None]
-    if not (rewards := [reward for _, reward in scored]):
-        return []
-    middle, spread = mean(rewards), pstdev(rewards) or 1.0
-    return [Example(e.rollout, (reward - middle) / spread, e.given) for e, reward in scored]
+    relative = advantages([reward for _, reward in scored])
+    return [Example(e.rollout, one, e.given) for (e, _), one in zip(scored, relative, strict=True)]
+
+
+def advantages(rewards: Sequence[float]) -> list[float]:
+    if len(rewards) < 2 or (spread := pstdev(rewards)) < ROUNDING:
+        return [0.0] * len(rewards)
+    middle = mean(rewards)
+    return [(reward - middle) / spread for reward in rewards]
 
 
 def summary(episodes: Sequence[Episode], *, tools: bool) -> dict[str, float]:

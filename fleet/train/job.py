@@ -10,10 +10,8 @@ from fleet.control import cluster, placement
 from fleet.control.launch import launch
 from fleet.dashboard.companion import accompany
 from fleet.plan import Plan
-from fleet.prompts import PromptEncoder
 from fleet.runs import records
-from fleet.task.dialogue import Dialogue
-from fleet.task.load import load_task
+from fleet.task.prepare import context_of, prepare_task
 from fleet.train.checkpoints import Checkpointing
 from fleet.train.episodes import Player
 from fleet.train.group import start_trainer
@@ -29,9 +27,7 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         raise ConfigError("train: is null, so this fleet is for an outside trainer")
     if settings.pool is None and len({pool.profile for pool in plan.pools}) > 1:
         raise ConfigError("train.pool: is required, since the pools differ in profile")
-    task = load_task(config.task, config.seed)
-    encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
-    dialogue = Dialogue(encoder.tokenizer, task.schemas) if task.tools else None
+    task, dialogue = prepare_task(plan)
 
     def show(folder: Path) -> None:
         last_to_end.enter_context(accompany(folder, config.dashboard))
@@ -51,8 +47,7 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         )
         sandbox = Sandbox(functions, config.task.workers, config.timeouts, log)
         stack.callback(sandbox.close)
-        length = fleet.status().max_model_len(settings.pool)
-        player = Player(fleet, task, sandbox.run, settings.pool, dialogue, length)
+        player = Player(fleet, task, sandbox.run, settings.pool, dialogue, context_of(plan))
         done, ahead = checkpointing.updates, config.max_staleness
         loop = grpo(player, checkpointing, settings, done=done, ahead=ahead)
         for progress in stack.enter_context(closing(loop)):

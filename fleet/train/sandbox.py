@@ -18,7 +18,6 @@ from fleet.runs.logs import send_output_to
 from fleet.task.functions import Function
 
 ASYNC_CALLS = 256
-PING_SECONDS = 5
 
 
 class Outcome(NamedTuple):
@@ -72,9 +71,6 @@ class Shared:
     async def call(self, job: Job) -> Outcome:
         return await job.run()
 
-    async def ping(self) -> None:
-        pass
-
 
 class Sandbox:
     """The actors start when they are first needed, on this node, which has the user's files."""
@@ -89,7 +85,6 @@ class Sandbox:
         self._shared: Any = None
         self._sharing, self._starting = asyncio.Semaphore(ASYNC_CALLS), asyncio.Lock()
         self._actors: set[Any] = set()
-        self._overdue = Outcome(failure=f"unfinished after {timeouts.reward:g} s")
 
     async def run(self, job: Job) -> Outcome:
         if job.function.harmless:
@@ -105,38 +100,29 @@ class Sandbox:
             self._kill(actor)
 
     async def _run_shared(self, job: Job) -> Outcome | None:
-        """None if some call has blocked or killed the actor. Each of them then runs alone."""
+        """None if a call has hung or crashed. It may be another, so each then runs alone."""
         async with self._starting:
             if self._shared not in self._actors:
-                self._shared = await self._start(Shared, max_concurrency=ASYNC_CALLS + 1)
-        actor = self._shared
-        answer = asyncio.wrap_future((reference := actor.call.remote(job)).future())
+                self._shared = await self._start(Shared, max_concurrency=ASYNC_CALLS)
         try:
-            if not (await asyncio.wait([answer], timeout=self._timeouts.reward))[0]:
-                await asyncio.wait_for(actor.ping.remote(), PING_SECONDS)
-            if answer.done():
-                outcome: Outcome = answer.result()
-                return outcome
-            ray.cancel(reference)
-            return self._overdue
+            return await self._call(actor := self._shared, job)
         except (TimeoutError, RayError):
             self._kill(actor)
             return None
-        finally:
-            answer.cancel()
 
     async def _run_alone(self, job: Job) -> Outcome:
         actor = await self._idle.get()
         try:
-            actor = actor or await self._start(Lone)
-            outcome: Outcome = await asyncio.wait_for(actor.call.remote(job), self._timeouts.reward)
+            return await self._call(actor := actor or await self._start(Lone), job)
         except (TimeoutError, RayError) as error:
             self._kill(actor)
-            actor = None
-            died = Outcome(failure="its process died")
-            return self._overdue if isinstance(error, TimeoutError) else died
+            actor, overdue = None, f"unfinished after {self._timeouts.reward:g} s"
+            return Outcome(failure=overdue if type(error) is TimeoutError else "its process died")
         finally:
             self._idle.put_nowait(actor)
+
+    async def _call(self, actor: Any, job: Job) -> Outcome:
+        outcome: Outcome = await asyncio.wait_for(actor.call.remote(job), self._timeouts.reward)
         return outcome
 
     async def _start(self, kind: type, **options: Any) -> Any:

@@ -83,7 +83,8 @@ def _merge(layer: Any) -> dict[str, torch.Tensor]:
 
     layer = copy.deepcopy(layer)
     if not isinstance(layer, BaseTunerLayer):
-        return dict(layer.unload_and_optionally_merge_module(True, False, None).state_dict())
+        active = not layer.disable_adapters
+        return dict(layer.unload_and_optionally_merge_module(active, False, None).state_dict())
     for nested in layer.modules():  # as for the several parameters of one layer's experts
         if isinstance(nested, BaseTunerLayer) and not (nested.merged or nested.disable_adapters):
             nested.merge()

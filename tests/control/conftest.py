@@ -1,6 +1,5 @@
 import pytest
 
-from fleet.runs import writer
 from tests.support.scripted import Rig
 from tests.support.virtual_time import VirtualLoop
 
@@ -8,11 +7,6 @@ from tests.support.virtual_time import VirtualLoop
 @pytest.fixture
 def anyio_backend():
     return "asyncio", {"loop_factory": VirtualLoop}
-
-
-@pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(writer.os, "fsync", lambda _: None)
 
 
 @pytest.fixture

@@ -73,6 +73,7 @@ async def test_weights_that_crash_every_replica_leave_the_last_good_version(rig)
     with pytest.raises(PublishRejected, match="planted crash"):
         await rig.publish(LETHAL)
     assert {served[1:] for served in await served(rig)} == {(1, 9)}
+    assert rig.restarts() == [1, 1]
 
 
 async def test_weights_that_crash_engines_cost_only_the_first_when_it_goes_first(start):

@@ -130,6 +130,18 @@ async def test_prompts_that_give_nan_cost_a_lone_replica_one_reload(start):
     assert (rig.failed_checks(), rig.restarts()) == ([("r-0", "rollouts")], [0])
 
 
+@pytest.mark.parametrize(("prompts", "restarted"), [(1, False), (100, True)])
+async def test_nan_that_outlasts_a_reload_counts_only_on_many_prompts(rig, prompts, restarted):
+    async def nan(request):
+        return Rollout(prompt_ids=request.begun.prompt_ids, error=ErrorKind.NON_FINITE)
+
+    rig.replicas[0].generate = nan
+    for _ in range(5):
+        await rig.generate([[1 + index % prompts] for index in range(100)])
+        await settle()
+    assert rig.restarts() == [restarted, 0]
+
+
 async def test_a_replica_that_reloads_do_not_mend_is_restarted(rig):
     rig.replicas[0].skips = 99
     await rig.publish(9, trainer=9)

@@ -1,12 +1,6 @@
 import pytest
 
-from fleet.runs import writer
 from tests.support.runs import ScriptedRun
-
-
-@pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(writer.os, "fsync", lambda _: None)
 
 
 @pytest.fixture

@@ -100,19 +100,24 @@ def test_a_step_opens_to_its_failed_rollouts_with_the_first_bad_token_marked(pag
 
 def test_it_updates_by_itself_and_keeps_its_zoom_and_scroll(page, show, run):
     show(run)
-    page.mouse.move(*(start := point(page, 0.35)))
+    page.mouse.move(*point(page, 0.35))
     page.mouse.down()
     page.mouse.move(*point(page, 0.72), steps=3)
     page.mouse.up()
     page.wait_for_url("**from=2&to=4")
+    expect(page.locator("[data-chart=time]")).to_have_attribute(
+        "data-drawn", re.compile(r"\[1\.4,")
+    )
     page.evaluate("scrollTo(0, 300)")
+    before = page.locator("[data-chart=reward]").bounding_box()
     run.step()
     expect(page.locator(".summary")).to_contain_text("6 steps")
     expect(page.locator("[data-chart=time]")).to_have_attribute("data-drawn", re.compile(r'",6,'))
     assert chart(
         page, "reward", "[chart.view.model.x_range.start, chart.view.model.x_range.end]"
     ) == pytest.approx([1.4, 4.6])
-    assert page.locator("[data-chart=heat]").bounding_box()["y"] < start[1]
+    assert page.locator("[data-chart=reward]").bounding_box() == pytest.approx(before, abs=1)
+    assert page.evaluate("[scrollY >= 300, Bokeh.documents.length]") == [True, 6]
 
 
 def test_an_empty_run_says_so(page, show, root):

@@ -24,6 +24,12 @@ def test_it_names_where_errors_began_and_what_followed(run):
     assert verdict.details[1] == "The 1 step since had no such error."
 
 
+def test_failed_rewards_are_errors_that_blame_no_replica(tmp_path):
+    (run := ScriptedRun(tmp_path, steps=1)).writer.log({"reward_errors": 3})
+    verdict = judge(read(run.step().folder))
+    assert verdict.headline == "step 2: 3 of 144 rollouts failed in their reward (2.1%)"
+
+
 def test_an_early_timeout_does_not_hide_wrong_output(tmp_path):
     run = ScriptedRun(tmp_path).step(failing=1, error=ErrorKind.TIMEOUT).step().step(16, "abc")
     verdict = judge(read(run.folder))

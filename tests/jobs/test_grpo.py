@@ -69,7 +69,7 @@ def test_trls_trainer_runs_as_a_job(cluster, tiny_llama, tmp_path):
     result = cluster.submit("jobs/trl_grpo.py", *overrides)
     assert result.returncode == 0, result.stdout + result.stderr
     steps = [(s["weight_version"], s["rollouts"], s["published"]) for s in read_steps(tmp_path)]
-    assert steps == [(version, 8, True) for version in range(3)]
+    assert steps == [(0, 0, True), (1, 8, True), (2, 8, True), (3, 8, True)]
 
 
 def test_ray_job_stop_closes_the_run(cluster, tiny_llama, tmp_path):

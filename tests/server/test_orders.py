@@ -51,6 +51,14 @@ def test_a_chat_takes_text_in_parts_and_either_name_of_its_limit():
         (orders.generate, {"token_ids": [1], "features": {"a": 1}}, "features is not supported"),
         (orders.generate, {"token_ids": [1], "sampling_params": {"min_tokens": 2}}, "min_tokens"),
         (orders.generate, {"token_ids": "a"}, "token_ids"),
+        (
+            orders.generate,
+            {"token_ids": [1], "sampling_params": {"stop": ["a"] * 257}},
+            "stop must",
+        ),
+        (orders.generate, {"token_ids": [1], "sampling_params": {"stop_token_ids": 3}}, "ids must"),
+        (orders.generate, {"token_ids": [1], "sampling_params": {"n": True}}, "n: True"),
+        (orders.chat, {**CHAT, "stream": True, "stream_options": {"foo": 1}}, "foo is not"),
     ],
 )
 def test_what_would_not_be_honoured_is_refused_by_name(read, body, named):

@@ -25,7 +25,7 @@ def moody(completion):
         case "crash":
             os._exit(1)
         case "sleep":
-            time.sleep(600)
+            time.sleep(2.5)
     return float(completion)
 
 

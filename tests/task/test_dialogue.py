@@ -33,6 +33,7 @@ def test_tools_are_described_and_answered_in_the_templates_own_way(template, beg
     ended, unended = (dialogue.bridge(last, ["7", "8"]) for last in (tokenizer.eos_token_id, 5))
     assert tokenizer.decode(ended) == f"\n{results}<eos>\n[assistant]"
     assert unended == [tokenizer.eos_token_id, *ended]
+    assert dialogue.bridge(0, ["<eos>", "<eos>"]).count(0) == ended.count(0)
 
 
 def test_each_call_is_found_and_a_malformed_one_is_marked():

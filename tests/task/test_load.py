@@ -6,9 +6,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from fleet import ConfigError
-from fleet.config import Task
+from fleet.config import Task, load_config
+from fleet.plan import make_plan
 from fleet.task import rewards, rows
 from fleet.task.load import load_task
+from fleet.task.prepare import prepare_task
 from fleet.task.problems import opening
 
 CLEAN = [("What is 3 + 4?", "7"), ('Say\n"é", then', "007"), ("Half?", "0.5")]
@@ -31,9 +33,11 @@ def pairs(problems):
     [
         ("d.jsonl", JSONL),
         ("d.JSONL", "\ufeff\r\n" + JSONL.replace("\n", "\r\n \r\n") + "\r\n\r\n"),
-        ("d.json", JSONL.replace('"7"', "7").replace('"0.5"', "0.50")),
+        ("d.jsonl", JSONL.replace('"7"', "7").replace('"0.5"', "0.50")),
         ("d.jsonl", JSONL.replace('"7"', "7.0")),
         ("d.csv", CSV),
+        ("d.csv", CSV.replace(",7", ",7.0").replace("0.5", "5e-01")),
+        ("d.jsonl", JSONL.replace("\n", "\n\ufeff")),
         ("d.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
         ("d.csv", "\n" + CSV.replace("t,a", "t , a").replace(",7", ", 7 ,")),
     ],
@@ -45,13 +49,16 @@ def test_a_file_as_people_save_it_gives_the_same_problems(name, content):
 def test_parquet_and_a_dataset_with_splits_are_read_through_datasets(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     Path("set").mkdir()
-    for split, answer in ("train", 7.0), ("test", 0.5):
-        pq.write_table(pa.table({"q": [split], "answer": [answer]}), f"set/{split}.parquet")
+    for split, answer in ("train", 7.0), ("test", 0.1):
+        pq.write_table(
+            pa.table({"q": [split], "answer": pa.array([answer], "float32")}),
+            f"set/{split}.parquet",
+        )
     task = load_task(Task(dataset="set", prompt_column="q", held_out="test"), 0)
-    assert pairs(task.source.problems + task.held_out) == [("train", "7"), ("test", "0.5")]
+    assert pairs(task.source.problems + task.held_out) == [("train", "7"), ("test", "0.1")]
     Path("set/test.parquet").rename("a [1].parquet")
     task = load_task(Task(dataset="a [1].parquet", prompt_column="q"), 0)
-    assert pairs(task.source.problems) == [("test", "0.5")]
+    assert pairs(task.source.problems) == [("test", "0.1")]
     with pytest.raises(ConfigError, match=r"d\.parquet: cannot load it"):
         load("d.parquet", "not Parquet")
 
@@ -72,7 +79,7 @@ def test_parquet_and_a_dataset_with_splits_are_read_through_datasets(monkeypatch
         ("d.jsonl", ROW.encode("utf-16"), "not UTF-8"),
         ("d.jsonl", ROW.encode("utf-16-le"), "not UTF-8"),
         ("d.csv", CSV + "One, two,3\n", "line 6: 3 values"),
-        ("d.csv", CSV + '"open,3\nb,4\n', "line 6: its quotes"),
+        ("d.csv", CSV + '"open,3\nb,4\n', "line 6: a quoted value"),
         ("d.csv", CSV + "alone\n", "line 6: 'answer' is empty"),
         ("d.csv", "prompt;answer\na;1", r"It has \['prompt;answer'\]"),
         ("d.csv", "prompt,answer,answer\na,1,2", "two columns"),
@@ -118,6 +125,8 @@ def test_the_system_message_goes_before_prompts_that_have_none():
     [
         ("", "exakt", "expected exact, math or module:function"),
         ("", "mine:score", "has no attribute 'score'"),
+        ("def score(completion, /): ...", "mine:score", "called by keyword"),
+        ("", "absent.py:score", "not a file"),
         ("import absent", "mine.py:score", "No module named 'absent'"),
         ("def score(reply, answer): ...", "mine:score", "line 1: no column 'reply'.*completion"),
     ],
@@ -126,6 +135,32 @@ def test_a_reward_that_could_not_be_called_is_refused(source, spec, message):
     Path("mine.py").write_text(source)
     with pytest.raises(ConfigError, match=message):
         load(reward=spec)
+
+
+def test_a_file_that_another_module_hides_is_refused():
+    Path("json.py").write_text("def loads(completion): ...")
+    with pytest.raises(ConfigError, match="another module is named json"):
+        load(reward="json.py:loads")
+
+
+@pytest.mark.parametrize(("rest", "column"), [("answer=None", "answer"), ("**others", "soluton")])
+def test_an_answer_that_the_reward_could_do_without_is_still_required(rest, column):
+    Path("mine.py").write_text(f"def score(completion, {rest}): ...")
+    with pytest.raises(ConfigError, match=f"no column '{column}'"):
+        load(content='{"prompt": "a"}', reward="mine:score", answer_column=column)
+
+
+def test_a_prompt_that_is_too_long_is_named(tiny_llama):
+    Path("d.jsonl").write_text(ROW * 2 + ROW.replace('"a"', f'"{"é" * 40}"'))
+    config = {"model": tiny_llama, "pools": {"r": {}}, "task": {"dataset": "d.jsonl"}}
+    prepare_task(make_plan(load_config(config, ["engine.max_model_len=98"])))
+    with pytest.raises(ConfigError, match="line 3: its 97 tokens leave no room"):
+        prepare_task(make_plan(load_config(config, ["engine.max_model_len=97"])))
+
+
+def test_an_answer_that_is_no_mathematics_fails_the_reward():
+    with pytest.raises(ValueError, match="cannot read the answer"):
+        rewards.math("7", "{")
 
 
 def test_a_reward_is_given_what_it_names_and_needs_no_answer():

@@ -6,8 +6,8 @@ import pytest
 from fleet import ErrorKind, FleetError, Rollout
 from fleet.config import Task, Train
 from fleet.task.load import load_task
-from fleet.train.episodes import Player
-from fleet.train.grpo import Evaluation, grpo
+from fleet.train.episodes import Episode, Player
+from fleet.train.grpo import Evaluation, grpo, ranked
 from fleet.train.sandbox import Job
 
 
@@ -56,6 +56,11 @@ def test_a_failed_rollout_or_reward_is_neither_trained_on_nor_averaged(failed, r
     loop.run(steps=1, prompts=2, samples=3)
     assert [example.advantage for example in loop.trained[0]] == [1, -1, 0, 0, 0]
     assert loop.logged == {"reward_mean": 0.8, "reward_errors": reward_errors}
+
+
+def test_rounding_earns_no_advantage_and_masks_reach_the_trainer():
+    group = [Episode(rollout("1"), given={2}, reward=reward) for reward in (0.1 + 0.2, 0.3)]
+    assert [(example.advantage, example.given) for example in ranked(group)] == [(0, {2})] * 2
 
 
 @pytest.mark.parametrize("ahead", [0, 1, 2])

@@ -125,3 +125,5 @@ def test_tokens_that_the_model_did_not_write_add_nothing(tiny_llama):
 
     masked = update([9, 10, 11, 12], [-5.0, -5.0, 0.0, 0.0], {2, 3})
     assert masked == pytest.approx(update([9, 10], [-5.0, -5.0], ()), rel=0.02)
+    between = [update([9, 10, 11], [-5.0, filler, -5.0], {1}) for filler in (0.0, -20.0)]
+    assert between[0] == between[1]

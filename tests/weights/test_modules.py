@@ -44,6 +44,12 @@ def test_adapters_arrive_merged_and_the_trainer_is_left_as_it_was(exporter, opti
     assert any(not base[name].equal(tensor) for name, tensor in arrived.items())
 
 
+def test_disabled_adapters_are_left_out(exporter):
+    model = adapted(peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    with model.disable_adapter():
+        assert_same(received(exporter, model), received(exporter, tiny_model("qwen3_moe")))
+
+
 def test_a_learned_prompt_is_refused(exporter):
     model = adapted(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(PublishRejected, match="cannot be merged"):

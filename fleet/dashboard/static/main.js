@@ -45,18 +45,25 @@ async function showStep(node, run, first) {
   node.hidden = !step;
   if (!step) return;
   if (opened || node.epoch !== run.epoch || node.page.problem) {
-    node.page = await ask("rollouts", { name: run.name, step, page }).catch((error) => ({ problem: error.message }));
+    const asking = step > run.step_count ? { problem: "This step has not ended." } : ask("rollouts", { name: run.name, step, page });
+    node.page = await Promise.resolve(asking).catch((error) => ({ problem: error.message }));
     node.epoch = run.epoch;
   }
   fill(node, [run.epoch, location.hash, node.page.problem], () => stepView(run, step, node.page));
   if (opened && first) node.scrollIntoView({ block: "start" });
 }
 
+function fillMain(data, build) {
+  const charts = [...main.querySelectorAll(".chart")];
+  fill(main, data, build);
+  for (const chart of charts) if (!chart.isConnected) dispose(chart.view);
+}
+
 async function showRuns(shown) {
   const last = Math.max(1, ...shown.map((run) => (run.steps.at(-1)?.step ?? 0) + (run.incidents.at(-1)?.step > run.step_count)));
   const bound = (name, otherwise) => Number(place().get(name) ?? NaN) || otherwise;
   const range = [bound("from", 1) - 0.6, Math.max(bound("to", last), bound("from", 1)) + 0.6];
-  fill(main, shown.map((run) => run.name), () => el("div", { class: shown.length > 1 ? "pair" : "" }, shown.map(column)));
+  fillMain(shown.map((run) => run.name), () => el("div", { class: shown.length > 1 ? "pair" : "" }, shown.map(column)));
   const columns = [...main.querySelectorAll(".run")];
   for (const [index, run] of shown.entries()) {
     const part = (name) => columns[index].querySelector(`.${name}`);
@@ -70,7 +77,7 @@ async function showRuns(shown) {
     for (const [index, run] of shown.entries()) {
       const node = columns[index].querySelector(`[data-chart=${name}]`);
       const key = JSON.stringify([run.epoch, ...shown.map((one) => one.steps.length), run.incidents.length, run.replicas.length, range, node.clientWidth, color("ink")]);
-      if (node.dataset.drawn === key) continue;
+      if (node.dataset.drawn === key || node.matches(":active")) continue;  // not in the middle of a drag
       await new Promise((painted) => setTimeout(painted));
       await drawChart(node, run, shown.filter((other) => other !== run), range, CHARTS[name][1]);
       node.dataset.drawn = key;
@@ -79,7 +86,7 @@ async function showRuns(shown) {
 }
 
 function showList(listed) {
-  fill(main, listed.map((run) => ({ ...run, reported: 0 })), () => el("section", { class: "panel listing" }, listView(listed, chosen)));
+  fillMain(listed.map((run) => ({ ...run, reported: 0 })), () => el("section", { class: "panel listing" }, listView(listed, chosen)));
 }
 
 async function refresh() {

@@ -17,7 +17,16 @@ async function drawChart(node, run, others, range, build) {
     node.view = await Bokeh.Plotting.show(plot, holder);
     await node.view.ready;
   } else node.replaceChildren(el("p", { class: "muted empty" }, chart.empty));
-  before?.model.document.clear();  // which frees its views
+  dispose(before);
+}
+
+// Bokeh keeps every document that it has shown.
+function dispose(view) {
+  const shown = view?.model.document;
+  if (!shown) return;
+  shown.clear();
+  for (const rest of [...shown.views_manager]) rest.remove();
+  Bokeh.documents.splice(Bokeh.documents.indexOf(shown), 1);
 }
 
 function figure({ layers, y, labels, whole, height }, range, node) {
@@ -36,7 +45,7 @@ function figure({ layers, y, labels, whole, height }, range, node) {
 
   for (const axis of [plot.below[0], plot.left[0]]) {
     axis.setv({
-      formatter: new Bokeh.NumeralTickFormatter({ format: "0,0.[000000]" }),
+      formatter: new Bokeh.NumeralTickFormatter({ format: "0,0.[000000000]" }),
       axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null, major_tick_out: 0,
       major_label_text_color: color("muted"), major_label_text_font: "system-ui, sans-serif", major_label_text_font_size: "12px",
     });

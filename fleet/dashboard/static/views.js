@@ -72,7 +72,7 @@ function rolloutView(rollout) {
 
 function stepView(run, step, page) {
   const row = run.steps.find((one) => one.step === step);
-  const pager = (number, words) => number >= 1 && number <= page.pages && el("a", { href: address({ page: number }) }, words);
+  const pager = (to, words) => to >= 1 && to <= page.pages && el("a", { href: address({ page: to }) }, words);
   const incidents = run.incidents.filter((incident) => incident.step === step);
   return [
     el("div", { class: "title" }, el("h2", {}, `Step ${step}`),
