@@ -83,9 +83,8 @@ class Adapter(TrainerCallback):
             raise FleetError(
                 f"every rollout failed, the first with {first.error}: {first.error_detail}"
             )
-        if others := {v for r in rollouts if not r.error for v in r.weight_versions} - {
-            self._version
-        }:
+        versions = {v for r in rollouts if not r.error for v in r.weight_versions}
+        if others := versions - {self._version}:
             raise FleetError(f"another client has published version {max(others)} to this fleet")
         end = trainer.eos_token_ids[:1]
         return {
@@ -101,9 +100,8 @@ class Adapter(TrainerCallback):
         failed = rewards.new_tensor([bool(r.error) for r in self._rollouts], dtype=torch.bool)
         rewards[trainer.accelerator.gather(failed)] = torch.nan
         if trainer.accelerator.is_main_process:
-            scored = rewards[~rewards.isnan().all(dim=1)] * trainer.reward_weights.to(
-                rewards.device
-            )
+            weights = trainer.reward_weights.to(rewards.device)
+            scored = weights * rewards[~rewards.isnan().all(dim=1)]
             name = "reward_mean" if trainer.model.training else "eval_reward_mean"
             self._fleet.log({name: scored.nansum(dim=1).mean()})
         return torch.as_tensor(rewards)

@@ -12,6 +12,7 @@ from fleet import Fleet, Rollout, Sampling
 from fleet.bench.results import Result, compare, paired, timed
 from fleet.bench.scripted import SleepingReplica, publish, scripted_fleet
 from fleet.config import Task, Train
+from fleet.control.garbage import collect_less_often
 from fleet.engine.protocol import Request
 from fleet.task.load import load_task
 from fleet.train.episodes import Player
@@ -25,6 +26,7 @@ STEPS, STEP_MS = 20, 500
 
 
 def measure() -> Iterator[Result]:
+    collect_less_often()  # as in the coordinator's actor
     cost = paired(lambda: {str(n): asyncio.run(_microseconds_each(n)) for n in (16, 256)})
     speed, floor = 1e6 / cost["256"], LEAST_ROLLOUTS_PER_SECOND
     name, met = "control plane, 256 replicas (simulated)", speed >= floor

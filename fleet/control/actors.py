@@ -10,6 +10,7 @@ from typing import Any
 from fleet.config import dump_config
 from fleet.control.coordinator import Coordinator
 from fleet.control.desk import attend
+from fleet.control.garbage import collect_less_often
 from fleet.control.placement import Reservation
 from fleet.control.remote import RayHardware
 from fleet.plan import Plan, installed, memory
@@ -23,6 +24,7 @@ class CoordinatorActor:
         self, plan: Plan, folder: Path, reservations: Mapping[str, Reservation], patience: float
     ) -> None:
         self._plan = plan
+        collect_less_often()
         run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume)
         send_output_to(run.log_of("coordinator"))
         run.event("run_opened", fleet=installed.fleet_version(), revision=plan.model.revision)

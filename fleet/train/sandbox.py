@@ -54,6 +54,7 @@ class Lone:
             function.load()
 
     def call(self, job: Job) -> Outcome:
+        """Not inside a loop, since the function may run one of its own."""
         try:
             result = job.function.load()(**job.arguments)
             if inspect.iscoroutine(result):
