@@ -58,6 +58,8 @@ def _csv(path: Path) -> Rows:
                 pass
             elif not heads:
                 heads = [cell.strip() for cell in cells]
+                if len(heads) == 1 and (other := {";", "\t"}.intersection(heads[0])):
+                    raise ConfigError(f"{place}: separate columns by commas, not {min(other)!r}")
                 if twice := next((h for h in heads if h and heads.count(h) > 1), None):
                     raise ConfigError(f"{place}: two columns are named {twice!r}")
             elif any(map(str.strip, cells[len(heads) :])):

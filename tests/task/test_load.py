@@ -81,7 +81,8 @@ def test_parquet_and_a_dataset_with_splits_are_read_through_datasets(monkeypatch
         ("d.csv", CSV + "One, two,3\n", "line 6: 3 values"),
         ("d.csv", CSV + '"open,3\nb,4\n', "line 6: a quoted value"),
         ("d.csv", CSV + "alone\n", "line 6: 'answer' is empty"),
-        ("d.csv", "prompt;answer\na;1", r"It has \['prompt;answer'\]"),
+        ("d.csv", "prompt;answer\na;1", "line 1: separate columns by commas, not ';'"),
+        ("d.csv", "prompt\tanswer\na, b\t1", "line 1: separate columns by commas"),
         ("d.csv", "prompt,answer,answer\na,1,2", "two columns"),
         ("d.xlsx", "", "ends in one of"),
     ],
@@ -97,6 +98,29 @@ def test_a_file_that_is_missing_or_too_large_is_refused(monkeypatch):
     monkeypatch.setattr(rows, "MAX_BYTES", 10)
     with pytest.raises(ConfigError, match="is limited to"):
         load()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"chat": False, "system": "Be brief."}, "task.chat: a system message and tools need it"),
+        ({"options": {"split": "test"}}, "task.options: are for a hub dataset"),
+        ({"reward": "mine:score"}, "it takes 'level', which this task does not have"),
+        ({"tools": ["mine:now", "mine:now"]}, "two are named now"),
+        ({"held_out": 10**9}, "a number up to"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused(keys, message):
+    Path("mine.py").write_text('def score(level): ...\ndef now():\n    """The time."""')
+    with pytest.raises(ConfigError, match=message):
+        load_task(Task(**keys), 0)
+
+
+@pytest.mark.parametrize("limit", ["problems.MAX_PROMPT_CHARS", "load.MAX_HELD_OUT"])
+def test_a_prompt_or_a_held_out_set_past_its_limit_is_refused(limit, monkeypatch):
+    monkeypatch.setattr(f"fleet.task.{limit}", 1)
+    with pytest.raises(ConfigError, match=r"more than 1 characters|limited to 1 problems"):
+        load(held_out=2)
 
 
 def test_held_out_rows_are_never_drawn_and_the_rest_are_once_an_epoch():
