@@ -72,9 +72,9 @@ def drop_a_tensor(fleet, replica):
 
 
 def double_a_tensor(fleet, replica):
-    """vLLM then takes the fused layer for whole, and ignores the v_proj that follows."""
-    doubled = TENSOR.replace("o_proj", "k_proj")
-    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * (1 + (name == doubled)))
+    """In place of another of its size, so that vLLM takes the fused layer for whole."""
+    copies = {TENSOR.replace("o_proj", "k_proj"): 2, TENSOR.replace("o_proj", "v_proj"): 0}
+    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * copies.get(name, 1))
 
 
 def flip_a_bit(fleet, replica):

@@ -3,7 +3,7 @@ import pytest
 from tests.support.layers import cpu_backend, single_rank, worker_context
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _process_groups():
     with cpu_backend(), single_rank():
         yield

@@ -116,8 +116,9 @@ def test_deferred_and_finalized_outputs_agree_across_eight_ranks(fleet):
     ranks = on_workers(fleet, "rollout-0", both)
     assert len(ranks) == 8
     for (finalized, none), (deferred, one) in ranks:
-        assert (none, one, deferred) == (0, 1, ranks[0][1][0])
+        assert (none, one) == (0, 1)
         ulp = torch.finfo(torch.bfloat16).eps
-        torch.testing.assert_close(
-            torch.tensor(deferred), torch.tensor(finalized), rtol=ulp, atol=ulp
-        )
+        for other in finalized, ranks[0][1][0]:  # on AVX-512, each rank sums in its own order
+            torch.testing.assert_close(
+                torch.tensor(deferred), torch.tensor(other), rtol=ulp, atol=ulp
+            )
