@@ -26,17 +26,16 @@ THREADS = min(16, len(os.sched_getaffinity(0)))
 
 def encode(bucket: Bucket, base: int, fingerprint: int) -> Bucket:
     """Against the image open as `base`. Returns the bucket itself where that is cheaper."""
+    from fleet.weights.changes import changes  # only a sender needs numba
 
     def encode_block(block: tuple[int, Bytes]) -> tuple[int, Bytes]:
         offset, data = block
         old = _read_words(base, offset, len(data))
-        new = (np.append(data, np.uint8(0)) if len(data) % 2 else data).view(WORD)
-        (places,) = (new != old).nonzero()
-        if len(places) > MOST_CHANGED * len(new):
+        new = np.pad(data, (0, old.nbytes - len(data))) if old.nbytes > len(data) else data
+        planes = changes(old, new.view(WORD))
+        if (count := planes.shape[1]) > MOST_CHANGED * len(old):
             return WHOLE, data
-        gaps = np.diff(places, prepend=0).astype(GAP)
-        planes = np.concatenate([*_planes(gaps), *_planes(new[places] - old[places])])
-        return len(places), np.frombuffer(pa.Codec("zstd", 1).compress(planes), np.uint8)
+        return count, np.frombuffer(pa.Codec("zstd", 1).compress(planes.ravel()), np.uint8)
 
     with ThreadPoolExecutor(THREADS) as threads:
         blocks = list(threads.map(encode_block, pieces_of(bucket.spans, bucket.data, BLOCK_BYTES)))
@@ -69,18 +68,15 @@ def apply(delta: Bucket, base: int, image: int) -> None:
 
 
 def _read_words(image: int, offset: int, length: int) -> NDArray[Any]:
-    words = np.empty((length + 1) // 2, WORD)
-    words[-1] = 0  # an odd block ends in half a word
+    """Padded with zeros to a multiple of four words."""
+    words = np.empty((length + 7) // 8 * 4, WORD)
+    words[-4:] = 0
     os.preadv(image, [words.view(np.uint8)[:length].data], offset)
     return words
 
 
-def _planes(numbers: NDArray[Any]) -> list[Bytes]:
-    """Every first byte, then every second, so that like bytes lie together."""
-    return [(numbers >> 8 * byte).astype(np.uint8) for byte in range(numbers.itemsize)]
-
-
 def _numbers(planes: Bytes, kind: np.dtype[Any]) -> NDArray[Any]:
+    """From every first byte, then every second, which is how like bytes lie together."""
     numbers = np.zeros(len(planes) // kind.itemsize, kind)
     for byte, plane in enumerate(np.split(planes, kind.itemsize)):
         numbers |= plane.astype(kind) << 8 * byte
