@@ -77,3 +77,14 @@ async def test_a_pause_holds_requests_until_it_ends_or_they_time_out():
 async def test_a_fleet_that_has_stopped_is_not_healthy():
     answer = await client(halted="no replica is left").get("/health")
     assert (answer.status_code, answer.json()["error"]["message"]) == (503, "no replica is left")
+
+
+async def test_a_body_that_stalls_is_refused(monkeypatch):
+    async def stalling():
+        yield b'{"prompt": '
+        await asyncio.sleep(2)
+        yield b'"a"}'
+
+    monkeypatch.setattr("fleet.server.app.READ_SECONDS", 0.05)
+    answer = await client(SOUND).post("/v1/completions", content=stalling())
+    assert (answer.status_code, "did not arrive" in answer.text) == (408, True)
