@@ -261,6 +261,18 @@ def assert_routed_as_in_transformers(model, sequence, routed):
     assert (np.sort(routed) == expected).mean() > 0.9  # rounding may flip a near tie
 
 
+def test_a_batch_that_vllm_must_chunk_and_preempt_costs_no_replica(fleet):
+    prompts = torch.randint(256, (96, 380), generator=torch.Generator().manual_seed(0)).tolist()
+    before, model = fleet.status().replicas, version(0)
+    rollouts = fleet.generate(prompts, Sampling(max_tokens=100, ignore_eos=True)).rollouts
+    assert {(rollout.error, len(rollout.token_ids)) for rollout in rollouts} == {(None, 100)}
+    assert [r.pid for r in fleet.status().replicas] == [r.pid for r in before]
+    for rollout in rollouts:
+        sequence = rollout.prompt_ids + rollout.token_ids
+        assert distance(rollout.logprobs, logprobs_of(model, sequence)[-100:]) < NOISE
+        assert_routed_as_in_transformers(model, sequence, rollout.routed_experts)
+
+
 def test_routed_experts_follow_the_weights_through_the_prefix_cache(fleet, update):
     prompt = list(range(1, 300))
     for number in (1, 2):

@@ -6,6 +6,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from fleet.engine import plugin
+from fleet.engine.cpu_seeds import spare_generators_in_prefill
 from fleet.engine.hardware import on_sm100
 from fleet.engine.lifecycle.audit import Audit
 from fleet.engine.moe import Bf16MoEMethod
@@ -26,6 +27,7 @@ class WorkerExtension:
 
     def fleet_watch(self, waive_deferral: bool) -> dict[str, Any]:
         """Call once the engine has warmed up and captured its graphs."""
+        spare_generators_in_prefill(self.model_runner)
         self._fleet_audit = Audit(self.model_runner.get_model(), self.device)
         self._fleet_waived = waive_deferral
         return self._fleet_report([])

@@ -1,0 +1,27 @@
+import inspect
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+from fleet.engine.cpu_seeds import spare_generators_in_prefill
+
+
+def test_upstream_still_rewinds_generators_by_their_offset():
+    """When this fails, upstream is mended, and cpu_seeds.py can go."""
+    assert "set_offset" in inspect.getsource(CPUModelRunner._bookkeeping_sync)
+
+
+def test_a_sample_that_is_thrown_away_takes_nothing_from_the_seed():
+    generators = {row: torch.Generator().manual_seed(7) for row in (0, 1)}
+    runner = object.__new__(CPUModelRunner)
+    runner.input_batch = SimpleNamespace(generators=generators)
+    runner.discard_request_mask = mask = SimpleNamespace(np=np.array([False, True]))
+    runner.sample_tokens = lambda: [torch.rand(1, generator=g) for g in generators.values()]
+    spare_generators_in_prefill(runner)
+
+    of_a_whole_prompt, _ = runner.sample_tokens()
+    mask.np[:] = False
+    _, of_a_last_chunk = runner.sample_tokens()
+    assert of_a_last_chunk == of_a_whole_prompt
