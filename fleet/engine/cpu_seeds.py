@@ -7,7 +7,6 @@ last. A CPU's generator cannot be rewound, and the attempt ends the engine.
 from typing import Any
 
 import torch
-from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
 
 class Spare(torch.Generator):
@@ -22,7 +21,7 @@ class Spare(torch.Generator):
 
 def spare_generators_in_prefill(runner: Any) -> None:
     """So a seed draws the same noise however its prompt is cut."""
-    if not isinstance(runner, CPUModelRunner):
+    if runner.device.type != "cpu" or not hasattr(runner, "discard_request_mask"):  # V1's alone
         return
     sample_tokens, spare = runner.sample_tokens, Spare()
 
