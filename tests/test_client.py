@@ -24,7 +24,8 @@ pytestmark = pytest.mark.engine
 
 MAX_MODEL_LEN = 384
 CHAT = [{"role": "user", "content": "Tell me about the sea."}]
-NOISE = 0.08  # mean logprob difference between two BF16 implementations, with room to spare
+NOISE = 0.08  # mean logprob difference between two BF16 implementations, on a fixed text
+TOKEN_NOISE = 1.0  # for one sampled token. Two versions are typically 4 apart
 
 
 @pytest.fixture(scope="module")
@@ -181,8 +182,8 @@ def test_a_request_that_spans_a_reload_names_each_tokens_version(fleet, original
         sequence, served = rollout.prompt_ids + rollout.token_ids, rollout.logprobs
         scores = {version: logprobs_of(model, sequence)[-40:] for version, model in models.items()}
         named = [scores[version][i] for i, version in enumerate(rollout.weight_versions)]
-        assert distance(served, named) < NOISE < distance(served, scores[before])
-        assert distance(served, named) < distance(served, scores[before + 1])
+        assert served == pytest.approx(named, abs=TOKEN_NOISE)
+        assert all(served != pytest.approx(one, abs=TOKEN_NOISE) for one in scores.values())
 
 
 @pytest.mark.anyio
