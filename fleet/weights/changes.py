@@ -1,34 +1,52 @@
-"""Find the words that a step changed. Compiled by numba, so that threads share no GIL."""
+"""Find the words that a step changed, and change them. Compiled by numba, so threads share no GIL.
+
+Changes are six planes of bytes: four of the gap before each word that changed, and two of its
+change. That way like bytes lie together.
+"""
 
 from typing import Any
 
 import numpy as np
 from numba import njit
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+PLANES = 6
 
 
 @njit(cache=True, nogil=True)
 def changes(old: Any, new: Any) -> Any:
-    """Six planes of bytes: four of the gap before each word that changed, and two of its change.
+    """The 16-bit words come in eights, most of which one comparison rules out.
 
-    The 16-bit words come in fours, most of which one comparison rules out. Changes fall at random,
-    so each candidate is written down and then kept or not, without a branch to mispredict.
+    Changes fall at random, so each eight is written down and then kept or not, without a branch.
     """
-    old_fours, new_fours = old.view(np.uint64), new.view(np.uint64)
-    fours, count = np.empty(len(new_fours), np.int32), 0
-    for four in range(len(new_fours)):
-        fours[count] = four
-        count += old_fours[four] != new_fours[four]
+    differs, found = np.empty(len(new), np.uint8), np.uint64(0)
+    for place in range(len(new)):
+        differs[place] = old[place] != new[place]
+    flags = differs.view(np.uint64)
+    eights, count = np.empty(len(flags), np.uint32), 0
+    for eight in range(len(flags)):
+        eights[count] = eight
+        count += flags[eight] != 0
+        found += flags[eight] * np.uint64(0x0101010101010101) >> np.uint64(56)  # their sum
 
-    places, found = np.empty(4 * count, np.int32), 0
-    for four in fours[:count]:
-        for place in range(4 * four, 4 * four + 4):
-            places[found] = place
-            found += old[place] != new[place]
-
-    planes, last = np.empty((6, found), np.uint8), 0
-    for column, place in enumerate(places[:found]):
-        both = np.int64(new[place] - old[place]) << 32 | place - last
-        for byte in range(6):
-            planes[byte, column] = both >> 8 * byte
-        last = place
+    planes, column, last = np.empty((PLANES, int(found)), np.uint8), 0, 0
+    for eight in eights[:count]:
+        left = np.int64(flags[eight])
+        while left:
+            place = 8 * eight + trailing_zeros(left) // 8
+            both = np.int64(new[place] - old[place]) << 32 | place - last
+            for byte in range(PLANES):
+                planes[byte, column] = both >> 8 * byte
+            left, column, last = left & left - 1, column + 1, place
     return planes
+
+
+@njit(cache=True, nogil=True, boundscheck=True)  # the planes may have been damaged on their way
+def change(words: Any, planes: Any) -> None:
+    place = np.int64(0)
+    for column in range(planes.shape[1]):
+        both = np.int64(0)
+        for byte in range(PLANES):
+            both |= np.int64(planes[byte, column]) << 8 * byte
+        place += both & 0xFFFFFFFF
+        words[place] += both >> 32

@@ -15,18 +15,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fleet.errors import FleetError
 from fleet.weights.buckets import Bucket, Bytes, cut, pieces_of, write_at
 
 BLOCK_BYTES = 1 << 20  # compared at once, within the CPU's cache
 MOST_CHANGED = 0.25  # beyond this share, encoding a block saves less than it costs
 WHOLE = -1  # the count of a block that is sent as it is
-TABLE, GAP, WORD = np.dtype("<i4"), np.dtype("<u4"), np.dtype("<u2")
+TABLE, WORD = np.dtype("<i4"), np.dtype("<u2")
 THREADS = min(16, len(os.sched_getaffinity(0)))
 
 
 def encode(bucket: Bucket, base: int, fingerprint: int) -> Bucket:
     """Against the image open as `base`. Returns the bucket itself where that is cheaper."""
-    from fleet.weights.changes import changes  # only a sender needs numba
+    from fleet.weights.changes import changes  # numba is slow to import
 
     def encode_block(block: tuple[int, Bytes]) -> tuple[int, Bytes]:
         offset, data = block
@@ -48,15 +49,17 @@ def encode(bucket: Bucket, base: int, fingerprint: int) -> Bucket:
 
 def apply(delta: Bucket, base: int, image: int) -> None:
     """Write the new bytes into another image, so that applying it again changes nothing."""
+    from fleet.weights.changes import PLANES, change
 
     def apply_block(span: tuple[int, int], count: int, data: Bytes) -> None:
         offset, length = span
         if count != WHOLE:
-            size = count * (GAP.itemsize + WORD.itemsize)
-            planes = np.frombuffer(pa.Codec("zstd").decompress(data, size), np.uint8)
-            gaps, changes = np.split(planes, [count * GAP.itemsize])
             words = _read_words(base, offset, length)
-            words[_numbers(gaps, GAP).cumsum(dtype=np.intp)] += _numbers(changes, WORD)
+            try:
+                planes = np.frombuffer(pa.Codec("zstd").decompress(data, PLANES * count), np.uint8)
+                change(words, planes.reshape(PLANES, count))
+            except (pa.ArrowException, OSError, IndexError) as error:  # the store itself is sound
+                raise FleetError(f"a delta was damaged on its way: {error}") from error
             data = words.view(np.uint8)[:length]
         write_at(image, offset, data)
 
@@ -68,16 +71,8 @@ def apply(delta: Bucket, base: int, image: int) -> None:
 
 
 def _read_words(image: int, offset: int, length: int) -> NDArray[Any]:
-    """Padded with zeros to a multiple of four words."""
-    words = np.empty((length + 7) // 8 * 4, WORD)
-    words[-4:] = 0
+    """Padded with zeros to a multiple of eight words."""
+    words = np.empty((length + 15) // 16 * 8, WORD)
+    words[-8:] = 0
     os.preadv(image, [words.view(np.uint8)[:length].data], offset)
     return words
-
-
-def _numbers(planes: Bytes, kind: np.dtype[Any]) -> NDArray[Any]:
-    """From every first byte, then every second, which is how like bytes lie together."""
-    numbers = np.zeros(len(planes) // kind.itemsize, kind)
-    for byte, plane in enumerate(np.split(planes, kind.itemsize)):
-        numbers |= plane.astype(kind) << 8 * byte
-    return numbers

@@ -1,4 +1,6 @@
+import re
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,10 +10,15 @@ from hypothesis import strategies as st
 
 from fleet import FleetError
 from fleet.weights import deltas
-from fleet.weights.buckets import pack
+from fleet.weights.buckets import Bucket, pack
+from fleet.weights.changes import change, changes
 from fleet.weights.digests import digest, fingerprint
 from fleet.weights.manifest import Entry
 from fleet.weights.store import WeightStore
+
+
+def described(data):
+    return {"w": Entry("uint8", (), 0, len(data))}, {"w": digest(data)}
 
 
 def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
@@ -25,9 +32,8 @@ def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
             buckets = [deltas.encode(bucket, image.fileno(), base[1]) for bucket in buckets]
     for bucket in buckets * 2:  # a bucket may be sent again
         store.write(ticket, bucket)
-    digests = {"w": digest(data)}
-    path = store.verify(ticket, {"w": Entry("uint8", (), 0, len(data))}, digests)
-    return path, fingerprint(digests), buckets
+    manifest, digests = described(data)
+    return store.verify(ticket, manifest, digests), fingerprint(digests), buckets
 
 
 @settings(max_examples=40)
@@ -37,10 +43,10 @@ def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
     st.lists(st.integers(0), max_size=4),
     st.integers(100, 2000),
 )
-def test_a_delta_is_lossless_however_the_image_is_cut(length, changes, cuts, size):
+def test_a_delta_is_lossless_however_the_image_is_cut(length, flips, cuts, size):
     old = np.random.default_rng(length).integers(256, size=length, dtype=np.uint8)
     new = old.copy()
-    for place, flip in changes:
+    for place, flip in flips:
         new[place % length] ^= flip
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deltas, "BLOCK_BYTES", 64)
@@ -66,3 +72,32 @@ def test_a_store_refuses_a_delta_on_weights_that_it_does_not_hold():
     send(other := WeightStore(), 1, data + 1)
     with pytest.raises(FleetError, match="does not hold the weights that a delta is based on"):
         send(other, 2, data, base=base)
+
+
+def test_a_damaged_gap_cannot_write_outside_its_block():
+    memory = np.zeros(1024, np.uint16)
+    planes = changes(memory[:8], np.arange(8, dtype=np.uint16))
+    planes[1, -1] = 1
+    with pytest.raises(IndexError):
+        change(memory[:8], planes)
+    assert not memory[8:].any()
+
+
+def test_a_bit_flipped_anywhere_in_a_delta_is_named_or_harmless():
+    old = np.random.default_rng(0).integers(256, size=4096, dtype=np.uint8)
+    new = old.copy()
+    new[::1000] += 1
+    path, mark, _ = send(store := WeightStore(), 1, old)
+    with open(path, "rb") as base:
+        delta = deltas.encode(Bucket([(0, len(new))], new), base.fileno(), mark)
+    for bit in range(8 * len(delta.data)):
+        damaged = delta.data.copy()
+        damaged[bit // 8] ^= 1 << bit % 8
+        store.begin(2, len(new))
+        try:
+            store.write(2, Bucket(delta.spans, damaged, mark))
+            path = store.verify(2, *described(new))
+        except FleetError as error:
+            assert re.search("a delta was damaged|differ from those that were sent", str(error))
+        else:
+            assert Path(path).read_bytes() == new.tobytes()
