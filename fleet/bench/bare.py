@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -26,13 +27,17 @@ async def generate(llm: Any, prompts: list[list[int]], n: int, tokens: int) -> f
     return perf_counter() - began
 
 
-async def reload(llm: Any, folder: Path, keep: bool) -> None:
-    """With `keep`, the tensors stay in the worker's memory for the next time."""
+async def reload(llm: Any, folder: Path, keep: bool, recycle: bool = False) -> None:
+    """With `keep`, the tensors stay in the worker's memory for the next time.
+
+    With `recycle`, it reuses memory from layer to layer as the fleet's reload does.
+    """
 
     def load(worker: Any) -> None:
         from vllm.config import set_current_vllm_config
 
         from fleet.engine import compat, cpu_linears
+        from fleet.engine.cpu_memory import recycling
         from fleet.weights.checkpoint import read_checkpoint
         from fleet.weights.manifest import layer_order
 
@@ -42,7 +47,8 @@ async def reload(llm: Any, folder: Path, keep: bool) -> None:
             worker.kept_tensors = tensors
         with set_current_vllm_config(worker.vllm_config):
             compat.start_reload(model := worker.get_model())
-            model.load_weights(tensors)
+            with recycling(worker.device) if recycle else nullcontext():
+                model.load_weights(tensors)
             compat.finish_reload(model, worker.model_config, worker.device)
         cpu_linears.mend_after_load(model, worker.device)
 

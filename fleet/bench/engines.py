@@ -80,11 +80,14 @@ def _publish(fleet: Fleet, trainer: Any, model: str, saved: Path) -> Result:
 
 
 def _pause(fleet: Fleet, trainer: Any, model: str) -> Result:
+    def unchecked(*, recycle: bool) -> float:
+        return timed(lambda: _bare(fleet, "a", bare.reload, folder_of(model), True, recycle))
+
     def one_round() -> dict[str, float]:
-        theirs = timed(lambda: _bare(fleet, "a", bare.reload, folder_of(model), True))
+        theirs = {"bare": unchecked(recycle=False), "bare_recycling": unchecked(recycle=True)}
         stages = fleet.publish(trainer).seconds
         del stages["stage"]  # admission is open meanwhile
-        return {"fleet": sum(stages.values()), "bare": theirs, **stages}
+        return {"fleet": sum(stages.values()), **stages, **theirs}
 
     seconds = paired(one_round)
     name = f"admission closed, {model}"

@@ -14,6 +14,7 @@ from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
 from fleet.engine import compat
 from fleet.engine.cpu_linears import mend_after_load, speed_up_fallbacks
+from fleet.engine.cpu_memory import recycling
 from fleet.engine.ledger import Ledger
 from fleet.weights.checkpoint import read_checkpoint
 from fleet.weights.digests import Digests
@@ -56,7 +57,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         if others:  # then this worker is a Ray actor
             path = update_info.paths[ray.get_runtime_context().get_node_id()]
         tensors = self._ledger.receive(read_image(path, update_info.manifest))
-        with self._ledger:
+        with self._ledger, recycling(self.device):
             self.model.load_weights(tensors)
 
     def finish_weight_update(self) -> None:

@@ -93,6 +93,22 @@ def test_each_version_agrees_with_transformers_on_the_same_weights(history, pool
             assert distance(served, same) < 0.03 < distance(served, other) / 2
 
 
+def test_layers_that_reuse_each_others_memory_load_the_same(fleet, history):
+    def recycle_from(size):
+        from fleet.engine import cpu_memory
+
+        before, cpu_memory.LARGE_BYTES = cpu_memory.LARGE_BYTES, size
+        return before
+
+    for replica in fleet.status().replicas:
+        usual, *_ = in_workers(fleet, replica.name, lambda _: recycle_from(1))
+    for number in (1, RELOADS):
+        assert len(fleet.publish(version(number)).replicas) == 4
+        assert scores(fleet) == history[number]
+    for replica in fleet.status().replicas:
+        in_workers(fleet, replica.name, lambda _: recycle_from(usual))
+
+
 def test_etp4_and_tp1_round_to_the_same_values(fleet):
     def values(model):
         layer = model.model.layers[1].mlp.experts.routed_experts
