@@ -27,6 +27,7 @@ class Shape:
     tied: bool
     max_positions: int
     quantization: str | None
+    fp32: bool
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -63,6 +64,7 @@ class Shape:
             tied=config.get("tie_word_embeddings", True),
             max_positions=read("max_position_embeddings", "n_positions", default=2048),
             quantization=quantization.get("format") or quantization.get("quant_method"),
+            fp32="float32" in (config.get("dtype"), config.get("torch_dtype")),
         )
 
     @property

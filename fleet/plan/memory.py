@@ -39,5 +39,5 @@ def trainer_state(shape: Shape, layers: int | None) -> int:
 
 
 def weight_store(shape: Shape) -> int:
-    """Per node: the committed version and the staged one."""
-    return 2 * weights(shape)
+    """Per node: the committed version and the staged one, as the checkpoint stores them."""
+    return 2 * (4 * shape.parameters if shape.fp32 else weights(shape))

@@ -2,12 +2,15 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from fleet import ConfigError
 from fleet.config import load_config
-from fleet.plan import make_plan
+from fleet.plan import make_plan, memory
 from fleet.shape import Shape
-from tests.support.models import tiny_model
+from fleet.weights.export import Exporter
+from fleet.weights.manifest import image_bytes
+from tests.support.models import save, tiny_model
 
 
 @pytest.fixture
@@ -23,6 +26,13 @@ def test_the_parameter_estimate_is_close(kind):
     model = tiny_model(kind)
     estimate = Shape.of(model.config.to_dict()).parameters
     assert estimate == pytest.approx(model.num_parameters(), rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_store_is_sized_for_two_images_of_the_checkpoint(dtype, tmp_path):
+    save(tiny_model().to(dtype), tmp_path)
+    estimate = memory.weight_store(Shape.of(json.loads((tmp_path / "config.json").read_text())))
+    assert estimate == pytest.approx(2 * image_bytes(Exporter(tmp_path).manifest), rel=0.01)
 
 
 def test_gpus_are_reserved_for_every_rank_and_trainer(plan):
