@@ -137,6 +137,16 @@ def test_samples_differ_unless_the_seed_fixes_the_call(fleet):
     assert draw(seed=3) == draw(seed=3)
 
 
+def test_a_prompts_samples_and_its_next_turns_stay_on_one_replica(fleet, text):
+    def replicas(prompts, n):
+        return [r.replica for r in fleet.generate(prompts, Sampling(n=n, max_tokens=1)).rollouts]
+
+    first, *_, second = served = replicas([text[1:41], text[2:42]], n=4)
+    assert first != second
+    assert served == [first] * 4 + [second] * 4
+    assert [replicas([text[2:end]], n=1) for end in (50, 80, 110)] == [[second]] * 3
+
+
 def test_scores_follow_published_weights_and_return_to_the_cold_start(fleet, changed, text, cold):
     expected = logprobs_of(changed, text)
     assert distance(cold[0], expected) > 3 * NOISE
@@ -170,17 +180,18 @@ def test_a_huge_but_correct_update_passes_with_or_without_the_trainer(fleet, cha
     assert "check_failed" not in {event["event"] for event in events}
 
 
-def test_a_request_that_spans_a_reload_names_each_tokens_version(fleet, original, changed):
+def test_a_request_spans_one_reload_at_most_and_names_each_tokens_version(fleet, original, changed):
     before = fleet.publish(original).version
-    pending = fleet.submit([CHAT], Sampling(n=2, max_tokens=40, ignore_eos=True))
+    pending = fleet.submit([CHAT], Sampling(n=2, max_tokens=100, ignore_eos=True))
     models = {before: original, fleet.publish(changed).version: changed}
+    fleet.publish(original)  # which has to wait for it
     for rollout in pending.result().rollouts:
         assert (rollout.error, set(rollout.weight_versions)) == (None, set(models))
         assert rollout.text == AutoTokenizer.from_pretrained(SMOL).decode(
             rollout.token_ids, skip_special_tokens=True
         )
         sequence, served = rollout.prompt_ids + rollout.token_ids, rollout.logprobs
-        scores = {version: logprobs_of(model, sequence)[-40:] for version, model in models.items()}
+        scores = {version: logprobs_of(model, sequence)[-100:] for version, model in models.items()}
         named = [scores[version][i] for i, version in enumerate(rollout.weight_versions)]
         assert served == pytest.approx(named, abs=TOKEN_NOISE)
         assert all(served != pytest.approx(one, abs=TOKEN_NOISE) for one in scores.values())

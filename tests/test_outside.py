@@ -262,17 +262,21 @@ def assert_routed_as_in_transformers(model, sequence, routed):
 
 
 def test_a_batch_that_vllm_must_chunk_and_preempt_costs_no_replica(fleet):
-    async def preemptions(_):
+    async def in_engine(_):
         from vllm.v1.metrics.reader import get_metrics_snapshot
 
         return sum(m.value for m in get_metrics_snapshot() if m.name == "vllm:num_preemptions")
 
+    def preemptions():
+        return sum(ray.get([actor_of(fleet, r.name).bypass.remote(in_engine) for r in before]))
+
     prompts = torch.randint(256, (96, 380), generator=torch.Generator().manual_seed(0)).tolist()
     before, model = fleet.status().replicas, version(0)
+    earlier = preemptions()
     rollouts = fleet.generate(prompts, Sampling(max_tokens=100, ignore_eos=True)).rollouts
     assert {(rollout.error, len(rollout.token_ids)) for rollout in rollouts} == {(None, 100)}
     assert [r.pid for r in fleet.status().replicas] == [r.pid for r in before]
-    assert sum(ray.get([actor_of(fleet, r.name).bypass.remote(preemptions) for r in before])) > 0
+    assert preemptions() > earlier
     for rollout in rollouts:
         sequence = rollout.prompt_ids + rollout.token_ids
         assert distance(rollout.logprobs, logprobs_of(model, sequence)[-100:]) < NOISE
