@@ -27,7 +27,7 @@ async def generate(llm: Any, prompts: list[list[int]], n: int, tokens: int) -> f
     return perf_counter() - began
 
 
-async def reload(llm: Any, folder: Path, keep: bool, recycle: bool = False) -> None:
+async def reload(llm: Any, folder: Path, keep: bool, recycle: bool) -> None:
     """With `keep`, the tensors stay in the worker's memory for the next time.
 
     With `recycle`, it reuses memory from layer to layer as the fleet's reload does.

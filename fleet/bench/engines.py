@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -58,20 +59,18 @@ def _generation(fleet: Fleet) -> Result:
             "bare": tokens / theirs,
         }
 
-    speeds = paired(one_round, rounds=3)
+    speeds = paired(one_round, rounds=9)
     return compare("rollouts, smollm2", speeds["fleet"], "tokens/s", speeds["bare"], at_least=0.95)
 
 
 def _publish(fleet: Fleet, trainer: Any, model: str, saved: Path) -> Result:
-    def save_and_reload() -> None:
-        trainer.save_pretrained(saved)
-        _bare(fleet, "ab", bare.reload, saved, False)
-
     def one_round() -> dict[str, float]:
         step(trainer)
-        theirs, stages = timed(save_and_reload), {}
+        saving, stages = timed(lambda: trainer.save_pretrained(saved)), {}
+        reloads = _unchecked(fleet, "ab", saved, keep=False)
+        theirs = {name: saving + seconds for name, seconds in reloads.items()}
         ours = timed(lambda: stages.update(fleet.publish(trainer).seconds))
-        return {"fleet": ours, "bare": theirs, **stages}
+        return {"fleet": ours, **stages, **theirs}
 
     fleet.publish(trainer)  # the first is always a full sync
     seconds = paired(one_round)
@@ -80,11 +79,9 @@ def _publish(fleet: Fleet, trainer: Any, model: str, saved: Path) -> Result:
 
 
 def _pause(fleet: Fleet, trainer: Any, model: str) -> Result:
-    def unchecked(*, recycle: bool) -> float:
-        return timed(lambda: _bare(fleet, "a", bare.reload, folder_of(model), True, recycle))
-
     def one_round() -> dict[str, float]:
-        theirs = {"bare": unchecked(recycle=False), "bare_recycling": unchecked(recycle=True)}
+        step(trainer)
+        theirs = _unchecked(fleet, "a", folder_of(model), keep=True)
         stages = fleet.publish(trainer).seconds
         del stages["stage"]  # admission is open meanwhile
         return {"fleet": sum(stages.values()), **stages, **theirs}
@@ -92,6 +89,14 @@ def _pause(fleet: Fleet, trainer: Any, model: str) -> Result:
     seconds = paired(one_round)
     name = f"admission closed, {model}"
     return compare(name, seconds.pop("fleet"), "s", seconds.pop("bare"), at_most=1.5, **seconds)
+
+
+def _unchecked(fleet: Fleet, pools: str, folder: Path, *, keep: bool) -> dict[str, float]:
+    """The seconds of vLLM's own reload, and of one that reuses memory as the fleet's does."""
+    return {
+        name: timed(partial(_bare, fleet, pools, bare.reload, folder, keep, recycle))
+        for name, recycle in (("bare", False), ("bare_recycling", True))
+    }
 
 
 def _bare(fleet: Fleet, pools: str, *call: Any) -> Any:
