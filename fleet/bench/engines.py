@@ -59,7 +59,7 @@ def _generation(fleet: Fleet) -> Result:
             "bare": tokens / theirs,
         }
 
-    speeds = paired(one_round, rounds=9)
+    speeds = paired(one_round, rounds=31)  # on a shared host, one round varies by 15%
     return compare("rollouts, smollm2", speeds["fleet"], "tokens/s", speeds["bare"], at_least=0.95)
 
 
