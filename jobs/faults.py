@@ -7,12 +7,13 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import psutil
 import ray
 import torch
 
-from fleet.control import sender
 from fleet.control.remote import actor_name
+from fleet.control.sender import Sender
 
 TENSOR = "model.layers.1.self_attn.o_proj.weight"
 
@@ -91,14 +92,13 @@ def flip_a_bit(fleet, replica):
 @contextmanager
 def a_bit_flipped_in_transit():
     """Between the trainer and the stores."""
-    pack = sender.pack
+    send = Sender.send
 
-    def flipping(*arguments):
-        for bucket in pack(*arguments):
-            bucket.data[0] ^= 1
-            yield bucket
+    def flipping(sender, staging, pieces, deliver):
+        flipped = ((offset, data ^ (np.arange(len(data)) == 0)) for offset, data in pieces)
+        return send(sender, staging, flipped, deliver)
 
-    with patch.object(sender, "pack", flipping):
+    with patch.object(Sender, "send", flipping):
         yield
 
 

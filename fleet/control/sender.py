@@ -93,9 +93,12 @@ class Sender:
     ) -> Iterator[Bucket]:
         settings = self._plan.config.weights
         with _opened(staging.base_path if settings.deltas else None) as base:
-            for bucket in pack(pieces, settings.bucket_mib << 20):
-                if base is not None:
-                    bucket = deltas.encode(bucket, base, staging.base)
+            size = settings.bucket_mib << 20
+            for bucket in (
+                pack(pieces, size)
+                if base is None
+                else deltas.encode(pieces, size, base, staging.base)
+            ):
                 sent.bytes += len(bucket.data)
                 yield bucket
 

@@ -4,9 +4,7 @@ vLLM reports success when a tensor is dropped or doubled, and what `load_weights
 parameters, not their shards. So the ledger watches what torch really reads.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,8 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from fleet.weights.digests import Digests, digest
-
-HASHED_AHEAD, HASHING_THREADS = 16, 4
+from fleet.weights.threads import map_ahead
 
 _READS_INTO_PYTHON = {torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__setitem__}
 
@@ -36,8 +33,8 @@ class Ledger(TorchFunctionMode):
         self, tensors: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """It never raises: an exception in one rank would cost the whole engine."""
-        for name, tensor, found in _with_digests(tensors):
-            if found.result() != self._digests[name]:
+        for name, tensor, found in map_ahead(_with_digest, tensors):
+            if found != self._digests[name]:
                 self._corrupt.append(name)
             if tensor.numel():
                 self._names[_storage(tensor)] = name
@@ -95,18 +92,10 @@ class Ledger(TorchFunctionMode):
         return self._names.get(_storage(value)) if isinstance(value, torch.Tensor) else None
 
 
-def _with_digests(
-    tensors: Iterable[tuple[str, torch.Tensor]],
-) -> Iterator[tuple[str, torch.Tensor, Future[int]]]:
-    """The next ones are hashed, which also pages them in, while this one loads."""
-    coming: deque[tuple[str, torch.Tensor, Future[int]]] = deque()
-    with ThreadPoolExecutor(HASHING_THREADS) as threads:
-        for name, tensor in tensors:
-            data = tensor.view(-1).view(torch.uint8).numpy()
-            coming.append((name, tensor, threads.submit(digest, data)))
-            if len(coming) > HASHED_AHEAD:
-                yield coming.popleft()
-        yield from coming
+def _with_digest(named: tuple[str, torch.Tensor]) -> tuple[str, torch.Tensor, int]:
+    """Hashing the next tensors also pages them in, while this one loads."""
+    name, tensor = named
+    return name, tensor, digest(tensor.view(-1).view(torch.uint8).numpy())
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -47,15 +47,9 @@ def pack(pieces: Iterable[tuple[int, Bytes]], size: int) -> Iterator[Bucket]:
         yield Bucket(spans, buffer[:used])
 
 
-def cut(spans: Spans, most: int) -> Iterator[tuple[int, int]]:
-    for start, length in spans:
-        for offset in range(start, start + length, most):
-            yield offset, min(most, start + length - offset)
-
-
-def pieces_of(spans: Spans, data: Bytes, most: int) -> Iterator[tuple[int, Bytes]]:
-    """Each piece's offset in the image, and its part of `data`, cut to at most so many bytes."""
-    for offset, length in cut(spans, most):
+def pieces_of(spans: Spans, data: Bytes) -> Iterator[tuple[int, Bytes]]:
+    """Each piece's offset in the image, and its part of `data`."""
+    for offset, length in spans:
         yield offset, data[:length]
         data = data[length:]
 

@@ -1,7 +1,8 @@
 """Find the words that a step changed, and change them. Compiled by numba, so threads share no GIL.
 
 Changes are six planes of bytes: four of the gap before each word that changed, and two of its
-change. That way like bytes lie together.
+change. That way like bytes lie together. A change has its sign in the lowest bit, so that a small
+one leaves the last plane empty.
 """
 
 from typing import Any
@@ -34,7 +35,8 @@ def changes(old: Any, new: Any) -> Any:
         left = np.int64(flags[eight])
         while left:
             place = 8 * eight + trailing_zeros(left) // 8
-            both = np.int64(new[place] - old[place]) << 32 | place - last
+            step = np.int64(np.int16(new[place] - old[place]))
+            both = (step << 1 ^ step >> 63) << 32 | place - last
             for byte in range(PLANES):
                 planes[byte, column] = both >> 8 * byte
             left, column, last = left & left - 1, column + 1, place
@@ -49,4 +51,4 @@ def change(words: Any, planes: Any) -> None:
         for byte in range(PLANES):
             both |= np.int64(planes[byte, column]) << 8 * byte
         place += both & 0xFFFFFFFF
-        words[place] += both >> 32
+        words[place] += both >> 33 ^ -(both >> 32 & 1)

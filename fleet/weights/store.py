@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fleet.weights import deltas
 from fleet.weights.buckets import Bucket, pieces_of, write_at
 from fleet.weights.digests import Digests, digest, fingerprint
 from fleet.weights.manifest import Manifest
+from fleet.weights.threads import map_ahead
 from fleet.weights.transports import Inbox, Parcel
 
 
@@ -47,7 +49,7 @@ class WeightStore:
     def write(self, ticket: int, bucket: Bucket) -> None:
         with self._reporting(), self._open(ticket) as image:
             if not bucket.base:
-                for offset, data in pieces_of(bucket.spans, bucket.data, len(bucket.data)):
+                for offset, data in pieces_of(bucket.spans, bucket.data):
                     write_at(image, offset, data)
                 return
             tickets = {mark: ticket for ticket, mark in self._verified.copy().items()}
@@ -68,9 +70,14 @@ class WeightStore:
             mmap.mmap(image, 0, access=mmap.ACCESS_READ) as mapping,
             memoryview(mapping) as view,
         ):
-            for name, (_, _, offset, nbytes) in manifest.items():
-                if digest(view[offset : offset + nbytes]) != digests[name]:
-                    raise FleetError(f"the bytes of {name} differ from those that were sent")
+
+            def differs(name: str) -> bool:
+                _, _, offset, nbytes = manifest[name]
+                return digest(view[offset : offset + nbytes]) != digests[name]
+
+            wrong = [*compress(manifest, map_ahead(differs, manifest))]
+        if wrong:
+            raise FleetError(f"the bytes of {wrong[0]} differ from those that were sent")
         self._verified[ticket] = fingerprint(digests)
         return f"/proc/{os.getpid()}/fd/{self._images[ticket]}"
 

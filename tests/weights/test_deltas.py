@@ -29,8 +29,9 @@ def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
     buckets = list(pack(reversed(pieces), size))
     if base:
         with open(base[0], "rb") as image:
-            buckets = [deltas.encode(bucket, image.fileno(), base[1]) for bucket in buckets]
+            buckets = [*deltas.encode(reversed(pieces), size, image.fileno(), base[1])]
     for bucket in buckets * 2:  # a bucket may be sent again
+        assert sum(length for _, length in bucket.spans) <= size
         store.write(ticket, bucket)
     manifest, digests = described(data)
     return store.verify(ticket, manifest, digests), fingerprint(digests), buckets
@@ -66,6 +67,30 @@ def test_few_changes_cost_few_bytes_and_many_are_sent_in_full(changed, most):
     assert bool(bucket.base) == (most < 1)
 
 
+def test_every_possible_change_of_a_word_is_kept():
+    old = np.random.default_rng(0).integers(1 << 16, size=1 << 16, dtype=np.uint16)
+    new = old + np.arange(1 << 16, dtype=np.uint16)
+    change(old, changes(old, new))
+    assert (old == new).all()
+
+
+def test_a_sender_may_reuse_a_tensors_memory_for_the_next():
+    def pieces(tensor):
+        for number in range(64):
+            tensor[0] = number
+            yield number * len(tensor), tensor
+
+    path, mark, _ = send(store := WeightStore(), 1, expected := np.zeros(64 << 12, np.uint8))
+    store.begin(2, len(expected))
+    with open(path, "rb") as base:
+        for bucket in deltas.encode(
+            pieces(np.zeros(1 << 12, np.uint8)), 1 << 14, base.fileno(), mark
+        ):
+            store.write(2, bucket)
+    expected[:: 1 << 12] = range(64)
+    assert Path(store.verify(2, *described(expected))).read_bytes() == expected.tobytes()
+
+
 def test_a_store_refuses_a_delta_on_weights_that_it_does_not_hold():
     data = np.zeros(1000, np.uint8)
     base = send(_sender := WeightStore(), 1, data)
@@ -89,7 +114,7 @@ def test_a_bit_flipped_anywhere_in_a_delta_is_named_or_harmless():
     new[::1000] += 1
     path, mark, _ = send(store := WeightStore(), 1, old)
     with open(path, "rb") as base:
-        delta = deltas.encode(Bucket([(0, len(new))], new), base.fileno(), mark)
+        (delta,) = deltas.encode([(0, new)], len(new), base.fileno(), mark)
     for bit in range(8 * len(delta.data)):
         damaged = delta.data.copy()
         damaged[bit // 8] ^= 1 << bit % 8
