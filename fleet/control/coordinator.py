@@ -73,27 +73,23 @@ class Coordinator:
         self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
     ) -> Batch:
         self._require_service()
-        samples = self._requests.samples(prompts, sampling, pool, tag)
-        return Batch(rollouts=await asyncio.gather(*samples))
+        async with self._requests.samples(prompts, sampling, pool, tag) as samples:
+            return Batch(rollouts=await asyncio.gather(*samples))
 
     async def stream(
         self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
     ) -> AsyncGenerator[list[tuple[int, Rollout]]]:
         """What has finished since the last time, with each one's place in the batch."""
         self._require_service()
-        samples = self._requests.samples(prompts, sampling, pool, tag)
-        places = {sample: place for place, sample in enumerate(samples)}
         finished: asyncio.Queue[asyncio.Task[Rollout]] = asyncio.Queue()
-        for sample in samples:
-            sample.add_done_callback(finished.put_nowait)
-        try:
+        async with self._requests.samples(prompts, sampling, pool, tag) as samples:
+            places = {sample: place for place, sample in enumerate(samples)}
+            for sample in samples:
+                sample.add_done_callback(finished.put_nowait)
             while places:
                 ready = [await finished.get()]
                 ready += (finished.get_nowait() for _ in range(finished.qsize()))
                 yield [(places.pop(sample), sample.result()) for sample in ready]
-        finally:
-            for sample in places:
-                sample.cancel()
 
     async def score(self, sequences: Sequence[list[int]], pool: str | None) -> list[list[float]]:
         self._require_service()

@@ -1,8 +1,8 @@
 """Serves each request from a verified replica, and accounts for every attempt."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -31,11 +31,16 @@ class Requests:
     def __init__(self, court: Court, router: Router, run: RunWriter) -> None:
         self._config, self._roster, self._guards = court.config, court.roster, court.guards
         self._router, self._run = router, run
+        self._queueing = asyncio.Lock()  # so that calls are served in the order they came
 
-    def samples(
+    @asynccontextmanager
+    async def samples(
         self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
-    ) -> list[asyncio.Task[Rollout]]:
-        """A prompt that could not be encoded arrives as its failed rollout, to be counted."""
+    ) -> AsyncIterator[list[asyncio.Task[Rollout]]]:
+        """Leaving frees those that are unfinished.
+
+        A prompt that could not be encoded arrives as its failed rollout, to be counted.
+        """
         pools, limit = self._choose(pool)
         call = self._run.next_call()
         root = (self._config.seed, call) if sampling.seed is None else (int(sampling.seed),)
@@ -55,14 +60,23 @@ class Requests:
             request = Request(begun, sampling, seed, self._config.timeouts.rollout)
             return await self._serve(request, pools, prefixes, tag, record)
 
-        tasks = []
-        for index, prompt in enumerate(prompts):
-            begun = prompt if isinstance(prompt, Rollout) else _begin(prompt, limit)
-            prefixes = [] if begun.error else prefix_keys(begun.prompt_ids)
-            tasks += [
-                asyncio.create_task(sample(begun, prefixes, index, j)) for j in range(sampling.n)
-            ]
-        return tasks
+        tasks: list[asyncio.Task[Rollout]] = []
+        room = sum(m.info.capacity for m in self._roster if m.info and m.pool in pools)
+        try:
+            async with self._queueing:
+                for index, prompt in enumerate(prompts):
+                    begun = prompt if isinstance(prompt, Rollout) else _begin(prompt, limit)
+                    keys = [] if begun.error else prefix_keys(begun.prompt_ids)
+                    tasks += [
+                        asyncio.create_task(sample(begun, keys, index, j))
+                        for j in range(sampling.n)
+                    ]
+                    if len(tasks) % room < sampling.n:  # the replicas need not wait for the rest
+                        await asyncio.sleep(0)
+            yield tasks
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def score(self, sequences: Sequence[list[int]], pool: str | None) -> list[list[float]]:
         pools, limit = self._choose(pool)

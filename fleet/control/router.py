@@ -93,7 +93,7 @@ class Router:
     def _update(self, member: Member | None) -> None:
         if member:
             self._lanes[member.pool].update(member, next(self._stamps))
-        if not self._due:  # once the rest of a call has queued, and its size is known
+        if not self._due:  # once enough of a call has queued to tell a fair share
             self._due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 

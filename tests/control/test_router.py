@@ -70,3 +70,31 @@ async def test_a_step_records_how_long_it_generated(rig):
     await settle()
     await rig.publish()
     assert rig.steps()[0]["seconds"]["generate"] == pytest.approx(2)
+
+
+async def test_replicas_begin_a_large_call_before_all_of_it_has_queued(rig):
+    def prompts():
+        yield from ([token] for token in range(63))
+        assert [replica.in_flight for replica in rig.replicas] == [4, 4]
+        yield [63]
+
+    assert [r.prompt_ids for r in await rig.generate(prompts())] == [[i] for i in range(64)]
+
+
+async def test_large_calls_are_served_in_the_order_they_came(rig):
+    await asyncio.gather(*(rig.generate([[call, i] for i in range(32)]) for call in (1, 2)))
+    for replica in rig.replicas:
+        calls = [request.begun.prompt_ids[0] for request in replica.requests]
+        assert calls == sorted(calls)
+
+
+async def test_a_call_that_is_cancelled_while_it_queues_frees_what_it_began(rig):
+    def prompts():
+        yield from ([token] for token in range(63))
+        call.cancel()
+        yield from ([token] for token in range(63))
+
+    with pytest.raises(asyncio.CancelledError):
+        await (call := asyncio.create_task(rig.generate(prompts())))
+    await settle()
+    assert [len(replica.requests) for replica in rig.replicas] == [4, 4]
