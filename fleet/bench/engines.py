@@ -12,7 +12,7 @@ import torch
 
 from fleet import Fleet, Rollout, Sampling
 from fleet.bench import bare
-from fleet.bench.models import folder_of, step
+from fleet.bench.models import folder_of, publish, step
 from fleet.bench.results import Result, compare, paired, timed
 from fleet.control.remote import actor_name
 from fleet.train.policy import load_model
@@ -66,11 +66,10 @@ def _generation(fleet: Fleet) -> Result:
 def _publish(fleet: Fleet, trainer: Any, model: str, saved: Path) -> Result:
     def one_round() -> dict[str, float]:
         step(trainer)
-        saving, stages = timed(lambda: trainer.save_pretrained(saved)), {}
+        saving = timed(lambda: trainer.save_pretrained(saved))
         reloads = _unchecked(fleet, "ab", saved, keep=False)
         theirs = {name: saving + seconds for name, seconds in reloads.items()}
-        ours = timed(lambda: stages.update(fleet.publish(trainer).seconds))
-        return {"fleet": ours, **stages, **theirs}
+        return {**publish(fleet, trainer), **theirs, "bare_saving": saving}
 
     fleet.publish(trainer)  # the first is always a full sync
     seconds = paired(one_round)

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 from fleet import Fleet, FleetError
 from fleet.bench import hosts
-from fleet.bench.models import folder_of, step
-from fleet.bench.results import Result, compare, paired, timed
+from fleet.bench.models import folder_of, publish, step
+from fleet.bench.results import Result, compare, paired
 from fleet.train.policy import load_model
 
 
@@ -45,7 +45,8 @@ def _on_the_trainers_host(folder: str, scratch: str) -> dict[str, float]:
             for name in ("full", "delta"):
                 step(trainer)
                 settings.deltas = name == "delta"  # the sender's copy, so one fleet does both
-                seconds[name] = timed(lambda: seconds.update(fleet.publish(trainer).seconds))
+                seconds |= publish(fleet, trainer)
+                seconds[name] = seconds.pop("fleet")
             return seconds
 
         return paired(one_round)

@@ -1,9 +1,11 @@
-"""The models that are measured, and a stand-in for an optimizer step."""
+"""The models that are measured, and a stand-in for a trainer's step."""
 
 from pathlib import Path
+from time import perf_counter
 
 import torch
 
+from fleet import Fleet
 from fleet.fetch import fetch
 from fleet.model import Model
 
@@ -24,3 +26,15 @@ def step(model: torch.nn.Module) -> None:
     for parameter in model.parameters():
         words = parameter.view(-1).view(torch.int16)
         words[torch.randint(len(words), [int(CHANGED * len(words))])] ^= 1
+
+
+def publish(fleet: Fleet, model: torch.nn.Module) -> dict[str, float]:
+    """The seconds of the whole and of each stage, and those that the trainer spent scoring."""
+    starts, ends = list[float](), list[float]()
+    with (
+        model.register_forward_pre_hook(lambda *_: starts.append(perf_counter())),
+        model.register_forward_hook(lambda *_: ends.append(perf_counter())),
+    ):
+        began = perf_counter()
+        stages = fleet.publish(model).seconds
+        return {"fleet": perf_counter() - began, **stages, "scoring": sum(ends) - sum(starts)}

@@ -1,5 +1,6 @@
 """A sender and real stores in one process, with a stand-in for Ray's object store."""
 
+from collections import deque
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -66,3 +67,22 @@ def test_what_a_transport_lost_is_sent_again_and_it_rests_until_the_stores_chang
     assert (sent.failure, sent.bytes) == ("planted", len(DATA))
     assert send().transport == "object_store"
     assert send(STORES | {"there": 2}).transport == "directory"
+
+
+def test_a_bucket_is_made_and_posted_while_earlier_ones_are_written():
+    def buckets():
+        for number in range(5):
+            log.append(f"make {number}")
+            yield number
+
+    @contextmanager
+    def post(number):
+        log.append(f"post {number}")
+        yield {"there": number}
+
+    def deliver(parcels):
+        return lambda: log.append(f"written {parcels['there']}") or 1
+
+    log = []
+    sender._pipe(buckets(), [SimpleNamespace(post=post)], deliver, deque())
+    assert log[:7] == ["make 0", "post 0", "make 1", "post 1", "make 2", "written 0", "post 2"]
