@@ -5,6 +5,7 @@ They send functions to vLLM's workers, which needs VLLM_ALLOW_INSECURE_SERIALIZA
 
 import os
 from contextlib import contextmanager
+from itertools import starmap
 from unittest.mock import patch
 
 import numpy as np
@@ -91,12 +92,14 @@ def flip_a_bit(fleet, replica):
 
 @contextmanager
 def a_bit_flipped_in_transit():
-    """Between the trainer and the stores."""
+    """The image's first, between the trainer and the stores."""
     send = Sender.send
 
+    def flip(offset, data):
+        return offset, data ^ (offset + np.arange(len(data)) == 0)
+
     def flipping(sender, staging, pieces, deliver):
-        flipped = ((offset, data ^ (np.arange(len(data)) == 0)) for offset, data in pieces)
-        return send(sender, staging, flipped, deliver)
+        return send(sender, staging, starmap(flip, pieces), deliver)
 
     with patch.object(Sender, "send", flipping):
         yield

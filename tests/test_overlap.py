@@ -3,12 +3,13 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 
 import pytest
 import ray
 
 from fleet import Fleet, Sampling
+from fleet.weights.transports.object_store import ObjectStoreTransport
 from jobs import faults
 from tests.support.live import eventually, in_workers
 from tests.support.models import distance, logprobs_of, save, tiny_model
@@ -31,7 +32,7 @@ def fleet(tmp_path_factory):
         "pools": {"r": {"replicas": 2}},
         "engine": {"max_model_len": 64, "max_num_seqs": CAPACITY},
         "max_staleness": 1,
-        "weights": {"rolling": True, "bucket_mib": 1},
+        "weights": {"rolling": True, "bucket_mib": 1, "deltas": False},
     }
     with Fleet.start(config) as fleet:
         yield fleet
@@ -89,16 +90,24 @@ async def test_a_stalled_replica_holds_up_only_what_it_has_room_for(fleet, gate)
     assert [(rollout.replica, rollout.error) for _, rollout in late] == [("r-0", None)] * CAPACITY
 
 
-def test_both_serve_while_the_next_version_is_on_its_way(fleet):
+def test_both_serve_while_the_next_version_is_on_its_way(fleet, monkeypatch):
     old, new = version(1), version(2)
-    before = fleet.publish(old).version
+    before, post, stored = fleet.publish(old).version, ObjectStoreTransport.post, []
+
+    @contextmanager
+    def counted(transport, bucket):
+        with post(transport, bucket) as parcels:
+            yield parcels
+        stored.append(len(bucket.data))
 
     def interrupted():
         *most, last = new.state_dict().items()
         yield from most
+        assert sum(stored) >= 3 << 20
         assert_serves(fleet, old, before, ["r-0", "r-1"])
         yield last
 
+    monkeypatch.setattr(ObjectStoreTransport, "post", counted)
     assert_serves(fleet, new, fleet.publish(interrupted()).version, ["r-0", "r-1"])
 
 

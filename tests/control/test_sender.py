@@ -10,13 +10,15 @@ import pytest
 from fleet.config import load_config
 from fleet.control import sender
 from fleet.control.stores import Staging
-from fleet.weights.digests import digest
+from fleet.weights.buckets import Bucket
+from fleet.weights.digests import digest, fingerprint
 from fleet.weights.manifest import Entry
 from fleet.weights.store import WeightStore
 from fleet.weights.transports import Undelivered
 from fleet.weights.transports.directory import DirectoryParcel
 
 DATA = np.random.default_rng(0).integers(256, size=5 << 20, dtype=np.uint8)
+MANIFEST = {"w": Entry("uint8", (), 0, len(DATA))}
 STORES = {"here": 0, "there": 1}
 
 
@@ -26,10 +28,16 @@ def send(monkeypatch, tmp_path):
     def post(transport, bucket):
         yield dict.fromkeys(transport._nodes, SimpleNamespace(collect=lambda _: bucket))
 
-    def send(stores=STORES, lose_after=None):
+    def send(stores=STORES, lose_after=None, base=None):
         """Returns what was sent, once every store is seen to hold the whole."""
         nodes, files = {node: WeightStore() for node in stores}, []
+        staging = Staging(1, "here", stores)
         for store in nodes.values():
+            if base is not None:
+                store.begin(0, len(base))
+                store.write(0, Bucket([(0, len(base))], base))
+                path = store.verify(0, MANIFEST, digests := {"w": digest(base)})
+                staging = staging._replace(base=fingerprint(digests), base_path=path)
             store.begin(1, len(DATA))
 
         def deliver(parcels):
@@ -44,9 +52,9 @@ def send(monkeypatch, tmp_path):
 
             return wait
 
-        sent = ours.send(Staging(1, "here", stores), [(0, DATA)], deliver)
+        sent = ours.send(staging, [(0, DATA)], deliver)
         for store in nodes.values():
-            store.verify(1, {"w": Entry("uint8", (), 0, len(DATA))}, {"w": digest(DATA)})
+            store.verify(1, MANIFEST, {"w": digest(DATA)})
         assert not any(file.exists() for file in files)
         return sent
 
@@ -67,6 +75,13 @@ def test_what_a_transport_lost_is_sent_again_and_it_rests_until_the_stores_chang
     assert (sent.failure, sent.bytes) == ("planted", len(DATA))
     assert send().transport == "object_store"
     assert send(STORES | {"there": 2}).transport == "directory"
+
+
+def test_deltas_that_a_transport_lost_are_sent_again_as_deltas(send):
+    base = DATA.copy()
+    base[::100] += 1
+    sent = send(lose_after=2, base=base)
+    assert (sent.failure, sent.bytes < len(DATA) / 20) == ("planted", True)
 
 
 def test_a_bucket_is_made_and_posted_while_earlier_ones_are_written():
