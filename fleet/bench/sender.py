@@ -1,5 +1,6 @@
 """What sending costs the trainer's process, as the model grows tenfold. No engine runs."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -95,6 +96,7 @@ def _watching_memory() -> Iterator[list[int]]:
             peak[0] = max(peak[0], private() - before)
 
     process, done, peak = psutil.Process(), threading.Event(), [0]
+    ctypes.CDLL(None).malloc_trim(0)  # or reusing what an earlier round freed would count as none
     before = private()
     (watcher := threading.Thread(target=watch)).start()
     try:
