@@ -45,8 +45,8 @@ def encode(
     blocks, covered = list[Block](), 0
     for block in map_ahead(partial(_encode_block, base), copies):
         if covered + block.span[1] > size:
-            yield _gather(blocks, fingerprint)
-            blocks, covered = [], 0
+            bucket, blocks, covered = _gather(blocks, fingerprint), [], 0
+            yield bucket
         blocks.append(block)
         covered += block.span[1]
     if blocks:
