@@ -1,6 +1,7 @@
 """The public interface on two real replicas of a real model. The last test closes it."""
 
 import math
+import os
 from contextlib import aclosing
 
 import psutil
@@ -11,6 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from fleet import Fleet, FleetError, PublishRejected, Sampling
+from fleet.bench.memory import trim_heap, watching_memory
 from fleet.config import load_config
 from fleet.fetch import fetch
 from fleet.model import Model
@@ -154,6 +156,16 @@ def test_scores_follow_published_weights_and_return_to_the_cold_start(fleet, cha
     assert all(distance(scores, expected) < NOISE for scores in on_each_replica(fleet, text))
     fleet.publish(fetch(Model.find(SMOL)))
     assert on_each_replica(fleet, text) == cold
+
+
+def test_a_publish_takes_memory_for_the_largest_layer_and_not_for_the_model(fleet, changed):
+    (rank,) = in_workers(fleet, "rollout-0", lambda _: trim_heap() or os.getpid())
+    (store,) = (p.pid for p in running(descendants()) if p.name().startswith("ray::WeightStor"))
+    with watching_memory(rank) as in_rank, watching_memory(store) as in_store:
+        sent = fleet.publish(changed).bytes
+    largest = changed.get_input_embeddings().weight.nbytes
+    assert in_rank[0] < 4 * largest < sent
+    assert in_store[0] < largest
 
 
 def test_kv_is_not_reused_across_versions(fleet, changed, text):

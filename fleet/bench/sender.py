@@ -1,19 +1,16 @@
 """What sending costs the trainer's process, as the model grows tenfold. No engine runs."""
 
-import ctypes
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil
 import ray
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fleet.bench.memory import trim_heap, watching_memory
 from fleet.bench.models import folder_of, step
 from fleet.bench.results import Result, compare, paired, timed
 from fleet.config import load_config
@@ -39,7 +36,8 @@ def measure() -> Iterator[Result]:
             figures = {}
             for size, sender in senders.items():
                 step(sender.model)
-                with _watching_memory() as peak:
+                trim_heap()
+                with watching_memory() as peak:
                     figures[f"{size} s"] = timed(sender.send)
                 figures[f"{size} MiB"] = peak[0] / 2**20
             return figures
@@ -81,26 +79,3 @@ class _Publisher:
         path = call("verify", ticket, manifest, digests)()
         call("keep", [ticket])()
         self._staging = Staging(ticket + 1, "here", {"here": 0}, fingerprint(digests), path)
-
-
-@contextmanager
-def _watching_memory() -> Iterator[list[int]]:
-    """The most by which this process's private memory grew, sampled every 2 ms."""
-
-    def private() -> int:
-        memory = process.memory_info()
-        return int(memory.rss - memory.shared)
-
-    def watch() -> None:
-        while not done.wait(0.002):
-            peak[0] = max(peak[0], private() - before)
-
-    process, done, peak = psutil.Process(), threading.Event(), [0]
-    ctypes.CDLL(None).malloc_trim(0)  # or reusing what an earlier round freed would count as none
-    before = private()
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        watcher.join()

@@ -37,6 +37,20 @@ def a_replica_spans_two_hosts(config, _):
         assert not list((fleet.run_dir / "outbox").iterdir())
 
 
+def one_copy_crosses_to_a_host_of_two_ranks(config, _):
+    def crossing(model):
+        before = psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
+        fleet.publish(model)
+        return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent - before
+
+    with Fleet.start(config | {"pools": {"r": {"tensor_parallel": 2}}}) as fleet:
+        model = version(1)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        assert size < crossing(model) < 1.1 * size
+        assert crossing(nudged(model)) < 0.05 * size
+        assert_serves(fleet, model, ["r-0"])
+
+
 def a_host_freezes_and_is_lost(config, names):
     config |= {"pools": {"r": {"replicas": 2}}, "max_staleness": 1}
     config |= {"weights": {"rolling": True, "bucket_mib": 1}, "timeouts": {"reload": 44}}

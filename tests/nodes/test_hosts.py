@@ -1,4 +1,4 @@
-"""Real engines on a real Ray cluster of three hosts. The trainer's has no room for a replica."""
+"""Real engines on a real Ray cluster of several hosts. The trainer's has no room for a replica."""
 
 import sys
 
@@ -13,15 +13,20 @@ pytestmark = [
     pytest.mark.skipif(bool(hosts.obstacle()), reason=str(hosts.obstacle())),
 ]
 
-
-@pytest.fixture(scope="module")
-def cluster():
-    with hosts.start_hosts([1 << 20, 2 << 30, 2 << 30]) as cluster:
-        yield cluster
+RANK_BYTES = 2 << 30
 
 
-@pytest.mark.parametrize("scenario", ["a_replica_spans_two_hosts", "a_host_freezes_and_is_lost"])
-def test_on_several_hosts(cluster, scenario, tmp_path):
-    arguments = [scenario, save(version(0), tmp_path / "model"), tmp_path / "run", *cluster.names]
-    result = cluster.run(sys.executable, "-m", "tests.nodes.scenarios", *arguments, timeout=600)
+@pytest.mark.parametrize(
+    ("scenario", "ranks"),
+    [
+        ("a_replica_spans_two_hosts", [1, 1]),
+        ("one_copy_crosses_to_a_host_of_two_ranks", [2]),
+        ("a_host_freezes_and_is_lost", [1, 1]),
+    ],
+)
+def test_on_several_hosts(scenario, ranks, tmp_path):
+    folders = save(version(0), tmp_path / "model"), tmp_path / "run"
+    with hosts.start_hosts([1 << 20, *(count * RANK_BYTES for count in ranks)]) as cluster:
+        command = sys.executable, "-m", "tests.nodes.scenarios", scenario, *folders, *cluster.names
+        result = cluster.run(*command, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
