@@ -135,11 +135,14 @@ def kill_the_actor(fleet, replica):
     psutil.Process(status_of(fleet, replica).pid).kill()
 
 
+def store_among(processes):
+    (store,) = (p for p in processes if p.name().startswith("ray::WeightStor"))
+    return store
+
+
 def kill_the_store():
     """Of a local cluster that this process started."""
-    descendants = psutil.Process().children(recursive=True)
-    (store,) = (p for p in descendants if p.name().startswith("ray::WeightStor"))
-    store.kill()
+    store_among(psutil.Process().children(recursive=True)).kill()
 
 
 def overflowing(model):

@@ -18,7 +18,7 @@ from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.profiles import PROFILES
 from fleet.runs.reader import read_events, read_steps
-from jobs.faults import actor_of
+from jobs.faults import actor_of, store_among
 from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
 from tests.support.models import SMOL, distance, load, logprobs_of, perturbed
 
@@ -160,7 +160,7 @@ def test_scores_follow_published_weights_and_return_to_the_cold_start(fleet, cha
 
 def test_a_publish_takes_memory_for_the_largest_layer_and_not_for_the_model(fleet, changed):
     (rank,) = in_workers(fleet, "rollout-0", lambda _: trim_heap() or os.getpid())
-    (store,) = (p.pid for p in running(descendants()) if p.name().startswith("ray::WeightStor"))
+    store = store_among(running(descendants())).pid
     with watching_memory(rank) as in_rank, watching_memory(store) as in_store:
         sent = fleet.publish(changed).bytes
     largest = changed.get_input_embeddings().weight.nbytes

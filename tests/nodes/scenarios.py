@@ -8,6 +8,7 @@ import psutil
 from fleet import Fleet, Sampling
 from fleet.bench import hosts
 from fleet.runs.reader import read_events
+from jobs.faults import store_among
 from tests.support.models import distance, logprobs_of, nudged, tiny_model
 
 
@@ -64,8 +65,7 @@ def a_host_freezes_and_is_lost(config, names):
         assert delta.bytes < 0.05 * full.bytes
         assert_serves(fleet, model, ["r-0", "r-1"])
 
-        processes = map(psutil.Process, hosts.processes_of(names[2]))
-        (store,) = (p for p in processes if p.name().startswith("ray::WeightStor"))
+        store = store_among(map(psutil.Process, hosts.processes_of(names[2])))
 
         def freezing_once_begun(weights):
             store.send_signal(signal.SIGSTOP)
