@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from fleet.weights.digests import Digests, digest
-from fleet.weights.threads import map_ahead
+from fleet.weights.threads import map_in_runs
 
 _READS_INTO_PYTHON = {torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__setitem__}
 
@@ -33,7 +33,7 @@ class Ledger(TorchFunctionMode):
         self, tensors: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """It never raises: an exception in one rank would cost the whole engine."""
-        for name, tensor, found in map_ahead(_with_digest, tensors):
+        for name, tensor, found in map_in_runs(_with_digest, tensors, lambda item: item[1].nbytes):
             if found != self._digests[name]:
                 self._corrupt.append(name)
             if tensor.numel():

@@ -15,7 +15,7 @@ from fleet.weights import deltas
 from fleet.weights.buckets import Bucket, pieces_of, write_at
 from fleet.weights.digests import Digests, digest, fingerprint
 from fleet.weights.manifest import Manifest
-from fleet.weights.threads import map_ahead
+from fleet.weights.threads import map_in_runs
 from fleet.weights.transports import Inbox, Parcel
 
 
@@ -75,7 +75,8 @@ class WeightStore:
                 _, _, offset, nbytes = manifest[name]
                 return digest(view[offset : offset + nbytes]) != digests[name]
 
-            wrong = [*compress(manifest, map_ahead(differs, manifest))]
+            verdicts = map_in_runs(differs, manifest, lambda name: manifest[name].nbytes)
+            wrong = [*compress(manifest, verdicts)]
         if wrong:
             raise FleetError(f"the bytes of {wrong[0]} differ from those that were sent")
         self._verified[ticket] = fingerprint(digests)
