@@ -8,6 +8,7 @@ import ctypes
 import logging
 import math
 import os
+import signal
 import sys
 import tempfile
 from contextlib import suppress
@@ -36,6 +37,8 @@ def main(cpus: float) -> None:
                 log_to_driver=False,
                 logging_level=logging.WARNING,
             )
+            # The kernel reaps the orphans. Only now, or Ray's processes would inherit this.
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             print(ray.get_runtime_context().gcs_address, flush=True)
             sys.stdin.read()
         finally:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 import ray
 
@@ -13,7 +14,7 @@ from fleet import Fleet, FleetError
 from fleet.config import load_config
 from fleet.control import cluster, placement
 from fleet.plan import installed, make_plan
-from tests.support.live import descendants, listening_addresses, running
+from tests.support.live import descendants, eventually, listening_addresses, running
 
 pytestmark = pytest.mark.engine
 
@@ -63,6 +64,16 @@ def test_the_cluster_is_private_and_leaves_nothing(config, web_requests, monkeyp
     changed = {name for name, _ in environment.items() ^ os.environ.items()}
     changed.discard("PYTHONBREAKPOINT")  # every ray.init sets it
     assert (web_requests, running(processes), changed) == ([], [], set())
+
+
+def test_an_orphan_that_ends_leaves_no_zombie(config):
+    @ray.remote
+    def orphan():
+        return int(subprocess.check_output("sleep 1 >&- & echo $!", shell=True))
+
+    with cluster.connect(make_plan(load_config(config))):
+        pid = ray.get(orphan.remote(), timeout=60)
+        eventually(lambda: not psutil.pid_exists(pid), seconds=15)
 
 
 def test_a_topology_that_cannot_run_here_says_why(config, monkeypatch):
