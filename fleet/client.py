@@ -49,7 +49,7 @@ class Fleet:
         with ExitStack() as resources:
             resources.enter_context(cluster.connect(plan))
             reservations = resources.enter_context(placement.reserve_replicas(plan))
-            fleet = cls(plan, *resources.enter_context(launch(plan, reservations)))
+            fleet = cls(*resources.enter_context(launch(plan, reservations)))
             fleet._resources = resources.pop_all()
         return fleet
 

@@ -50,6 +50,14 @@ class Weights:
 
 
 @dataclass
+class Lora:
+    """Replicas start ready to serve an adapter."""
+
+    rank: int = bounded(16, 1, 512)
+    """The largest that will be published."""
+
+
+@dataclass
 class Recovery:
     max_restarts: int = bounded(3, 0, 10**6)
     """For each replica, over the whole run."""
@@ -183,6 +191,8 @@ class Config:
     max_staleness: int = bounded(0, 0, 1000)
     """How many reloads a rollout may span. Above 0, generation overlaps training."""
     weights: Weights = field(default_factory=Weights)
+    lora: Lora | None = None
+    """Without it, the first adapter that is published restarts the replicas."""
     recovery: Recovery = field(default_factory=Recovery)
     timeouts: Timeouts = field(default_factory=Timeouts)
     dashboard: Dashboard = field(default_factory=Dashboard)

@@ -33,8 +33,8 @@ def launch(
     plan: Plan,
     reservations: dict[str, placement.Reservation],
     on_open: Callable[[Path], object] = lambda _: None,
-) -> Iterator[tuple[Any, Path]]:
-    """The coordinator's handle and the run directory, once every replica has started.
+) -> Iterator[tuple[Plan, Any, Path]]:
+    """The run's plan, the coordinator's handle and the run directory, once every replica is up.
 
     `on_open` is given the directory as soon as it exists.
     """
@@ -60,7 +60,7 @@ def launch(
         while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
         progress.report()
         _keep_vocabulary(plan, folder)
-        yield coordinator, folder
+        yield plan, coordinator, folder
 
 
 def _keep_vocabulary(plan: Plan, folder: Path) -> None:

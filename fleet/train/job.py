@@ -36,7 +36,7 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         stack.enter_context(cluster.connect(plan))
         reservations = stack.enter_context(placement.reserve_replicas(plan))
         trainer = stack.enter_context(start_trainer(plan))  # second, since it fits anywhere
-        fleet = Fleet(plan, *stack.enter_context(launch(plan, reservations, show)))
+        fleet = Fleet(*stack.enter_context(launch(plan, reservations, show)))
         trainer.attach(fleet)
         checkpointing = Checkpointing(trainer, fleet, settings)
         checkpointing.resume()
