@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from fleet.masking import masked
+
 
 class FleetError(Exception):
     """The fleet could not do what was asked. The message says why."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(masked(message))
 
 
 class ConfigError(FleetError, ValueError):
@@ -22,7 +27,7 @@ class RequestRefused(FleetError):
 
 def describe(error: BaseException) -> str:
     """One line that says what went wrong, for a status or an event."""
-    lines = str(error).strip().splitlines()
+    lines = masked(str(error)).strip().splitlines()
     if isinstance(error, FleetError):
         return " ".join(lines)
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

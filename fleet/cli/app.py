@@ -1,11 +1,14 @@
 """Commands and exit statuses. Each command imports what it needs, so that --help is quick."""
 
+import io
 import logging
 import os
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -15,6 +18,7 @@ import typer
 
 from fleet import web
 from fleet.errors import ConfigError, FleetError
+from fleet.masking import masked
 
 if TYPE_CHECKING:
     from fleet.plan import Plan
@@ -63,9 +67,11 @@ def check(
     from fleet.task.prepare import prepare_task
 
     task = prepare_task(plan)[0] if plan.trainer else None
-    print_plan(plan)
-    if task:
-        print_task(task)
+    with redirect_stdout(io.StringIO()) as text:
+        print_plan(plan)
+        if task:
+            print_task(task)
+    print(masked(text.getvalue()), end="")
 
 
 @app.command()
@@ -187,14 +193,22 @@ def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = T
     return make_plan(loaded, to_start=to_start)
 
 
+class _Masking(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the `fleet` command, and exit with its status."""
     logger = logging.getLogger("fleet")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers[0].setFormatter(_Masking())
     logger.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # closes in order
     try:
         app(args=arguments, prog_name="fleet")
     except (FleetError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(masked(f"error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except Exception:
+        sys.exit(masked(traceback.format_exc().rstrip()))

@@ -14,6 +14,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from fleet.config.environment import Environment, find, leaves
 from fleet.config.schema import Config
 from fleet.errors import ConfigError, suggest
 from fleet.rollout import MAX_ROLLOUTS
@@ -21,16 +22,18 @@ from fleet.rollout import MAX_ROLLOUTS
 DEFAULT_CONFIG = Path(__file__).with_name("local.yaml")
 MAX_FILE_BYTES = 1 << 20
 POOL_NAME = r"\w[\w-]{0,63}"  # it becomes part of file names
+TOY = {"steps": 20, "prompts": 4, "max_tokens": 12, "learning_rate": 1e-5, "micro_batch": 16}
+"""What `train` defaults to for one-digit sums, and for no other task."""
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
 def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
-    merged: Any = OmegaConf.structured(Config)
-    for layer in (_read(source), *map(_parse_override, overrides)):
-        merged = _merge(merged, layer)
-    with _blaming("config"):
-        config = cast(Config, OmegaConf.to_object(merged))
+    layers = [_read(source), *map(_parse_override, overrides)]
+    config = _resolve(layers)
+    if config.train and config.task.dataset == "sums" and not config.task.tools:
+        config = _resolve([{"train": TOY}, *layers])
+    config.given = frozenset(".".join(map(str, key)) for one in layers for key, _ in leaves(one))
     _check_ranges(config)
     _check_pools(config)
     if not config.model.strip():
@@ -43,7 +46,23 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    return OmegaConf.to_yaml(config)
+    """Resolved, but for what came from the environment, which stays as the user wrote it."""
+    return OmegaConf.to_yaml(_read(config))
+
+
+def values_of(config: Config) -> dict[Any, Any]:
+    return _plain(OmegaConf.structured(config))
+
+
+def _resolve(layers: list[dict[Any, Any]]) -> Config:
+    merged = reduce(_merge, layers, OmegaConf.structured(Config))
+    with _blaming("config"):
+        environment = Environment.of(_plain(merged))  # first, since an error may quote a value
+        config = cast(Config, OmegaConf.to_object(merged))
+    resolved = values_of(config)
+    environment.values = {key: find(resolved, key) for key in environment.templates}
+    config.environment = environment
+    return config
 
 
 def _merge(merged: Any, layer: dict[Any, Any], path: tuple[Any, ...] = ()) -> Any:
@@ -62,7 +81,7 @@ def _merge(merged: Any, layer: dict[Any, Any], path: tuple[Any, ...] = ()) -> An
 
 def _read(source: Source) -> dict[Any, Any]:
     if isinstance(source, Config):
-        return _plain(OmegaConf.structured(source))
+        return source.environment.unresolve(values_of(source))
     if isinstance(source, Mapping):
         with _blaming("config"):
             return _plain(OmegaConf.create(dict(source)))

@@ -5,8 +5,15 @@ from typing import Any, Literal
 
 from omegaconf import MISSING
 
+from fleet.config.environment import Environment
+
 DAY = 86_400
 MAX_REPLICAS = 4096
+NOT_A_KEY: dict[str, Any] = {
+    "compare": False,
+    "repr": False,
+    "metadata": {"omegaconf_ignore": True},
+}
 
 
 def bounded(default: float | None, low: float, high: float) -> Any:
@@ -200,3 +207,8 @@ class Config:
     task: Task = field(default_factory=Task)
     train: Train | None = field(default_factory=Train)
     """null for a fleet that only an outside trainer uses."""
+
+    environment: Environment = field(default_factory=Environment, **NOT_A_KEY)
+    """`load_config` notes which values came from the environment,"""
+    given: frozenset[str] = field(default=frozenset(), **NOT_A_KEY)
+    """and which keys were not left to their defaults."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from fleet import ConfigError, Fleet, web
 from fleet.config import Config
 from fleet.dashboard.companion import accompany
+from fleet.masking import masked
 
 
 def serve_fleet(config: Config, listener: socket.socket) -> None:
@@ -22,5 +23,6 @@ def serve_fleet(config: Config, listener: socket.socket) -> None:
         from fleet.server.service import Service
 
         app = make_app(Service(fleet, config, root))
-        print(f"serving {fleet.model} at {web.address(listener).partition('/?')[0]}", flush=True)
+        address = web.address(listener).partition("/?")[0]
+        print(f"serving {masked(fleet.model)} at {address}", flush=True)
         web.serve(app, listener)
