@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,12 @@ os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to plant faults in live
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # or importing TRL would quiet all later engines
+
+# No test may need the hub, or pass only because a model is in this machine's cache.
+EMPTY_CACHE = tempfile.TemporaryDirectory(prefix="hub-")
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_"))]:
+    del os.environ[name]
+os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=EMPTY_CACHE.name)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

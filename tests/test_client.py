@@ -1,4 +1,4 @@
-"""The public interface on two real replicas of a real model. The last test closes it."""
+"""The public interface on two real replicas of a 135M model. The last test closes it."""
 
 import math
 import os
@@ -14,26 +14,30 @@ from transformers import AutoTokenizer
 from fleet import Fleet, FleetError, PublishRejected, Sampling
 from fleet.bench.memory import trim_heap, watching_memory
 from fleet.config import load_config
-from fleet.fetch import fetch
-from fleet.model import Model
 from fleet.profiles import PROFILES
 from fleet.runs.reader import read_events, read_steps
 from jobs.faults import actor_of, store_among
 from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
-from tests.support.models import SMOL, distance, load, logprobs_of, perturbed
+from tests.support.models import distance, load, logprobs_of, perturbed
+from tests.support.sizes import default_sized_folder
 
 pytestmark = pytest.mark.engine
 
 MAX_MODEL_LEN = 384
 CHAT = [{"role": "user", "content": "Tell me about the sea."}]
 NOISE = 0.08  # mean logprob difference between two BF16 implementations, on a fixed text
-TOKEN_NOISE = 1.0  # for one sampled token. Two versions are typically 4 apart
+TOKEN_NOISE = 0.3  # for one sampled token. Two versions are typically 1 apart
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
+def checkpoint(tmp_path_factory):
+    return default_sized_folder(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def fleet(checkpoint, tmp_path_factory):
     config = {
-        "model": SMOL,
+        "model": checkpoint,
         "run_dir": tmp_path_factory.mktemp("run"),
         "max_staleness": 1,
         "pools": {"rollout": {"replicas": 2, "engine": {"max_model_len": MAX_MODEL_LEN}}},
@@ -43,15 +47,15 @@ def fleet(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def original():
-    return load(SMOL)
+def original(checkpoint):
+    return load(checkpoint)
 
 
 @pytest.fixture(scope="module")
-def text():
+def text(fleet):
     """Longer than a KV block, so that the prefix cache comes into play."""
     sentence = "The tide comes in twice a day, and the boats rise with it. "
-    return AutoTokenizer.from_pretrained(SMOL)(sentence * 10).input_ids
+    return fleet.tokenizer(sentence * 3).input_ids
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -60,8 +64,8 @@ def cold(fleet, text):
 
 
 @pytest.fixture
-def changed(fleet, original):
-    yield perturbed(load(SMOL), 0.15)
+def changed(fleet, checkpoint, original):
+    yield perturbed(load(checkpoint), 0.15)
     fleet.publish(original)
 
 
@@ -84,7 +88,7 @@ def test_everything_listens_on_loopback(fleet):
 
 
 def test_the_three_forms_of_a_prompt_agree(fleet):
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(fleet.model)
     written = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
     ids = tokenizer(written).input_ids
     rollouts = fleet.generate([CHAT, written, ids], Sampling(temperature=0, max_tokens=3)).rollouts
@@ -154,7 +158,7 @@ def test_scores_follow_published_weights_and_return_to_the_cold_start(fleet, cha
     assert distance(cold[0], expected) > 3 * NOISE
     fleet.publish(changed)
     assert all(distance(scores, expected) < NOISE for scores in on_each_replica(fleet, text))
-    fleet.publish(fetch(Model.find(SMOL)))
+    fleet.publish(fleet.model)
     assert on_each_replica(fleet, text) == cold
 
 
@@ -173,7 +177,7 @@ def test_kv_is_not_reused_across_versions(fleet, changed, text):
         sampling = Sampling(n=2, max_tokens=8, temperature=0, ignore_eos=True)
         return fleet.generate([prompt], sampling).rollouts
 
-    fleet.publish(perturbed(load(SMOL), 0.25, seed=2))
+    fleet.publish(perturbed(load(fleet.model), 0.25, seed=2))
     continued(text)
     version = fleet.publish(changed).version
     for rollout in continued(text):
@@ -183,7 +187,7 @@ def test_kv_is_not_reused_across_versions(fleet, changed, text):
 
 
 def test_a_huge_but_correct_update_passes_with_or_without_the_trainer(fleet, changed):
-    wrecked = perturbed(load(SMOL), 1.0, seed=2)
+    wrecked = perturbed(load(fleet.model), 1.5, seed=2)
     for reference in (False, None):
         assert len(fleet.publish(wrecked, reference=reference).replicas) == 2
     events = read_events(fleet.run_dir)
@@ -199,9 +203,7 @@ def test_a_request_spans_one_reload_at_most_and_names_each_tokens_version(fleet,
     fleet.publish(original)  # which has to wait for it
     for rollout in pending.result().rollouts:
         assert (rollout.error, set(rollout.weight_versions)) == (None, set(models))
-        assert rollout.text == AutoTokenizer.from_pretrained(SMOL).decode(
-            rollout.token_ids, skip_special_tokens=True
-        )
+        assert rollout.text == fleet.tokenizer.decode(rollout.token_ids, skip_special_tokens=True)
         sequence, served = rollout.prompt_ids + rollout.token_ids, rollout.logprobs
         scores = {version: logprobs_of(model, sequence)[-100:] for version, model in models.items()}
         named = [scores[version][i] for i, version in enumerate(rollout.weight_versions)]

@@ -1,4 +1,6 @@
+import pytest
 import torch
+from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -11,7 +13,17 @@ from fleet.engine.cpu_linears import refresh_tied_heads, speed_up_fallbacks
 from tests.support.layers import CPU
 
 
-def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker):
+@pytest.fixture
+def packing_kernel(monkeypatch):
+    """vLLM takes its oneDNN path, with a stand-in for the kernel, which not every CPU can run."""
+    monkeypatch.setattr(utils, "check_cpu_sgl_kernel", lambda *_: False)
+    monkeypatch.setattr(utils.current_platform, "is_zen_cpu", lambda: False)
+    monkeypatch.setattr(utils.ops, "_supports_onednn", True)
+    monkeypatch.setattr(utils.ops, "create_onednn_mm", lambda weight, _: weight.clone())
+    monkeypatch.setattr(utils.ops, "onednn_mm", lambda packed, x, bias: x @ packed)
+
+
+def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker, packing_kernel):
     """When the first assertion fails, upstream is mended, and its refresh can go."""
     table = VocabParallelEmbedding(64, 32, params_dtype=torch.bfloat16)
     head = ParallelLMHead(64, 32, params_dtype=torch.bfloat16).tie_weights(table)
@@ -20,15 +32,13 @@ def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker):
     table.weight.fill_(1)
     head.quant_method.process_weights_after_loading(head)
 
-    packed = "linear" not in head.cpu_linear.__code__.co_names  # not without BF16 instructions
-
     def logit():
         return head.quant_method.apply(head, torch.ones(1, 32, dtype=torch.bfloat16))[0, 0]
 
     compat.start_reload(model)
     table.weight.weight_loader(table.weight, torch.full((64, 32), 2.0))
     compat.finish_reload(model, None, CPU)
-    assert logit() == (32 if packed else 64)
+    assert logit() == 32
     refresh_tied_heads(model)
     assert logit() == 64
 

@@ -6,7 +6,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fleet.matmul import fast_products
 from fleet.miniature.checkpoint import byte_tokenizer
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 320
 SIZES = {
     "vocab_size": VOCABULARY,
