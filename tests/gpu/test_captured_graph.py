@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._inductor.compile_fx import compile_fx
 
 from fleet.engine.lifecycle.audit import Audit
 from fleet.quant import nvfp4
@@ -82,3 +83,30 @@ def test_a_graph_follows_a_refresh_and_not_a_rebuild(device, rebuild):
         assert {"quant_method.moe_kernel", "quant_method.moe_quant_config.scales"} <= flagged
     else:
         assert (error < 0.01, flagged) == (True, set())
+
+
+@pytest.mark.gpu
+@needs_gpu
+@torch.no_grad()
+def test_a_module_that_was_just_compiled_and_captured_is_audited():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()).cuda()
+    x = torch.randn(8, 64, device="cuda")
+
+    def compile_and_keep(graph, inputs):  # as vLLM's backend does
+        examples = [node.meta.get("example_value") for node in graph.graph.nodes]
+        model.backend = SimpleNamespace(graph=graph, examples=examples)
+        return compile_fx(graph, inputs)
+
+    replay = capture(torch.compile(model, backend=compile_and_keep, fullgraph=True), x)
+    audit = Audit(model, torch.device("cuda"))
+
+    audit.before_load()
+    model[0].weight.mul_(2)
+    assert audit.after_load() == []
+    torch.testing.assert_close(replay(), model(x))
+
+    captured = model[0].weight.data
+    audit.before_load()
+    model[0].weight.data = captured * 2
+    assert audit.after_load() == [("0", "weight", "moved to a new address")]
+    assert not replay().allclose(model(x))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Enum
+from functools import cache
 from logging import Logger
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,6 +22,18 @@ _OPAQUE = (
     ModuleType,
     FunctionType,
     MethodType,
+)
+
+# The compiler's state holds fake tensors, which have no address, and leads on to every global of
+# the process. The tensors that a compiled graph reads are its module's, and are found there.
+_COMPILER = (
+    "torch._dynamo.",
+    "torch._functorch.",
+    "torch._guards.",
+    "torch._inductor.",
+    "torch._subclasses.",
+    "torch.fx.",
+    "vllm.compilation.",
 )
 
 # torch's own bookkeeping, and attention's host-side copies of its scales, which are read by value.
@@ -66,10 +79,11 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
     while queue:
         module, path, owner = queue.popleft()
         for step, value in _contents(owner):
-            if isinstance(value, _OPAQUE):
+            if _is_opaque(type(value)):
                 continue
             if isinstance(value, torch.Tensor):
-                if value.device.type == device.type and value.numel():
+                dense = value.layout == torch.strided  # no other has one address
+                if dense and value.device.type == device.type and value.numel():
                     # A view of its own, since `.data = ...` would repoint the original.
                     found[module, f"{path}{step}".lstrip(".")] = value.detach()
             elif id(value) not in seen:
@@ -78,10 +92,15 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
     return found
 
 
+@cache
+def _is_opaque(kind: type) -> bool:
+    return issubclass(kind, _OPAQUE) or f"{kind.__module__}.".startswith(_COMPILER)
+
+
 def _contents(owner: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(owner, dict):
         return (
-            (f"[{key!r}]", value) for key, value in owner.items() if not isinstance(value, _OPAQUE)
+            (f"[{key!r}]", value) for key, value in owner.items() if not _is_opaque(type(value))
         )
     if isinstance(owner, list | tuple | deque):
         return ((f"[{index}]", value) for index, value in enumerate(owner))

@@ -2,8 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from vllm.compilation.decorators import support_torch_compile
+from vllm.config import CompilationMode
+from vllm.forward_context import set_forward_context
 
-from fleet.engine.lifecycle.addresses import AddressWatch
+from fleet.engine.lifecycle.addresses import AddressWatch, reachable_tensors
+from tests.support.layers import CPU
 
 
 @pytest.fixture
@@ -47,3 +52,34 @@ def test_a_copy_passes_only_while_the_captured_original_has_its_values(load):
 
     assert [load(copy(0)), load(copy(0))] == [{}, {}]
     assert list(load(copy(1))) == [("0", "kernel.alias")]
+
+
+def test_a_tensor_that_has_no_address_is_passed_over(model, load):
+    with FakeTensorMode():
+        model[0].kernel.example = torch.ones(2)
+    model[0].kernel.mask = torch.ones(2).to_sparse()
+    assert load(lambda layer: None) == {}
+
+
+@pytest.mark.engine
+@pytest.mark.contract
+def test_the_audit_keeps_out_of_the_state_of_vllms_compiler(worker, monkeypatch, tmp_path):
+    """It would find fake tensors there, and through them every global of the process."""
+
+    @support_torch_compile
+    class Compiled(torch.nn.Module):
+        def __init__(self, *, vllm_config):
+            super().__init__()
+            self.linear = torch.nn.Linear(4, 4)
+
+        def forward(self, x: torch.Tensor):
+            return self.linear(x)
+
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    compilation = worker.compilation_config
+    compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "inductor"
+    compilation.splitting_ops, compilation.compile_sizes = [], []
+    compiled = Compiled(vllm_config=worker)
+    with set_forward_context(None, worker):
+        compiled(torch.ones(3, 4))
+    assert set(reachable_tensors(compiled, CPU)) == {("linear", "weight"), ("linear", "bias")}
