@@ -8,10 +8,12 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from fleet import Sampling
+from fleet.prompts import is_unfinished
 from fleet.rollout import MAX_TOKENS
 from fleet.server.refusals import Refusal, unsupported
 
 MAX_CHOICES = 16_384
+CONTINUING = "a last message is continued if it is the assistant's, and otherwise answered"
 
 SAMPLING = {"n", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
 SAMPLING |= {"stop_token_ids", "ignore_eos", "logprobs"}
@@ -62,10 +64,14 @@ def completion(body: dict[str, Any]) -> Order:
 
 def chat(body: dict[str, Any]) -> Order:
     known = SAMPLING | ANSWER | {"messages", "max_completion_tokens", "top_logprobs"}
-    given = only(known, body, add_special_tokens=False)
-    if not (isinstance(messages := given.get("messages"), list) and messages):
+    if not (isinstance(messages := body.get("messages"), list) and messages):
         raise Refusal("messages: expected a list of at least one", param="messages")
-    messages = list(map(_message, messages))
+    continued = is_unfinished(messages := list(map(_message, messages)))
+    turn = {"continue_final_message": continued, "add_generation_prompt": not continued}
+    for name, value in turn.items():
+        if body.get(name) not in (None, value):
+            raise unsupported(name, f" as {body[name]!r:.20}: {CONTINUING}")
+    given = only(known, body, add_special_tokens=False, **turn)
     request = ChatCompletionRequest.model_validate(_typed(given) | {"messages": []})
     values = vars(request) | {name: given.get(name) for name in ("max_tokens", "stop")}
     if request.max_completion_tokens is not None:

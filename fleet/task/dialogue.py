@@ -1,19 +1,17 @@
 """Tool calls as text and as tokens. What the model wrote is never tokenized again."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fleet.errors import ConfigError, describe
+from fleet.prompts import SLOT, Template
 from fleet.task.problems import Message
 
-CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 INSTRUCTIONS = (
     "You can use these tools:\n{}\nTo use one, write "
     '<tool_call>{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}</tool_call>'
 )
-SLOT = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for a message's text in a template
 
 
 class Call(NamedTuple):
@@ -22,8 +20,13 @@ class Call(NamedTuple):
 
 
 def calls_in(text: str) -> list[Call | None]:
-    """None for one that is malformed."""
-    return list(map(_parse, CALL.findall(text)))
+    """None for one that is malformed, or begun and never closed."""
+    parts = (part.partition("</tool_call>") for part in text.split("<tool_call>")[1:])
+    return [
+        _parse(body) if closed else None
+        for body, closed, _ in parts
+        if closed or body.lstrip().startswith("{")
+    ]
 
 
 def _parse(text: str) -> Call | None:
@@ -43,6 +46,7 @@ class Dialogue:
 
     def __init__(self, tokenizer: Any, schemas: list[dict[str, Any]]) -> None:
         self._tokenizer, self._schemas = tokenizer, schemas
+        self._template = Template(tokenizer)
         self._native = self._writes_our_calls()
         try:
             self.begin([{"role": "user", "content": "?"}])
@@ -52,11 +56,11 @@ class Dialogue:
 
     def begin(self, messages: Sequence[Message]) -> list[int]:
         if self._native:
-            return self._encode(self._render(messages, tools=self._schemas))
+            return self._template.encode(messages, tools=self._schemas)
         told = INSTRUCTIONS.format("\n".join(map(json.dumps, self._schemas)))
         if messages[0]["role"] == "system":
             told, messages = f"{messages[0]['content']}\n\n{told}", messages[1:]
-        return self._encode(self._render([{"role": "system", "content": told}, *messages]))
+        return self._template.encode([{"role": "system", "content": told}, *messages])
 
     def calls(self, token_ids: list[int]) -> list[Call | None]:
         return calls_in(self._tokenizer.decode(token_ids))  # the tags may be special tokens
@@ -86,9 +90,9 @@ class Dialogue:
         except Exception:  # then it does not
             return False
 
-    def _render(self, messages: Sequence[Any], **options: Any) -> str:
+    def _render(self, messages: Sequence[Any]) -> str:
         render = self._tokenizer.apply_chat_template
-        return str(render([*messages], add_generation_prompt=True, tokenize=False, **options))
+        return str(render([*messages], add_generation_prompt=True, tokenize=False))
 
     def _encode(self, text: str, **options: Any) -> list[int]:
         encoded = self._tokenizer(text, add_special_tokens=False, verbose=False, **options)

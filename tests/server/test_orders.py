@@ -31,6 +31,14 @@ def test_a_chat_takes_text_in_parts_and_either_name_of_its_limit():
     assert (order.prompts, order.sampling.max_tokens) == ([CHAT["messages"]], 5)
 
 
+def test_a_chat_may_say_that_its_last_message_is_continued_but_not_that_it_is_closed():
+    chat = {"messages": [*CHAT["messages"], {"role": "assistant", "content": "Hel"}]}
+    continued = {"continue_final_message": True, "add_generation_prompt": False}
+    assert orders.chat(chat | continued) == orders.chat(chat)
+    for body in (CHAT | continued, chat | {"add_generation_prompt": True}):
+        assert "continued if it is the assistant's" in refusal(orders.chat, body)[1]
+
+
 @pytest.mark.parametrize(
     ("read", "body", "named"),
     [

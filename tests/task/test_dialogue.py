@@ -30,6 +30,8 @@ def test_tools_are_described_and_answered_in_the_templates_own_way(template, beg
     dialogue = Dialogue(tokenizer, SCHEMAS)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "3 + 4"}]
     assert tokenizer.decode(dialogue.begin(messages)).startswith(begins)
+    begun = dialogue.begin([*messages, {"role": "assistant", "content": "It is"}])
+    assert tokenizer.decode(begun).endswith("3 + 4<eos>\n[assistant]It is")
     ended, unended = (dialogue.bridge(last, ["7", "8"]) for last in (tokenizer.eos_token_id, 5))
     assert tokenizer.decode(ended) == f"\n{results}<eos>\n[assistant]"
     assert unended == [tokenizer.eos_token_id, *ended]
@@ -40,3 +42,4 @@ def test_each_call_is_found_and_a_malformed_one_is_marked():
     good = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     text = f"<tool_call>{{</tool_call> <tool_call> {good} <tool_call>[]</tool_call> <tool_call>"
     assert calls_in(text) == [None, Call("add", {"a": 1}), None]
+    assert calls_in(good.removesuffix("</tool_call>")) == [None]
