@@ -1,39 +1,42 @@
-"""The built-in rewards. They are written as a user's would be."""
+"""The built-in rewards. They are written as a user's would be, and none grades thinking."""
 
 import re
 from decimal import Decimal
 from typing import Any
 
-PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+from fleet.task import maths
+from fleet.task.replies import final_answer, without_thinking
+
+NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 
 
 def exact(completion: str, answer: str) -> float:
-    """But for the space around it, and a number's trailing zeros."""
-    given = completion.strip()
-    if PLAIN_NUMBER.fullmatch(given) and PLAIN_NUMBER.fullmatch(answer):
-        return float(Decimal(given) == Decimal(answer))
-    return float(given == answer)
+    """But for the space around it, and how a number's value is written."""
+    reply = without_thinking(completion)
+    given, expected = (final_answer(text) or text for text in (reply, answer))
+    if NUMBER.fullmatch(given) and NUMBER.fullmatch(expected):
+        return float(Decimal(given) == Decimal(expected))
+    return float(given == expected)
 
 
 def math(completion: str, answer: str) -> float:
-    from math_verify import parse, verify
+    marked = final_answer(reply := without_thinking(completion))
+    given = maths.read_reply(marked or reply, marked=bool(marked))
+    return float(maths.equivalent(expected_by_math(answer), given))
 
-    gold = answer.rpartition("####")[2].strip()  # GSM8K puts its working before that
-    marked = "\\boxed" in gold or gold.replace("\\$", "").count("$") > 1
-    if not (
-        expected := parse(gold if marked else f"\\boxed{{{gold}}}", fallback_mode="no_fallback")
-    ):
-        raise ValueError(f"math-verify cannot read the answer {gold[:80]!r}")
-    return float(verify(expected, parse(completion)))
+
+def expected_by_math(answer: str) -> maths.Reading:
+    """A dataset may give the working too, as GSM8K and MATH do."""
+    return maths.read_answer(final_answer(answer) or answer)
 
 
 def last_number(completion: str, answer: str) -> float:
-    return float(re.findall(r"-?\d+(?:\.\d+)?", completion)[-1:] == [answer])
+    return float(re.findall(r"-?\d+(?:\.\d+)?", without_thinking(completion))[-1:] == [answer])
 
 
 def gym(completion: str, row: dict[str, Any], name: str, options: dict[str, Any]) -> float:
     from reasoning_gym import create_dataset
     from reasoning_gym.utils import extract_answer
 
-    given = extract_answer(completion) or completion.strip()
+    given = extract_answer(reply := without_thinking(completion)) or reply
     return float(create_dataset(name, **options, seed=0, size=1).score_answer(given, row))
