@@ -15,5 +15,4 @@ train:
   steps: 5
   prompts: 5
   samples: 8
-  max_tokens: 12
   learning_rate: 1e-3

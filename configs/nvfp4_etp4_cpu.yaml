@@ -19,6 +19,5 @@ train:
   steps: 5
   prompts: 4
   samples: 8
-  max_tokens: 12
   micro_batch: 8
   layers: 1

@@ -88,7 +88,7 @@ async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
 
 async def _steps_per_second(ahead: int) -> float:
     """The built-in loop, with a trainer that sleeps as long as a batch takes to generate."""
-    settings, loop = Train(steps=STEPS), asyncio.get_running_loop()
+    settings, loop = Train(steps=STEPS, prompts=4), asyncio.get_running_loop()
 
     def start(work: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, loop)

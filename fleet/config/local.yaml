@@ -1,4 +1,5 @@
 # GRPO on one-digit sums, with two replicas of a small model. It fits two CPU cores.
+# The limit on replies and the learning rate follow from the task: see docs/training.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 pools:
@@ -7,13 +8,10 @@ pools:
     replicas: 2
 
 engine:
-  max_model_len: 512
   block_size: 32  # short enough that these prompts share a cached prefix
 
 train:
   steps: 20
   prompts: 4
   samples: 8
-  max_tokens: 12
-  learning_rate: 1e-5
   checkpoint_every: 10

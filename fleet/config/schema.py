@@ -9,6 +9,8 @@ from fleet.config.environment import Environment
 
 DAY = 86_400
 MAX_REPLICAS = 4096
+TOKENS_PER_PASS = 2048
+"""Of a worker of the built-in trainer, unless `train.micro_batch` is set."""
 NOT_A_KEY: dict[str, Any] = {
     "compare": False,
     "repr": False,
@@ -133,6 +135,8 @@ class Task:
     """exact, math or module:function. Default: a generated task's own, or else exact."""
     held_out: int | str = 0
     """A number of problems, a file, or a split of the hub dataset."""
+    split: Literal["content", "position"] = "content"
+    """What chooses a number of held-out rows. A run that began with position must keep it."""
     eval_every: int = bounded(10, 1, 10**7)
     """Steps between evaluations. There is also one before the first, and one after the last."""
     tools: list[str] = field(default_factory=list)
@@ -145,26 +149,26 @@ class Task:
 
 @dataclass
 class Train:
-    """The built-in GRPO loop."""
+    """The built-in GRPO loop. The toy task has a few defaults of its own: see `load.TOY`."""
 
-    steps: int = bounded(20, 1, 10**7)
+    steps: int = bounded(100, 1, 10**7)
     """Optimizer steps, each followed by a publish."""
-    prompts: int = bounded(4, 1, 65_536)
+    prompts: int = bounded(32, 1, 65_536)
     """Prompts per step."""
     samples: int = bounded(8, 2, 4096)
     """Rollouts per prompt: the group that advantages are relative to."""
-    max_tokens: int = bounded(12, 1, 1 << 22)
+    max_tokens: int = bounded(2048, 1, 1 << 22)
     """Per turn."""
     temperature: float = bounded(1.0, 0.01, 2)
     """Of the rollouts, and of the trainer's logprobs."""
-    learning_rate: float = bounded(1e-5, 0, 1)
+    learning_rate: float = bounded(1e-6, 0, 1)
     """AdamW's."""
     importance_cap: float = bounded(2.0, 1, 1000)
     """Where the trainer-to-rollout probability ratio is truncated."""
     layers: int | None = bounded(None, 1, 10_000)
     """Train only the last so many layers. Default: the whole model."""
-    micro_batch: int = bounded(16, 1, 65_536)
-    """Rollouts per forward pass."""
+    micro_batch: int | None = bounded(None, 1, 65_536)
+    """Rollouts per forward pass. Default: as many as fit in TOKENS_PER_PASS."""
     checkpoint_every: int = bounded(1, 1, 10**7)
     """Steps between checkpoints. The first and the last step always have one."""
     keep_checkpoints: int = bounded(2, 1, 10**7)

@@ -1,5 +1,6 @@
 """Read and check all of a task, before any engine starts."""
 
+import logging
 import random
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,9 @@ from fleet.config import Task
 from fleet.errors import ConfigError, describe
 from fleet.task import rewards
 from fleet.task.functions import Function
-from fleet.task.problems import Problem, problem_of
+from fleet.task.problems import Problem, fingerprint, problem_of
 from fleet.task.rows import is_file, read_rows
-from fleet.task.sources import Gym, Shuffled, Source, Sums
+from fleet.task.sources import Generated, Gym, Shuffled, Source, sums
 
 GYM = "reasoning-gym:"
 GYM_SYSTEM = "Give your final answer between <answer> and </answer>."
@@ -18,6 +19,8 @@ BUILT_IN = ("exact", "math")
 OF_THE_EPISODE = {"completion", "messages", "prompt", "row"}
 """What a reward may take besides `answer` and the columns."""
 MAX_HELD_OUT = 100_000
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,11 @@ def load_task(settings: Task, seed: int) -> LoadedTask:
         raise ConfigError("task.options: are for a hub dataset or reasoning-gym")
     source: Source
     if settings.dataset == "sums":
-        source, reward = Sums(seed), _reward(settings, "last_number")
+        source, reward = Generated(sums, settings, seed), _reward(settings, "last_number")
         held_out = _held_back(source, settings, reward)
     elif settings.dataset.startswith(GYM):
         name = settings.dataset.removeprefix(GYM)
-        source = Gym(name, settings.options, seed)
+        source = Generated(Gym(name, settings.options), settings, seed)
         reward = _reward(settings, "gym", name=name, options=settings.options)
         held_out = _held_back(source, settings, reward)
         if not (settings.reward or settings.system):
@@ -68,7 +71,7 @@ def _reward(settings: Task, default: str, **fixed: Any) -> Function:
     return Function.find("task.reward", spec)
 
 
-def _held_back(generator: Source, settings: Task, reward: Function) -> list[Problem]:
+def _held_back(generator: Generated, settings: Task, reward: Function) -> list[Problem]:
     (sample,) = generator.draw(1, 1)
     columns = {**sample.row, "answer": sample.answer}
     offered = OF_THE_EPISODE | {name for name, value in columns.items() if value is not None}
@@ -76,40 +79,72 @@ def _held_back(generator: Source, settings: Task, reward: Function) -> list[Prob
         raise ConfigError(f"task.reward: it takes {min(unknown)!r}, which this task does not have")
     if isinstance(settings.held_out, str) or not 0 <= settings.held_out <= MAX_HELD_OUT:
         raise ConfigError(f"task.held_out: for a generated task, a number up to {MAX_HELD_OUT:,}")
-    return generator.draw(0, settings.held_out) if settings.held_out else []
+    held_out = generator.hold_out(settings.held_out)
+    _check_answers([sample, *held_out], reward)
+    return held_out
 
 
 def _split(settings: Task, reward: Function) -> tuple[list[Problem], list[Problem]]:
-    """The same rows are held out whatever the seed, so that runs can be compared."""
-    name, options, held_out = settings.dataset, settings.options, settings.held_out
+    """No prompt is on both sides."""
+    name, options, wanted = settings.dataset, settings.options, settings.held_out
     problems = _read(name, options, settings, reward)
-    if isinstance(held_out, str):
-        if not (is_file(held_out) or is_file(name)):
-            return problems, _read(name, {**options, "split": held_out}, settings, reward)
-        if not is_file(held_out):
-            raise ConfigError(f"task.held_out: expected a number or a file, not {held_out!r}")
-        return problems, _read(held_out, {}, settings, reward)
-    if not 0 <= held_out < len(problems):
-        raise ConfigError(f"task.held_out: must be from 0 to {len(problems) - 1:,} for {name}")
-    chosen = set(random.Random(0).sample(range(len(problems)), held_out))
-    kept = [problem for index, problem in enumerate(problems) if index not in chosen]
-    return kept, [problems[index] for index in sorted(chosen)]
+    if wanted == 0:
+        return problems, []
+    prints = [fingerprint(problem, settings) for problem in problems]
+    if isinstance(wanted, int) and settings.split == "position" and 0 < wanted < len(problems):
+        chosen = random.Random(0).sample(range(len(problems)), wanted)
+        held_out = [problems[index] for index in sorted(chosen)]
+    elif isinstance(wanted, int):
+        # The lowest fingerprints, so that neither the seed nor the order of the rows matters, and
+        # a row that comes or goes moves at most one other problem.
+        distinct = dict(zip(prints, problems, strict=True))
+        if not 0 <= wanted < len(distinct):
+            raise ConfigError(
+                f"task.held_out: must be from 0 to {len(distinct) - 1:,}, "
+                f"since {name} has {len(distinct):,} different prompts"
+            )
+        held_out = [distinct[one] for one in sorted(distinct)[:wanted]]
+    elif is_file(wanted):
+        held_out = _read(wanted, {}, settings, reward)
+    elif is_file(name):
+        raise ConfigError(f"task.held_out: expected a number or a file, not {wanted!r}")
+    else:
+        held_out = _read(name, {**options, "split": wanted}, settings, reward)
+    held = {fingerprint(problem, settings) for problem in held_out}
+    kept = [problem for problem, one in zip(problems, prints, strict=True) if one not in held]
+    if not kept:
+        raise ConfigError(f"task.held_out: {wanted} has every prompt of {name}, so none is left")
+    if isinstance(wanted, str) and (shared := len(problems) - len(kept)):
+        logger.info("not training on %d row(s) of %s, whose prompts are held out", shared, name)
+    return kept, held_out
 
 
 def _read(name: str, options: dict[str, Any], settings: Task, reward: Function) -> list[Problem]:
     needed = [name for name in reward.requires if name not in OF_THE_EPISODE]
     if "answer" in (reward.takes or ()) or settings.answer_column != Task.answer_column:
         needed.append("answer")
-    problems = []
-    for place, row in read_rows(name, options):
-        problems.append(problem := problem_of(place, row, settings, needed))
-        if reward.module == rewards.__name__ and not isinstance(problem.answer, str):
+    problems = [problem_of(place, row, settings, needed) for place, row in read_rows(name, options)]
+    if not problems:
+        raise ConfigError(f"{name}: it has no rows")
+    _check_answers(problems, reward)
+    return problems
+
+
+def _check_answers(problems: list[Problem], reward: Function) -> None:
+    if reward.module != rewards.__name__ or "answer" not in reward.requires:
+        return
+    read: set[str] = set()
+    for _, answer, _, place in problems:
+        if not isinstance(answer, str):
             raise ConfigError(
                 f"{place}: a built-in reward needs an answer that is text or a number"
             )
-    if not problems:
-        raise ConfigError(f"{name}: it has no rows")
-    return problems
+        if reward.name == "math" and answer not in read:
+            read.add(answer)
+            try:
+                rewards.expected_by_math(answer)
+            except ValueError as error:
+                raise ConfigError(f"{place}: {error}") from None
 
 
 def _tools(settings: Task) -> tuple[dict[str, Function], list[dict[str, Any]]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fleet.errors import ConfigError, describe
 from fleet.plan import Plan
-from fleet.prompts import PromptEncoder
+from fleet.prompts import PromptEncoder, Template, is_unfinished
 from fleet.rollout import Rollout
 from fleet.task.dialogue import Dialogue
 from fleet.task.load import LoadedTask, load_task
@@ -17,10 +17,13 @@ def prepare_task(plan: Plan) -> tuple[LoadedTask, Dialogue | None]:
     task = load_task(plan.config.task, plan.config.seed)
     encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
     dialogue = Dialogue(encoder.tokenizer, task.schemas) if task.tools else None
-    if isinstance(task.source, Shuffled):
-        rows = task.source.problems + task.held_out
-        openings = ((problem.place, opening(problem, task.settings)) for problem in rows)
-        _check(openings, dialogue.begin if dialogue else encoder.encode, context_of(plan))
+    if task.settings.dataset != "sums":
+        trained = (
+            task.source.problems if isinstance(task.source, Shuffled) else task.source.draw(1, 1)
+        )
+        openings = ((one.place, opening(one, task.settings)) for one in trained + task.held_out)
+        encode = dialogue.begin if dialogue else encoder.encode
+        _check(openings, encode, encoder.template, context_of(plan))
     return task, dialogue
 
 
@@ -31,23 +34,32 @@ def context_of(plan: Plan) -> int:
     return int(min(e.get("max_model_len", plan.model.shape.max_positions) for e in engines))
 
 
-def _check(openings: Iterable[tuple[str, Any]], encode: Callable[[Any], Any], limit: int) -> None:
+def _check(
+    openings: Iterable[tuple[str, Any]],
+    encode: Callable[[Any], Any],
+    template: Template,
+    limit: int,
+) -> None:
     """A token is at least a byte, so of prompts with the same roles most need not be encoded."""
     overheads: dict[tuple[str, ...], int] = {}
     for place, prompt in openings:
         roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
-        if overheads.get(roles, limit) + len(str(prompt).encode()) < limit:
+        usual = not (roles and (is_unfinished(prompt) or template.applied_in(prompt)))
+        if usual and overheads.get(roles, limit) + len(str(prompt).encode()) < limit:
             continue
         try:
             ids = encode(prompt)
         except Exception as error:  # a chat template can raise anything
             raise ConfigError(f"{place}: cannot encode it: {describe(error)}") from None
         if isinstance(ids, Rollout):
-            hint = " For a model without a chat template, set task.chat=false." * (not overheads)
+            hint = " For a model without a chat template, set task.chat=false." * (
+                not template.tokenizer.chat_template
+            )
             raise ConfigError(f"{place}: cannot encode it: {ids.error_detail}.{hint}")
         if len(ids) >= limit:
             raise ConfigError(
                 f"{place}: its {len(ids):,} tokens leave no room within "
                 f"engine.max_model_len={limit:,}"
             )
-        overheads[roles] = min(len(ids), overheads.get(roles, limit))
+        if usual:
+            overheads[roles] = min(len(ids), overheads.get(roles, limit))

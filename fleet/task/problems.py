@@ -1,13 +1,16 @@
 """From a row to a problem, or to a message that says what is wrong with it."""
 
+import hashlib
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from fleet.config import Task
 from fleet.errors import ConfigError, suggest
+from fleet.prompts import is_unfinished
 from fleet.rollout import MAX_PROMPT_CHARS
 
 Message = dict[str, Any]
@@ -64,6 +67,18 @@ def opening(problem: Problem, settings: Task) -> str | list[Message]:
     if settings.system and prompt[0]["role"] != "system":
         return [{"role": "system", "content": settings.system}, *prompt]
     return [*prompt]
+
+
+def fingerprint(problem: Problem, settings: Task) -> bytes:
+    """Equal for prompts that ask the same, whatever their form, spacing or the reply they begin."""
+    prompt = problem.prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    asked = messages[:-1] if len(messages) > 1 and is_unfinished(messages) else messages
+    texts = (
+        m["content"] for m in asked if (m["role"], m["content"]) != ("system", settings.system)
+    )
+    words = unicodedata.normalize("NFC", " ".join(texts)).split()
+    return hashlib.blake2b(" ".join(words).encode(), digest_size=16).digest()
 
 
 def _fault_of(prompt: Any) -> str | None:

@@ -1,6 +1,6 @@
 """The model under training: BF16 compute over FP32 master weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
 
 from fleet import ConfigError, FleetError, Rollout
 from fleet.config import Train
+from fleet.config.schema import TOKENS_PER_PASS
 from fleet.matmul import fast_products
 from fleet.train.grpo import Example
 
@@ -63,10 +64,10 @@ class Policy:
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
         """One optimizer step. Every rank is given the whole batch, and takes its share."""
         tokens = sum(len(e.rollout.token_ids) - len(e.given) for e in examples)
-        totals, size = torch.zeros(3, device=self._device), self._settings.micro_batch * self._ranks
-        for start in range(0, len(examples), size):
-            share = examples[start + self._rank : start + size : self._ranks]
-            totals[:2] += self._accumulate(share or examples[:1], bool(share) / tokens)
+        totals = torch.zeros(3, device=self._device)
+        for together in self._passes(examples):
+            share = together[self._rank :: self._ranks]
+            totals[:2] += self._accumulate(share or together[:1], bool(share) / tokens)
         totals[2] = torch.nn.utils.get_total_norm(self._gradients) ** 2
         if self._ranks > 1:
             dist.all_reduce(totals)
@@ -113,6 +114,15 @@ class Policy:
         sampled = torch.tensor([t for r in rollouts for t in r.token_ids], device=logits.device)
         return -torch.nn.functional.cross_entropy(logits, sampled, reduction="none")
 
+    def _passes(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        """What the ranks take between them in each forward pass."""
+        fixed, start = self._settings.micro_batch, 0
+        if not fixed:  # a pass is padded to its longest
+            examples = sorted(examples, key=_length, reverse=True)
+        while start < len(examples):
+            size = fixed or max(1, TOKENS_PER_PASS // _length(examples[start]))
+            yield examples[start : (start := start + size * self._ranks)]
+
     def _prefill(self, prefix: torch.Tensor, copies: int) -> Any:
         """What the rollouts begin with is computed once. Gradients flow back through its cache."""
         cache = self.model(prefix, logits_to_keep=1, use_cache=True).past_key_values
@@ -153,6 +163,10 @@ def surrogate_loss(
     """
     weights = (logprobs.detach() - sampled).exp().clamp(max=cap)
     return -(weights * advantages * logprobs).sum()
+
+
+def _length(example: Example) -> int:
+    return len(example.rollout.prompt_ids) + len(example.rollout.token_ids)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

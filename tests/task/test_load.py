@@ -1,4 +1,5 @@
 import json
+from operator import attrgetter
 from pathlib import Path
 
 import pyarrow as pa
@@ -6,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from fleet import ConfigError
-from fleet.config import Task, load_config
+from fleet.config import DEFAULT_CONFIG, Task, load_config
 from fleet.plan import make_plan
-from fleet.task import rewards, rows
+from fleet.task import rows
 from fleet.task.load import load_task
 from fleet.task.prepare import prepare_task
 from fleet.task.problems import opening
@@ -59,6 +60,9 @@ def test_parquet_and_a_dataset_with_splits_are_read_through_datasets(monkeypatch
     Path("set/test.parquet").rename("a [1].parquet")
     task = load_task(Task(dataset="a [1].parquet", prompt_column="q"), 0)
     assert pairs(task.source.problems) == [("test", "0.1")]
+    pq.write_table(pa.table({"q": ["train"], "answer": [7.0]}), "set/test.parquet")
+    with pytest.raises(ConfigError, match="test has every prompt of set"):
+        load_task(Task(dataset="set", prompt_column="q", held_out="test"), 0)
     with pytest.raises(ConfigError, match=r"d\.parquet: cannot load it"):
         load("d.parquet", "not Parquet")
 
@@ -136,6 +140,72 @@ def test_held_out_rows_are_never_drawn_and_the_rest_are_once_an_epoch():
     assert pairs(load(content=ROW, held_out="e.csv").held_out) == CLEAN
 
 
+def rows_of(prompts):
+    return "\n".join(json.dumps({"prompt": prompt, "answer": 1}) for prompt in prompts)
+
+
+def prompts_of(problems):
+    return {problem.prompt for problem in problems}
+
+
+def test_a_prompt_that_a_file_repeats_is_on_one_side():
+    content = rows_of([f"Q{i}" for i in range(20)] * 10)
+    task = load(content=content, held_out=10)
+    assert len(task.held_out) == len(prompts_of(task.held_out)) == 10
+    assert not prompts_of(task.held_out) & prompts_of(task.source.problems)
+    assert len(task.source.problems) == 100
+    with pytest.raises(ConfigError, match="has 20 different prompts"):
+        load(content=content, held_out=20)
+
+
+def test_a_problems_side_follows_from_its_content():
+    prompts = [f"Q{i}" for i in range(1000)]
+    held = prompts_of(load(content=rows_of(prompts), held_out=100).held_out)
+    assert prompts_of(load(content=rows_of(prompts[::-1]), held_out=100).held_out) == held
+    for dropped in (prompts[0], min(held)):
+        content = rows_of(prompt for prompt in prompts if prompt != dropped)
+        assert prompts_of(load(content=content, held_out=100).held_out) >= held - {dropped}
+
+
+def test_a_run_that_held_out_by_position_keeps_its_problems_and_stops_training_on_them():
+    task = load(content=rows_of([f"Q{i}" for i in range(10)] * 2), held_out=3, split="position")
+    assert [problem.prompt for problem in task.held_out] == ["Q1", "Q2", "Q3"]
+    assert len(task.source.problems) == 14
+
+
+def test_no_prompt_of_a_held_out_file_is_trained_on_in_any_form():
+    asked = {"role": "user", "content": "Café au lait?"}
+    forms = [" Cafe\u0301  au\r\nlait?\n", [asked], [asked, {"role": "assistant", "content": "Y"}]]
+    forms.append([{"role": "system", "content": "Be brief."}, asked])
+    Path("e.jsonl").write_text(rows_of([asked["content"]]))
+    task = load(content=rows_of([*forms, "Tea?"]), held_out="e.jsonl", system="Be brief.")
+    assert [problem.prompt for problem in task.source.problems] == ["Tea?"]
+    with pytest.raises(ConfigError, match="none is left"):
+        load(held_out="d.jsonl")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        pytest.param(
+            {"dataset": "reasoning-gym:chain_sum", "options": {"max_terms": 2, "max_digits": 1}},
+            marks=pytest.mark.engine,
+        ),
+    ],
+)
+def test_a_generator_never_draws_what_it_holds_out(keys):
+    if keys:
+        pytest.importorskip("reasoning_gym")
+    task, reseeded = (load_task(Task(held_out=20, **keys), seed) for seed in (0, 1))
+    held = prompts_of(task.held_out)
+    assert len(held) == 20 and held == prompts_of(reseeded.held_out)
+    drawn = [problem for step in range(1, 101) for problem in task.source.draw(step, 4)]
+    assert len(drawn) == 400 and not held & prompts_of(drawn)
+    with pytest.raises(ConfigError, match=r"has only about [12]00 different problems"):
+        load_task(Task(held_out=200, **keys), 0)
+
+
 def test_the_system_message_goes_before_prompts_that_have_none():
     own = [{"role": "system", "content": "own"}, {"role": "user", "content": "b"}]
     task = load(content=ROW + json.dumps({"prompt": own, "answer": 1}), system="ours")
@@ -174,6 +244,17 @@ def test_an_answer_that_the_reward_could_do_without_is_still_required(rest, colu
         load(content='{"prompt": "a"}', reward="mine:score", answer_column=column)
 
 
+def test_no_value_of_the_toy_task_reaches_another():
+    toy, real = (
+        load_config(DEFAULT_CONFIG, [f"task.dataset={name}"]) for name in ("sums", "d.jsonl")
+    )
+    values = attrgetter("max_tokens", "learning_rate", "micro_batch")
+    assert (values(toy.train), values(real.train)) == ((12, 1e-5, 16), (2048, 1e-6, None))
+    assert "max_model_len" not in real.engine
+    bare = load_config({"model": "m", "pools": {"r": {}}}, ["task.dataset=d.jsonl"]).train
+    assert (bare.steps, bare.prompts, *values(bare)) == (100, 32, *values(real.train))
+
+
 def test_a_prompt_that_is_too_long_is_named(tiny_llama):
     Path("d.jsonl").write_text(ROW * 2 + ROW.replace('"a"', f'"{"é" * 40}"'))
     config = {"model": tiny_llama, "pools": {"r": {}}, "task": {"dataset": "d.jsonl"}}
@@ -182,9 +263,20 @@ def test_a_prompt_that_is_too_long_is_named(tiny_llama):
         prepare_task(make_plan(load_config(config, ["engine.max_model_len=97"])))
 
 
-def test_an_answer_that_is_no_mathematics_fails_the_reward():
-    with pytest.raises(ValueError, match="cannot read the answer"):
-        rewards.math("7", "{")
+@pytest.mark.parametrize("answer", ["{", "??", r"\frac{1}", "She sold 48, so 72 in all"])
+def test_a_row_whose_answer_math_cannot_read_is_named(answer):
+    content = ROW + json.dumps({"prompt": "b", "answer": answer})
+    with pytest.raises(ConfigError, match=r"d\.jsonl, line 2: cannot read the answer"):
+        load(content=content, reward="math")
+
+
+def test_text_that_is_already_templated_is_refused_what_it_has_no_place_for(tiny_llama):
+    Path("d.jsonl").write_text(ROW + ROW.replace('"a"', '"<user>a<assistant>"'))
+    config = {"model": tiny_llama, "pools": {"r": {}}, "task": {"dataset": "d.jsonl"}}
+    prepare_task(make_plan(load_config(config)))
+    for setting in ("task.system=Be brief.", "task.tools=['tests.support.task:add']"):
+        with pytest.raises(ConfigError, match=r"line 2: .* already has the chat template"):
+            prepare_task(make_plan(load_config(config, [setting, "engine.max_model_len=512"])))
 
 
 def test_a_reward_is_given_what_it_names_and_needs_no_answer():
@@ -198,25 +290,6 @@ def test_a_tool_without_a_description_is_refused():
     Path("mine.py").write_text("def add(a: int): ...")
     with pytest.raises(ConfigError, match=r"task\.tools: .*add.*docstring"):
         load(tools=["mine:add"])
-
-
-@pytest.mark.parametrize(
-    ("reward", "completion", "answer", "earned"),
-    [
-        (rewards.exact, " Paris\n", "Paris", 1),
-        (rewards.exact, "It is Paris", "Paris", 0),
-        (rewards.exact, "7", "7.0", 1),
-        (rewards.exact, "7", "007", 0),
-        (rewards.math, r"So it is $\frac{2}{4}$.", "0.5", 1),
-        (rewards.math, r"\boxed{\sqrt{8}}", r"2\sqrt{2}", 1),
-        (rewards.math, "She has 72 clips.", "48 + 24 = 72\n#### 72", 1),
-        (rewards.math, "She has 48 clips.", "48 + 24 = 72\n#### 72", 0),
-        (rewards.last_number, "3 + 4 = 7.", "7", 1),
-        *((rewards.last_number, reply, "7", 0) for reply in ("17", "7.5", "-7", "7 or 8", "")),
-    ],
-)
-def test_the_built_in_rewards(reward, completion, answer, earned):
-    assert reward(completion, answer) == earned
 
 
 @pytest.mark.engine

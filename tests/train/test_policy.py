@@ -47,6 +47,17 @@ def test_micro_batches_do_not_change_the_gradient(tiny_llama):
     assert first == pytest.approx(second, rel=0.02)
 
 
+def test_by_default_a_pass_is_limited_in_tokens_however_long_the_rollouts(tiny_llama):
+    def example(length):
+        rollout = Rollout(prompt_ids=[5], token_ids=[6] * length, logprobs=[-5] * length)
+        return Example(rollout, 1.0)
+
+    policy, shapes = Policy(load_model(tiny_llama), Train(), "cpu"), []
+    policy.model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    policy.update([*map(example, [9, 500] * 8)])
+    assert shapes == [(4, 500), (4, 500), (8, 9)]
+
+
 @pytest.mark.parametrize("model", ["tiny_llama", "tiny_moe"])
 def test_a_shared_prefix_is_computed_once_and_changes_no_gradient(model, request):
     folder = request.getfixturevalue(model)
