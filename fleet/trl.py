@@ -1,11 +1,13 @@
 """Lets TRL's GRPOTrainer draw its rollouts from a fleet, and publish to it at each step."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
 from fleet import Fleet, FleetError, Rollout, Sampling
+from fleet.prompts import Template, is_unfinished
 from fleet.sharded import is_sharded
 from fleet.weights.modules import tensors_of
 
@@ -53,9 +55,17 @@ class Adapter(TrainerCallback):
         """The trainer's step whose weights the fleet serves. At first it may have any others."""
         self._version = 0
         self._rollouts: list[Rollout] = []
+        self._template = Template(
+            trainer._tokenizer, chat_template=trainer.chat_template, **trainer.chat_template_kwargs
+        )
+        self._totals: defaultdict[str, Any] = defaultdict(Counter)
+        """Of the step or the evaluation in progress, which may take several batches."""
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.sync_weights()
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._totals.pop("eval_", None)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._published = None  # the best checkpoint may have been loaded
@@ -66,6 +76,7 @@ class Adapter(TrainerCallback):
             if trainer.accelerator.is_main_process or is_sharded(tensors_of(trainer.model)):
                 self._fleet.publish(trainer.model)
             trainer.accelerator.wait_for_everyone()
+            self._totals.clear()
             self._published, self._version = trainer.state.global_step, self._fleet.status().version
 
     def rollouts(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
@@ -74,6 +85,7 @@ class Adapter(TrainerCallback):
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images:
             raise ValueError("a fleet takes no images")
+        prompt_ids = list(map(self._encoded, prompts, prompt_ids))
         self.sync_weights()
         tag = "train" if trainer.model.training else "eval"
         batch = self._fleet.generate(prompt_ids, self._sampling, pool=self._pool, tag=tag)
@@ -95,13 +107,36 @@ class Adapter(TrainerCallback):
         }
 
     def rewards(self, *args: Any) -> torch.Tensor:
-        """TRL leaves a completion whose rewards are all NaN out of its group's baseline."""
+        """One column for each reward function. TRL leaves a row of NaN out of its group."""
         trainer, rewards = self._trainer, self._calculate_rewards(*args)
+        training, weights = trainer.model.training, trainer.reward_weights.to(rewards.device)
         failed = rewards.new_tensor([bool(r.error) for r in self._rollouts], dtype=torch.bool)
-        rewards[trainer.accelerator.gather(failed)] = torch.nan
+        failed = trainer.accelerator.gather(failed)
+        unscored = (rewards.isnan().all(dim=1) | rewards.isinf().any(dim=1)) & ~failed
+        rewards[failed | unscored] = torch.nan
+        least = _least(rewards, weights, trainer.num_generations if training else len(rewards))
+        earned = torch.where((failed | unscored)[:, None], least, rewards)
         if trainer.accelerator.is_main_process:
-            weights = trainer.reward_weights.to(rewards.device)
-            scored = weights * rewards[~rewards.isnan().all(dim=1)]
-            name = "reward_mean" if trainer.model.training else "eval_reward_mean"
-            self._fleet.log({name: scored.nansum(dim=1).mean()})
+            counted = (weights * earned).nansum(dim=1)[~failed if training else ...]
+            self._log("" if training else "eval_", counted, int(unscored.sum()))
+        rewards[unscored] = earned[unscored]
         return torch.as_tensor(rewards)
+
+    def _encoded(self, prompt: Any, by_trl: list[int]) -> list[int]:
+        """TRL would add a second BOS, close an unfinished message, or template text twice."""
+        template = self._template
+        if isinstance(prompt, str) or is_unfinished(prompt) or template.applied_in(prompt):
+            return template.encode(prompt)
+        return by_trl
+
+    def _log(self, prefix: str, rewards: torch.Tensor, errors: int) -> None:
+        totals = self._totals[prefix]
+        totals.update(sum=rewards.sum().item(), count=len(rewards), errors=errors)
+        mean = totals["sum"] / totals["count"]
+        self._fleet.log({f"{prefix}reward_mean": mean, f"{prefix}reward_errors": totals["errors"]})
+
+
+def _least(rewards: torch.Tensor, weights: torch.Tensor, size: int) -> torch.Tensor:
+    """For each row and function: 0, or the worst in its group of `size` if that is worse."""
+    signed = (rewards * weights.sign()).nan_to_num(0).view(-1, size, len(weights))
+    return signed.amin(dim=1).clamp(max=0).repeat_interleave(size, dim=0) * weights.sign()

@@ -15,6 +15,8 @@ def print_progress(progress: Step | Evaluation, *, of: int) -> None:
         f"reward {metrics['reward_mean']:.2f}",
         f"errors {errors.total()}/{len(episodes)}",
     )
+    if cut_off := metrics["cut_off_fraction"]:
+        reward += f"  cut off {cut_off:.0%}"
     if isinstance(progress, Evaluation):
         parts = [f"held out, after {progress.after} steps", reward, counts]
     else:

@@ -43,6 +43,16 @@ class Checkpointing:
         if self._fleet.status().version:
             self._trainer.publish()
 
+    def evaluated(self) -> bool:
+        """Whether the records hold an evaluation of the weights that `resume` took up."""
+        saved = max(self._named("step-"), default=0)
+        for step in read_steps(self._fleet.run_dir):
+            if step["step"] > saved and "eval_reward_mean" in step["metrics"]:
+                return True
+            if step["step"] > saved and step["published"]:  # later steps had other weights
+                break
+        return False
+
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
         self.updates += 1
         return self._trainer.update(examples)

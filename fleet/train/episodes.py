@@ -9,13 +9,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, SupportsFloat
 
 from fleet import Fleet, Rollout, Sampling
+from fleet.prompts import is_unfinished
+from fleet.task import rewards
 from fleet.task.dialogue import Call, Dialogue
 from fleet.task.load import LoadedTask
 from fleet.task.problems import Message, Problem, opening
+from fleet.task.replies import Replies
 from fleet.train.sandbox import Job, Outcome
 
 MAX_CALLS_PER_TURN = 64
 MAX_RESULT_CHARS = 1 << 20
+MALFORMED = 'a call is a JSON object with a "name" and "arguments", and then </tool_call>'
+TOO_MANY = Outcome(failure=f"not run: a turn may make only {MAX_CALLS_PER_TURN} calls")
 
 
 @dataclass
@@ -52,6 +57,7 @@ class Player:
     dialogue: Dialogue | None = None
     """If the task has tools."""
     max_model_len: float = math.inf
+    replies: Replies | None = None
 
     async def play(
         self, problems: Sequence[Problem], sampling: Sampling, tag: str
@@ -78,9 +84,10 @@ class Player:
         episode, begun = Episode(turn), opening(problem, self.task.settings)
         messages = [{"role": "user", "content": begun}] if isinstance(begun, str) else begun
         while not turn.error:
-            messages.append({"role": "assistant", "content": turn.text})
+            prefill = messages.pop()["content"] if is_unfinished(messages) else ""
+            messages.append({"role": "assistant", "content": prefill + turn.text})
             if not (bridge := await self._use_tools(episode, turn, messages)):
-                await self._judge(episode, problem, messages)
+                await self._judge(episode, turn, problem, messages)
                 break
             prompt = turn.prompt_ids + turn.token_ids + bridge
             stream = self.fleet.stream([prompt], replace(sampling, n=1), pool=self.pool, tag=tag)
@@ -92,10 +99,13 @@ class Player:
         self, episode: Episode, turn: Rollout, messages: list[Message]
     ) -> list[int] | None:
         """The tokens that lead to the next turn, if there is to be one."""
-        may_go_on = turn.finish_reason == "stop" and episode.turns < self.task.settings.max_turns
-        if not (self.dialogue and may_go_on and (calls := self.dialogue.calls(turn.token_ids))):
+        if not (self.dialogue and (calls := self.dialogue.calls(turn.token_ids))):
+            return None
+        if turn.finish_reason != "stop" or episode.turns >= self.task.settings.max_turns:
+            episode.tool_errors += len(calls)  # none runs, since no turn could use its result
             return None
         outcomes = [await self._call(call) for call in calls[:MAX_CALLS_PER_TURN]]
+        outcomes += [TOO_MANY] * len(calls[MAX_CALLS_PER_TURN:])
         episode.tool_errors += sum(outcome.failure is not None for outcome in outcomes)
         results = [_as_result(f"error: {o.failure}") if o.failure else o.value for o in outcomes]
         bridge = self.dialogue.bridge(turn.token_ids[-1], results)
@@ -106,20 +116,24 @@ class Player:
 
     async def _call(self, call: Call | None) -> Outcome:
         if call is None:
-            return Outcome(failure='a call is a JSON object with a "name" and "arguments"')
+            return Outcome(failure=MALFORMED)
         if (tool := self.task.tools.get(call.name)) is None:
             return Outcome(failure=f"no tool is named {call.name!r}")
         return await self.run(Job(tool, call.arguments, _as_result))
 
-    async def _judge(self, episode: Episode, problem: Problem, messages: list[Message]) -> None:
+    async def _judge(
+        self, episode: Episode, turn: Rollout, problem: Problem, messages: list[Message]
+    ) -> None:
         offered = {
             **problem.row,
             "prompt": problem.prompt,
             "answer": problem.answer,
             "row": problem.row,
         }
-        offered |= {"completion": episode.rollout.text, "messages": messages}
+        offered |= {"completion": turn.text, "messages": messages}
         reward = self.task.reward
+        if self.replies and reward.module == rewards.__name__:
+            offered["completion"] = self.replies.of(turn)
         job = Job(reward, reward.choose(offered), _as_reward)
         episode.reward, episode.reward_failure = await self.run(job)
 
@@ -134,4 +148,6 @@ def _as_result(result: Any) -> str:
     text = (
         result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     )
-    return text[:MAX_RESULT_CHARS].encode(errors="replace").decode()  # no half of a surrogate pair
+    if len(text) > MAX_RESULT_CHARS:
+        text = f"{text[:MAX_RESULT_CHARS]}\n[cut off, of {len(text):,} characters]"
+    return text.encode(errors="replace").decode()  # no half of a surrogate pair

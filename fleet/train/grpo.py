@@ -43,46 +43,69 @@ class Evaluation(NamedTuple):
 
 
 def grpo(
-    player: Player, trainer: Trainer, settings: Train, *, done: int = 0, ahead: int = 0
+    player: Player,
+    trainer: Trainer,
+    settings: Train,
+    *,
+    done: int = 0,
+    evaluated: bool = False,
+    ahead: int = 0,
 ) -> Generator[Step | Evaluation]:
-    """The episodes of `ahead` later steps are played while this one trains."""
+    """The episodes of `ahead` later steps are played while this one trains.
+
+    A resumed run has `done` steps behind it, and may have `evaluated` the last of them.
+    """
     fleet, task, n = player.fleet, player.task, settings.samples
     sampling = Sampling(n=n, max_tokens=settings.max_tokens, temperature=settings.temperature)
     greedy = Sampling(max_tokens=settings.max_tokens, temperature=0)
     coming: deque[Future[list[Episode]]] = deque()
 
+    def is_due(after: int) -> bool:
+        on_time = after % task.settings.eval_every == 0 or after == settings.steps
+        return on_time and bool(task.held_out)
+
     def evaluate(after: int) -> Evaluation:
         episodes = background.call(player.play, task.held_out, greedy, "eval")
-        metrics = summary(episodes, tools=bool(task.tools))
+        metrics = summary(episodes, earned(episodes), tools=bool(task.tools))
         fleet.log({f"eval_{name}": value for name, value in metrics.items()})
         return Evaluation(after, episodes, metrics)
 
     with start_blocking_portal() as background:
-        if task.held_out and not done:
-            yield evaluate(0)
+        if is_due(done) and not evaluated:
+            yield evaluate(done)
         for number in range(done + 1, settings.steps + 1):
             for step in range(number + len(coming), min(number + ahead, settings.steps) + 1):
                 problems = task.source.draw(step, settings.prompts)
                 coming.append(background.start_task_soon(player.play, problems, sampling, "train"))
             episodes = coming.popleft().result()
-            fleet.log(metrics := summary(episodes, tools=bool(task.tools)))
-
-            groups = (episodes[start : start + n] for start in range(0, len(episodes), n))
-            if not (examples := [example for group in groups for example in ranked(group)]):
+            groups = [sound(episodes[start : start + n]) for start in range(0, len(episodes), n)]
+            rewards = [reward for group in groups for reward in earned(group)]
+            fleet.log(metrics := summary(episodes, rewards, tools=bool(task.tools)))
+            if all(episode.reward is None for episode in episodes):
                 raise FleetError(f"every rollout failed, the first with {failure_of(episodes[0])}")
+
+            examples = [example for group in groups for example in ranked(group)]
             fleet.log(trained := trainer.update(examples))
             yield Step(number, episodes, metrics | trained, trainer.publish())
-
-            due = number % task.settings.eval_every == 0 or number == settings.steps
-            if task.held_out and due:
+            if is_due(number):
                 yield evaluate(number)
 
 
+def sound(episodes: Sequence[Episode]) -> list[Episode]:
+    """Those that may be trained on. A reward that failed is no reason not to."""
+    return [episode for episode in episodes if not episode.rollout.error]
+
+
+def earned(episodes: Sequence[Episode]) -> list[float]:
+    """One without a reward gets 0, or the lowest of the others if that is less."""
+    least = min([0.0, *(episode.reward for episode in episodes if episode.reward is not None)])
+    return [least if episode.reward is None else episode.reward for episode in episodes]
+
+
 def ranked(group: Sequence[Episode]) -> list[Example]:
-    """Each reward relative to the others for its prompt. Those that failed take no part."""
-    scored = [(episode, episode.reward) for episode in group if episode.reward is not None]
-    relative = advantages([reward for _, reward in scored])
-    return [Example(e.rollout, one, e.given) for (e, _), one in zip(scored, relative, strict=True)]
+    """Each reward relative to the others for its prompt."""
+    relative = advantages(earned(group))
+    return [Example(e.rollout, one, e.given) for e, one in zip(group, relative, strict=True)]
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:
@@ -92,11 +115,13 @@ def advantages(rewards: Sequence[float]) -> list[float]:
     return [(reward - middle) / spread for reward in rewards]
 
 
-def summary(episodes: Sequence[Episode], *, tools: bool) -> dict[str, float]:
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+def summary(
+    episodes: Sequence[Episode], rewards: Sequence[float], *, tools: bool
+) -> dict[str, float]:
     metrics = {
         "reward_mean": mean(rewards or [math.nan]),
         "reward_errors": sum(episode.reward_failure is not None for episode in episodes),
+        "cut_off_fraction": mean(float(e.rollout.finish_reason == "length") for e in episodes),
     }
     if tools:
         metrics["turns_mean"] = mean(episode.turns for episode in episodes)

@@ -10,8 +10,10 @@ from fleet.control import cluster, placement
 from fleet.control.launch import launch
 from fleet.dashboard.companion import accompany
 from fleet.plan import Plan
+from fleet.prompts import Template
 from fleet.runs import records
 from fleet.task.prepare import context_of, prepare_task
+from fleet.task.replies import Replies
 from fleet.train.checkpoints import Checkpointing
 from fleet.train.episodes import Player
 from fleet.train.group import start_trainer
@@ -47,9 +49,16 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         )
         sandbox = Sandbox(functions, config.task.workers, config.timeouts, log)
         stack.callback(sandbox.close)
-        player = Player(fleet, task, sandbox.run, settings.pool, dialogue, context_of(plan))
-        done, ahead = checkpointing.updates, config.max_staleness
-        loop = grpo(player, checkpointing, settings, done=done, ahead=ahead)
+        replies, context = Replies(Template(fleet.tokenizer)), context_of(plan)
+        player = Player(fleet, task, sandbox.run, settings.pool, dialogue, context, replies)
+        loop = grpo(
+            player,
+            checkpointing,
+            settings,
+            done=checkpointing.updates,
+            evaluated=checkpointing.evaluated(),
+            ahead=config.max_staleness,
+        )
         for progress in stack.enter_context(closing(loop)):
             report(progress)
         logger.info("checkpoint: %s", checkpointing.latest())

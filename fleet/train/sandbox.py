@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
-from fleet import FleetError
+from fleet import FleetError, masking
 from fleet.config import Timeouts
 from fleet.control import placement
 from fleet.errors import describe
@@ -47,7 +47,8 @@ def _failed(error: BaseException) -> Outcome:
 class Lone:
     """One call at a time, on the main thread, where a function may use signals."""
 
-    def prepare(self, functions: Sequence[Function], log: Path) -> None:
+    def prepare(self, functions: Sequence[Function], log: Path, masks: dict[str, str]) -> None:
+        masking.MASKS.update(masks)
         send_output_to(log)
         self._runner = asyncio.Runner()  # one loop for all, which a module's client may be bound to
         for function in functions:
@@ -60,7 +61,7 @@ class Lone:
             if inspect.iscoroutine(result):
                 result = self._runner.run(result)
             return Outcome(job.convert(result))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # such as a library's own timeout
             return _failed(error)
 
 
@@ -70,7 +71,10 @@ class Shared:
     prepare = Lone.prepare
 
     async def call(self, job: Job) -> Outcome:
-        return await job.run()
+        try:
+            return await job.run()
+        except BaseException as error:  # Ray would pass a CancelledError on to the loop
+            return _failed(error)
 
 
 class Sandbox:
@@ -131,7 +135,7 @@ class Sandbox:
         actor: Any = ray.remote(kind).options(num_cpus=0, **here, **options).remote()
         self._actors.add(actor)
         try:
-            preparing = actor.prepare.remote(self._functions, self._log)
+            preparing = actor.prepare.remote(self._functions, self._log, masking.MASKS)
             await asyncio.wait_for(preparing, self._timeouts.start)
         except (TimeoutError, RayError) as error:
             cause = describe(getattr(error, "cause", error))

@@ -1,11 +1,14 @@
 """The jobs as users run and stop them, on real engines with a tiny model."""
 
+import json
 import os
 import signal
 import subprocess
 from urllib.request import urlopen
 
+import pyarrow.parquet as pq
 import pytest
+from transformers import AutoTokenizer
 
 from fleet.runs.reader import read_events, read_steps
 from tests.support.cluster import BIN, start_cluster
@@ -39,7 +42,8 @@ def test_a_submitted_job_trains_its_own_task_ahead_on_two_workers(cluster, tiny_
     (data := tmp_path / "rows.csv").write_text(rows, encoding="utf-8-sig")
     overrides = [f"model={tiny_llama}", "run_dir=kept", "train.steps=3", "train.workers=2"]
     overrides += ["max_staleness=1", ONE_REPLICA, "task.prompt_column=question", "task.workers=1"]
-    overrides += [f"task.dataset={data}", f"task.held_out={data}"]
+    (held := tmp_path / "held.csv").write_text(rows.replace("\n", "\nNot ", 4))
+    overrides += [f"task.dataset={data}", f"task.held_out={held}", "train.max_tokens=12"]
     result = cluster.submit("jobs/grpo.py", *overrides, "task.reward=tests.support.task:by_row")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "step 3/3" in result.stdout and "held out, after 3 steps" in result.stdout
@@ -80,6 +84,40 @@ def test_ray_job_stop_closes_the_run(cluster, tiny_llama, tmp_path):
     assert cluster.job("stop", "endless").returncode == 0
     eventually(lambda: not running(processes))
     assert "run_closed" in [event["event"] for event in read_events(tmp_path)]
+
+
+def test_the_loop_learns_and_an_evaluation_that_a_kill_cut_short_runs(tiny_llama, tmp_path):
+    begun = [{"role": "user", "content": "Begun"}, {"role": "assistant", "content": "It is"}]
+    files = {"train": ["One", "Two", "<user>Templated<assistant>", begun], "held": ["Hold", "Six"]}
+    for name, prompts in files.items():
+        rows = (json.dumps({"prompt": prompt}) for prompt in prompts)
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
+    run, stall = tmp_path / "run", tmp_path / "stall"
+    command = [BIN / "fleet", "run", f"model={tiny_llama}", f"run_dir={run}", "resume=true"]
+    command += [f"task.dataset={tmp_path}/train.jsonl", f"task.held_out={tmp_path}/held.jsonl"]
+    command += ["task.reward=tests.support.task:letters", "task.workers=1", "task.eval_every=99"]
+    command += [ONE_REPLICA, "train.steps=20", "train.max_tokens=8", "train.learning_rate=3e-3"]
+
+    stalling = os.environ | {"STALL": str(stall)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=stalling) as driver:
+        try:
+            next(line for line in driver.stdout if line.startswith("held out"))
+            stall.touch()
+            next(line for line in driver.stdout if line.startswith("step 20/20"))
+            processes = descendants(driver.pid)
+        finally:
+            driver.kill()
+    eventually(lambda: not running(processes))
+    subprocess.run(command, check=True, timeout=300)
+
+    metrics = [step["metrics"] for step in read_steps(run)]
+    rewards = [one["reward_mean"] for one in metrics if "reward_mean" in one]
+    before, after = (one["eval_reward_mean"] for one in metrics if "eval_reward_mean" in one)
+    assert len(rewards) == 20 and rewards[0] < 0.2 and min(rewards[-3:]) > 0.5, rewards
+    assert before < 0.5 < after
+    decode = AutoTokenizer.from_pretrained(tiny_llama).decode
+    given = set(map(decode, pq.read_table(run / "rollouts")["prompt_ids"].to_pylist()))
+    assert given > {"<user>Templated<assistant>", "<user>Begun<assistant>It is"}
 
 
 def test_ctrl_c_closes_a_local_run_and_leaves_no_process(tiny_llama, tmp_path):

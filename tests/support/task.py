@@ -36,3 +36,14 @@ async def moody_async(completion):
 
 def by_row(completion, answer, trouble):
     return moody(trouble) if trouble else len(completion) + float(answer)
+
+
+def anything(**_):
+    return 1
+
+
+def letters(completion, prompt):
+    """A random model writes few. It stalls on "Hold" once the file that STALL names exists."""
+    if prompt == "Hold" and os.path.exists(os.environ.get("STALL", "")):
+        time.sleep(600)
+    return len(re.findall("[a-z]", completion)) / 8

@@ -70,6 +70,19 @@ def test_a_kill_around_the_publish_resumes_from_what_was_committed(trainer, comm
     trainer.publish.assert_called_once()
 
 
+def test_only_an_evaluation_of_the_checkpoints_own_weights_counts(trainer):
+    def killed(**metrics):
+        trainer.run.log(metrics)
+        trainer.run.end_step(0, {}, published=False)
+        return trainer.loop().evaluated()
+
+    assert (killed(), killed(eval_reward_mean=0.1)) == (False, True)
+    trainer.loop(1)
+    assert (killed(), killed(eval_reward_mean=0.2)) == (False, True)
+    trainer.loop(2, checkpoint_every=5)  # the second has no checkpoint
+    assert not killed(eval_reward_mean=0.3)
+
+
 def test_a_run_without_a_checkpoint_does_not_resume_from_the_base_model(trainer):
     trainer.publish()
     with pytest.raises(ConfigError, match="holds no checkpoint"):

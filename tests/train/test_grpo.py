@@ -18,6 +18,7 @@ class Loop:
         self.script, self.version, self.trained, self.logged, self.tags = script, 0, [], {}, []
         self.log = self.logged.update
         reward = SimpleNamespace(
+            module=__name__,
             choose=lambda offered: {"text": offered["completion"]},
             load=lambda: lambda text: float(text),
         )
@@ -35,8 +36,9 @@ class Loop:
     def publish(self):
         self.version += 1
 
-    def run(self, done=0, ahead=0, **settings):
-        return list(grpo(self.player, self, Train(**settings), done=done, ahead=ahead))
+    def run(self, steps=1, prompts=4, samples=8, **resumed):
+        settings = Train(steps=steps, prompts=prompts, samples=samples)
+        return list(grpo(self.player, self, settings, **resumed))
 
 
 def rollout(text, error=None, version=0):
@@ -47,15 +49,38 @@ def ones(version, count):
     return [rollout("1", version=version)] * count
 
 
-@pytest.mark.parametrize(
-    ("failed", "reward_errors"),
-    [(rollout("100", ErrorKind.NON_FINITE), 0), (rollout("raises"), 1), (rollout("nan"), 1)],
-)
-def test_a_failed_rollout_or_reward_is_neither_trained_on_nor_averaged(failed, reward_errors):
+def test_a_failed_rollout_is_neither_trained_on_nor_averaged():
+    failed = rollout("100", ErrorKind.NON_FINITE)
     loop = Loop(lambda *_: [rollout("1"), failed, rollout("0"), *[rollout("1")] * 3])
     loop.run(steps=1, prompts=2, samples=3)
     assert [example.advantage for example in loop.trained[0]] == [1, -1, 0, 0, 0]
-    assert loop.logged == {"reward_mean": 0.8, "reward_errors": reward_errors}
+    assert (loop.logged["reward_mean"], loop.logged["reward_errors"]) == (0.8, 0)
+
+
+@pytest.mark.parametrize("crash", ["raises", "nan", "inf"])
+@pytest.mark.parametrize(
+    ("others", "counts_as"), [("1 0 0", "0"), ("1 1 1", "0"), ("-5 -9 3", "-9"), ("0 0 0", "0")]
+)
+def test_a_reward_that_fails_earns_no_more_than_a_wrong_answer(crash, others, counts_as):
+    def run(last):
+        replies = [*others.split(), last, *[last] * 4]  # in the second group, all fail
+        loop = Loop(lambda *_: list(map(rollout, replies)))
+        loop.run(prompts=2, samples=4)
+        return [example.advantage for example in loop.trained[0]], loop.logged
+
+    (crashed, logged), (answered, _) = run(crash), run(counts_as)
+    assert crashed == answered
+    total = sum(map(float, [*others.split(), counts_as]))
+    assert (logged["reward_mean"], logged["reward_errors"]) == (total / 8, 5)
+
+
+@pytest.mark.parametrize(("scored", "expected"), [("1", 0.25), ("-8", -8), ("raises", 0)])
+def test_an_evaluation_divides_by_all_problems(scored, expected):
+    replies = [rollout(scored), rollout("raises"), rollout("nan"), rollout("9", ErrorKind.TIMEOUT)]
+    loop = Loop(lambda *_: replies, held_out=4)
+    loop.run(done=1)
+    assert loop.logged["eval_reward_mean"] == expected
+    assert loop.logged["eval_reward_errors"] == 2 + (scored == "raises")
 
 
 def test_rounding_earns_no_advantage_and_masks_reach_the_trainer():
@@ -71,11 +96,22 @@ def test_no_step_trains_on_rollouts_older_than_the_bound(ahead):
     assert (max(lags), len(loop.tags)) == (ahead, 5)
 
 
-@pytest.mark.parametrize(("done", "expected"), [(0, [0, 2, 4, 5]), (3, [4, 5]), (5, [])])
-def test_the_held_out_set_is_evaluated_at_both_ends_and_every_n_steps(done, expected):
+@pytest.mark.parametrize(
+    ("done", "evaluated", "expected"),
+    [
+        (0, False, [0, 2, 4, 5]),
+        (2, False, [2, 4, 5]),
+        (2, True, [4, 5]),
+        (3, False, [4, 5]),
+        (5, False, [5]),
+        (5, True, []),
+    ],
+)
+def test_each_evaluation_that_is_due_runs_once_across_a_resume(done, evaluated, expected):
     loop = Loop(ones, held_out=3, eval_every=2)
     loop.version = done
-    evaluations = [p for p in loop.run(steps=5, done=done) if isinstance(p, Evaluation)]
+    progress = loop.run(steps=5, done=done, evaluated=evaluated)
+    evaluations = [p for p in progress if isinstance(p, Evaluation)]
     assert [(e.after, len(e.episodes)) for e in evaluations] == [(n, 3) for n in expected]
     assert [version for tag, version in loop.tags if tag == "eval"] == expected
     assert len(loop.trained) == 5 - done

@@ -1,0 +1,79 @@
+"""TRL's own trainer on a tiny model, over a fleet whose rollouts are scripted."""
+
+from itertools import cycle
+from types import SimpleNamespace
+
+import pytest
+from datasets import Dataset
+
+from fleet import Batch, ErrorKind, Rollout, attach_trl
+
+trl = pytest.importorskip("trl")
+
+
+class Fleet:
+    """A reply is one token, and token 9 fails."""
+
+    def __init__(self, replies):
+        self.replies, self.logged, self.prompts = cycle(replies), {}, []
+        self.log = self.logged.update
+
+    def status(self):
+        return SimpleNamespace(version=0)
+
+    def publish(self, model):
+        pass
+
+    def generate(self, prompts, sampling, **_):
+        self.prompts += prompts
+        rollouts = [
+            Rollout(
+                prompt_ids=prompt,
+                token_ids=[token],
+                logprobs=[-5.0],
+                weight_versions=[0],
+                error=ErrorKind.TIMEOUT if token == 9 else None,
+            )
+            for prompt, token in zip(prompts, self.replies, strict=False)
+        ]
+        return Batch(rollouts=rollouts)
+
+
+@pytest.fixture
+def attached(tiny_llama, tmp_path):
+    def attached(fleet, worth, prompts=("a", "b")):
+        def reward(completion_ids, **_):
+            return [worth.get(ids[0]) for ids in completion_ids]
+
+        sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+        settings = trl.GRPOConfig(
+            tmp_path, max_steps=1, num_generations=4, use_cpu=True, bf16=False, **sizes
+        )
+        rows = Dataset.from_dict({"prompt": list(prompts)})
+        attach_trl(trainer := trl.GRPOTrainer(str(tiny_llama), reward, settings, rows, rows), fleet)
+        return trainer
+
+    return attached
+
+
+@pytest.mark.parametrize("unscored", [None, float("nan"), float("inf")])
+def test_a_completion_without_a_reward_earns_the_worst_of_its_group(attached, unscored):
+    trainer = attached(fleet := Fleet([1, 2, 3, 9]), {1: 1.0, 2: -2.0, 3: unscored})
+    trainer.train()
+    best, worst, crashed, failed = trainer._logs["advantages"]
+    assert best > failed == 0 > worst == crashed
+    assert fleet.logged == {"reward_mean": -1, "reward_errors": 1}
+
+
+def test_an_evaluation_divides_by_all_the_completions_of_all_its_batches(attached):
+    trainer = attached(fleet := Fleet([1, 1, 3, 9, 2, 2, 2, 1]), {1: 1.0, 2: 0.0})
+    for _ in range(2):
+        trainer.evaluate()
+        assert fleet.logged == {"eval_reward_mean": 3 / 8, "eval_reward_errors": 1}
+
+
+def test_an_unfinished_message_is_continued(attached):
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "It is"}]
+    trainer = attached(fleet := Fleet([1]), {1: 1.0}, [chat])
+    trainer.evaluate()
+    assert trainer.processing_class.decode(fleet.prompts[0]) == "<user>Q<assistant>It is"
