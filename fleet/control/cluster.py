@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
+from ray._private import auto_init_hook, ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
 from fleet.errors import FleetError, describe
@@ -80,6 +80,8 @@ def _join(**options: object) -> Iterator[None]:
 def _private(plan: Plan) -> Iterator[None]:
     global _ours
     logger.info("starting a local Ray cluster")
+    # Or a thread that calls Ray after the end would start a head with none of these precautions.
+    auto_init_hook.enable_auto_connect = False
     with ExitStack() as stack:
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         stack.enter_context(_variables(private_environment()))

@@ -9,6 +9,7 @@ import threading
 import psutil
 import pytest
 import ray
+from ray._private import auto_init_hook
 
 from fleet import Fleet, FleetError
 from fleet.config import load_config
@@ -64,6 +65,15 @@ def test_the_cluster_is_private_and_leaves_nothing(config, web_requests, monkeyp
     changed = {name for name, _ in environment.items() ^ os.environ.items()}
     changed.discard("PYTHONBREAKPOINT")  # every ray.init sets it
     assert (web_requests, running(processes), changed) == ([], [], set())
+
+
+def test_a_call_that_comes_after_the_end_starts_no_other_cluster(config, monkeypatch):
+    monkeypatch.setattr(auto_init_hook, "enable_auto_connect", True)
+    with cluster.connect(make_plan(load_config(config))):
+        pass
+    monkeypatch.setattr(ray, "init", lambda: pytest.fail("Ray would have started itself"))
+    with pytest.raises(ray.exceptions.RaySystemError, match="not been started"):
+        ray.put(1)
 
 
 def test_an_orphan_that_ends_leaves_no_zombie(config):

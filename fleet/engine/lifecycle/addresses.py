@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import cache
 from logging import Logger
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -79,7 +78,7 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
     while queue:
         module, path, owner = queue.popleft()
         for step, value in _contents(owner):
-            if _is_opaque(type(value)):
+            if _is_opaque(value):
                 continue
             if isinstance(value, torch.Tensor):
                 dense = value.layout == torch.strided  # no other has one address
@@ -92,16 +91,13 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
     return found
 
 
-@cache
-def _is_opaque(kind: type) -> bool:
-    return issubclass(kind, _OPAQUE) or f"{kind.__module__}.".startswith(_COMPILER)
+def _is_opaque(value: object) -> bool:
+    return isinstance(value, _OPAQUE) or f"{type(value).__module__}.".startswith(_COMPILER)
 
 
 def _contents(owner: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(owner, dict):
-        return (
-            (f"[{key!r}]", value) for key, value in owner.items() if not _is_opaque(type(value))
-        )
+        return ((f"[{key!r}]", value) for key, value in owner.items() if not _is_opaque(value))
     if isinstance(owner, list | tuple | deque):
         return ((f"[{index}]", value) for index, value in enumerate(owner))
     attributes = dict(getattr(owner, "__dict__", {}))
