@@ -7,7 +7,7 @@ metadata:
   name: fleet-nvfp4
 spec:
   entrypoint: >-
-    python /opt/fleet/jobs/grpo.py /opt/fleet/configs/nvfp4_etp4.yaml
+    python3 /opt/fleet/jobs/grpo.py /opt/fleet/configs/nvfp4_etp4.yaml
     run_dir=/runs/nvfp4 resume=true
   backoffLimit: 2  # a retry resumes from the last checkpoint
   shutdownAfterJobFinishes: true
