@@ -41,6 +41,7 @@ class Fleet:
         self._encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
         self._sender, self._sending = Sender(plan, run_dir), threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
+        self._trainer: dict[str, Any] | None = None
 
     @classmethod
     def start(cls, config: Source, *, overrides: Sequence[str] = ()) -> Self:
@@ -48,8 +49,11 @@ class Fleet:
         plan = make_plan(load_config(config, overrides))
         with ExitStack() as resources:
             resources.enter_context(cluster.connect(plan))
+            plan = placement.fit(plan, outside_trainer=True)
             reservations = resources.enter_context(placement.reserve_replicas(plan))
             fleet = cls(*resources.enter_context(launch(plan, reservations)))
+            if 0 < plan.trainer_gpus < 1:  # at once, or `scale` could give it to a replica
+                fleet._trainer = resources.enter_context(placement.reserve_trainer(plan))
             fleet._resources = resources.pop_all()
         return fleet
 
@@ -147,6 +151,10 @@ class Fleet:
     def scale(self, replicas: int, *, pool: str | None = None) -> Status:
         """Resize a pool. Returns once new replicas serve, or surplus ones have drained."""
         return cast(Status, self._call("scale", replicas, pool))
+
+    def reserve_trainer(self) -> dict[str, Any]:
+        """Ray options for a task or actor that trains: a GPU, or a share. Held until `close`."""
+        return self._trainer or self._resources.enter_context(placement.reserve_trainer(self._plan))
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Add the trainer's numbers to the record of the step in progress."""

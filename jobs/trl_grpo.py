@@ -5,11 +5,9 @@ ray job submit --working-dir . -- python jobs/trl_grpo.py configs/local.yaml [ke
 
 import sys
 
-import torch
-from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
+import ray
 
-from fleet import Fleet, attach_trl
+from fleet import Fleet
 
 PROMPTS = [[{"role": "user", "content": f"What is {thing}?"}] for thing in ("a sea", "a star")]
 
@@ -18,14 +16,27 @@ def brevity(completions, **_):
     return [-len(completion[0]["content"]) for completion in completions]
 
 
-with Fleet.start(sys.argv[1], overrides=sys.argv[2:]) as fleet:
+@ray.remote(max_retries=0)
+def train(fleet):
+    """A Ray task sees only its own GPU. This script would take the first, which is a replica's."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    from fleet import attach_trl
+
+    on_gpu = bool(ray.get_gpu_ids())
     settings = GRPOConfig(
         fleet.run_dir / "trl",
         max_steps=3,
         max_completion_length=32,
-        use_cpu=not torch.cuda.is_available(),
-        bf16=torch.cuda.is_available(),
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
     )
     trainer = GRPOTrainer(fleet.model, brevity, settings, Dataset.from_dict({"prompt": PROMPTS}))
     attach_trl(trainer, fleet)
-    trainer.train()
+    return trainer.train().metrics
+
+
+with Fleet.start(sys.argv[1], overrides=sys.argv[2:]) as fleet:
+    print(f"to watch: fleet dashboard {fleet.run_dir}")
+    print(ray.get(train.options(**fleet.reserve_trainer()).remote(fleet)))

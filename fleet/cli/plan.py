@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table
 
-from fleet.plan import Plan, PoolPlan, kimi_k3, memory
+from fleet.plan import Plan, PoolPlan, kimi_k3, memory, sharing
 from fleet.profiles import PROFILES
 from fleet.task.load import LoadedTask
 from fleet.task.sources import Shuffled
@@ -48,6 +48,8 @@ def print_plan(plan: Plan) -> None:
         f"of {_gib(memory.weight_store(shape))} on each node that has a replica"
         + (", and on the one that publishes." if plan.config.weights.deltas else ".")
     )
+    if (smallest := sharing.smallest_gpu(plan)) and smallest <= max(memory.GPUS.values()):
+        console.print(f"With fewer GPUs they share. One would need {_gib(smallest)}.")
 
 
 def print_task(task: LoadedTask) -> None:
@@ -71,7 +73,7 @@ def _about_kimi_k3(plan: Plan, pool: PoolPlan) -> Iterator[str]:
     yield f"On SM100 (B200, B300), deferred finalization will be {deferral}."
     weights, kv = (nbytes / pool.ranks / 1e9 for nbytes in (pool.weight_bytes, pool.kv_bytes))
     yield f"Each GPU holds {weights:.0f} GB of weights, and {kv:.1f} GB of KV cache."
-    share = pool.engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION
+    share = pool.engine["gpu_memory_utilization"]
     for gpu, nbytes in memory.GPUS.items():
         spare = share * nbytes / 1e9 - weights - kv
         verdict = (

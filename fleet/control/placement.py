@@ -1,10 +1,11 @@
 """Reserve the cluster's resources by a deadline, on nodes that run the same software."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
@@ -16,14 +17,18 @@ from ray.util.scheduling_strategies import (
 
 from fleet.control import cluster
 from fleet.errors import FleetError, describe
-from fleet.plan import Plan, PoolPlan, installed
-from fleet.plan.memory import GIB
+from fleet.plan import Plan, PoolPlan, installed, sharing
+from fleet.plan.memory import GIB, usable
+from fleet.plan.planner import CPU_PER_RANK
 from fleet.profiles import vllm_objection
 
 Bundle = dict[str, float]
+T = TypeVar("T")
 
 LOCAL_SECONDS = 10  # a cluster of our own will not grow, and nobody else will leave it
 PROBE_SECONDS = 120
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,48 @@ def patience(plan: Plan) -> float:
     return min(seconds, LOCAL_SECONDS) if cluster.is_ours() else seconds
 
 
+def fit(plan: Plan, *, outside_trainer: bool = False) -> Plan:
+    """The plan for this cluster: as it is if there are enough GPUs, or else sharing them."""
+    gpus = {n["NodeID"]: int(n["Resources"].get("GPU", 0)) for n in ray.nodes() if n["Alive"]}
+    total = sum(gpus.values())
+    if not sharing.is_needed(plan, total, outside_trainer=outside_trainer):
+        return plan
+    nodes = {node for node in gpus if gpus[node]}
+    check_software(nodes, plan)
+    gpu_bytes = min(_ask(nodes, _gpu_bytes).values())
+    try:
+        plan = sharing.share(plan, total, gpu_bytes, outside_trainer=outside_trainer)
+    except FleetError as refusal:
+        if cluster.is_ours():
+            raise
+        logger.warning("waiting for the cluster to grow, since %s", refusal)
+        return plan
+    shares = [f"{p.budget / GIB:.1f} for each replica of {p.name}" for p in plan.pools if p.budget]
+    if 0 < plan.trainer_gpus < 1:
+        shares.append(f"{plan.trainer_gpus * usable(gpu_bytes) / GIB:.1f} for the trainer")
+    if shares:
+        logger.info("sharing %d GPU(s) of %.1f GiB: %s", total, gpu_bytes / GIB, ", ".join(shares))
+    return plan
+
+
+def _gpu_bytes() -> int:
+    """Of the smallest that this node's Ray may use. Asking makes no CUDA context."""
+    import torch
+
+    devices = range(torch.cuda.device_count())
+    if not devices:
+        raise FleetError("Ray counts a GPU there, and torch finds none")
+    return min(int(torch.cuda.get_device_properties(device).total_memory) for device in devices)
+
+
+@contextmanager
+def reserve_trainer(plan: Plan) -> Iterator[dict[str, Any]]:
+    """The Ray options of one process of an outside trainer."""
+    bundle = {"CPU": CPU_PER_RANK} | ({"GPU": plan.trainer_gpus} if plan.trainer_gpus else {})
+    with reserve({"the trainer": [bundle]}, patience(plan)) as reservations:
+        yield reservations["the trainer"][0].options()
+
+
 @contextmanager
 def reserve(
     needs: Mapping[str, list[Bundle]], deadline: float
@@ -64,7 +111,12 @@ def reserve(
 @contextmanager
 def reserve_replicas(plan: Plan) -> Iterator[dict[str, Reservation]]:
     needs = {name: pool for pool in plan.pools for name in pool.replicas}
-    reservations = place_replicas(plan, needs, patience(plan), beside=set())
+    with ExitStack() as meanwhile:
+        if plan.trainer_gpus == 1 and any(pool.budget for pool in plan.pools):
+            # Ray spreads fractions over the nodes, and would leave the trainer no whole GPU.
+            whole: list[Bundle] = [{"GPU": 1}] * plan.trainer_workers
+            meanwhile.enter_context(reserve({"the trainer": whole}, patience(plan)))
+        reservations = place_replicas(plan, needs, patience(plan), beside=set())
     try:
         yield reservations
     finally:
@@ -141,8 +193,15 @@ def _amount(kind: str, amount: float) -> str:
 
 def check_software(nodes: set[str], plan: Plan | None = None) -> None:
     """Every node needs the driver's fleet. With a plan, all need one vLLM that suits it."""
+    found = _ask(nodes, _versions)
+    profiles = [pool.profile for pool in plan.pools] if plan else []
+    compare_software(found, installed.fleet_version(), plan.device if plan else None, profiles)
+
+
+def _ask(nodes: set[str], question: Callable[[], T]) -> dict[str, T]:
+    """Each node's answer, under its name for messages."""
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-    probe = ray.remote(_versions)
+    probe = ray.remote(question)
     probes = {node: probe.options(num_cpus=0, **on_node(node)).remote() for node in nodes}
     found = {}
     for node, reference in probes.items():
@@ -152,8 +211,7 @@ def check_software(nodes: set[str], plan: Plan | None = None) -> None:
         except RayError as error:
             cause = describe(getattr(error, "cause", error))
             raise FleetError(f"{label} cannot run fleet: {cause}") from error
-    profiles = [pool.profile for pool in plan.pools] if plan else []
-    compare_software(found, installed.fleet_version(), plan.device if plan else None, profiles)
+    return found
 
 
 def _versions() -> tuple[str, str | None]:

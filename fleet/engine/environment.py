@@ -1,6 +1,7 @@
 """The environment variables under which a replica's engine runs."""
 
 import os
+import sysconfig
 from pathlib import Path
 
 import ray
@@ -38,6 +39,8 @@ def configure(plan: Plan, pool: PoolPlan, replica: str) -> None:
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     if plan.device == "cuda":
         os.environ.update(PROFILES[pool.profile].cuda_environment)
+        # vLLM turns FlashInfer off unless ninja is on the PATH, as in an activated environment.
+        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
         # vLLM writes its compile cache's index without a lock.
         root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
         os.environ["VLLM_CACHE_ROOT"] = str(root / "fleet" / replica)

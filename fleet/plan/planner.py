@@ -47,6 +47,8 @@ class PoolPlan:
     resources: dict[str, float]
     """What Ray reserves for each replica."""
     spans_nodes: bool = False
+    budget: int | None = None
+    """Each replica's bytes of a GPU that it shares."""
 
     @property
     def bundles(self) -> list[dict[str, float]]:
@@ -63,6 +65,8 @@ class TrainerPlan:
     state_bytes: int
     resources: dict[str, float]
     """What Ray reserves for each worker."""
+    budget: int | None = None
+    """Its bytes of a GPU that it shares."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +76,16 @@ class Plan:
     device: str
     pools: list[PoolPlan]
     trainer: TrainerPlan | None
+    trainer_gpus: float = 0
+    """For each process of a trainer, built in or outside: 1, a fraction, or 0 on CPUs."""
 
     @property
     def ranks(self) -> int:
         return sum(len(pool.replicas) * pool.ranks for pool in self.pools)
+
+    @property
+    def trainer_workers(self) -> int:
+        return self.trainer.workers if self.trainer else 1
 
     @property
     def trusts_remote_code(self) -> bool:
@@ -83,7 +93,7 @@ class Plan:
 
     @property
     def cpus(self) -> float:
-        return CPU_PER_RANK * (self.ranks + (self.trainer.workers if self.trainer else 0))
+        return CPU_PER_RANK * (self.ranks + self.trainer_workers)
 
 
 def make_plan(config: Config, *, to_start: bool = True) -> Plan:
@@ -93,8 +103,10 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     device = _choose_device(config)
     check_engine_arguments("engine", config.engine, model.shape)
     pools = [_plan_pool(config, name, model.shape, device) for name in config.pools]
-    trainer = _plan_trainer(config.train, model.shape, device) if config.train else None
-    return Plan(config, model, device, pools, trainer)
+    asked = config.train.gpus_per_worker if config.train else None
+    gpus = int(device == "cuda") if asked is None else asked
+    trainer = _plan_trainer(config.train, model.shape, gpus) if config.train else None
+    return Plan(config, model, device, pools, trainer, gpus)
 
 
 def _choose_device(config: Config) -> str:
@@ -139,6 +151,9 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         kv = memory.kv_per_rank(shape, ranks, length)
         kv //= 2 if str(engine.get("kv_cache_dtype")).startswith("fp8") else 1
         kv_bytes = ranks * (engine.get("kv_cache_memory_bytes") or kv)
+        # Left unset, vLLM 0.35 takes all of a GPU.
+        utilization = engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION
+        engine["gpu_memory_utilization"] = utilization
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
     return PoolPlan(
@@ -151,15 +166,15 @@ def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*layers)))
 
 
-def _plan_trainer(train: Train, shape: Shape, device: str) -> TrainerPlan:
+def _plan_trainer(train: Train, shape: Shape, gpus: int) -> TrainerPlan:
     if shape.quantization and shape.model_type != miniature.MODEL_TYPE:
         raise ConfigError("train: the built-in trainer cannot hold this model. Set train: null")
     if train.layers is not None and train.layers > shape.layers:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")
     state_bytes = memory.trainer_state(shape, train.layers) // train.workers
     resources = {"CPU": CPU_PER_RANK, "memory": memory.PROCESS}
-    if device == "cuda" if train.gpus_per_worker is None else train.gpus_per_worker:
-        resources["GPU"] = 1
+    if gpus:
+        resources["GPU"] = gpus
     else:
         resources["memory"] += state_bytes
     return TrainerPlan(train.workers, state_bytes, resources)

@@ -69,7 +69,8 @@ def start_trainer(plan: Plan) -> Iterator[TrainerGroup]:
         placement.check_software(set(room[0].nodes))
         if len(room) == 1:
             actor = ray.remote(TrainerWorker).options(**room[0].options())
-            workers = [actor.remote(plan.model, plan.config.train, 0).call.remote]  # type: ignore[attr-defined]
+            worker: Any = actor.remote(plan.model, plan.config.train, 0, plan.trainer.budget)
+            workers = [worker.call.remote]
         else:
             stack.close()  # Ray Train takes the room again, and would not say what is missing
             workers = stack.enter_context(start_workers(plan))

@@ -36,6 +36,7 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
 
     with ExitStack() as last_to_end, ExitStack() as stack:  # so that a slow sink holds no GPU
         stack.enter_context(cluster.connect(plan))
+        plan = placement.fit(plan)
         reservations = stack.enter_context(placement.reserve_replicas(plan))
         trainer = stack.enter_context(start_trainer(plan))  # second, since it fits anywhere
         fleet = Fleet(*stack.enter_context(launch(plan, reservations, show)))

@@ -9,24 +9,36 @@ from typing import Any
 
 import ray
 
-from fleet import ConfigError, Fleet, PublishReport
+from fleet import ConfigError, Fleet, FleetError, PublishReport
 from fleet.config import Train
 from fleet.fetch import fetch
 from fleet.model import Model
 from fleet.plan.installed import threads_each
+from fleet.plan.memory import CUDA_CONTEXT, GIB
 from fleet.train.grpo import Example
 
 
 class TrainerWorker:
     """torch is imported inside the methods, so that the driver never pays for it."""
 
-    def __init__(self, model: Model, settings: Train, rank: int) -> None:
-        self._model, self._settings, self._rank = model, settings, rank
+    def __init__(self, model: Model, settings: Train, rank: int, budget: int | None = None) -> None:
+        """`budget` is its bytes of a GPU that it shares."""
+        self._model, self._settings, self._rank, self._budget = model, settings, rank, budget
         self._device = "cuda" if ray.get_gpu_ids() else "cpu"
         self._state_file = f"trainer-{rank}.pt" if rank else "trainer.pt"
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self, method)(*args)
+        import torch
+
+        try:
+            return getattr(self, method)(*args)
+        except torch.OutOfMemoryError as error:
+            if not self._budget:
+                raise
+            raise FleetError(
+                f"the trainer has outgrown its {self._budget / GIB:.1f} GiB of the shared GPU. "
+                "Lower train.micro_batch, train.max_tokens or train.layers"
+            ) from error
 
     def load(self) -> None:
         import torch
@@ -58,8 +70,13 @@ class TrainerWorker:
         )
 
     def attach(self, fleet: Fleet) -> None:
+        import torch
+
         from fleet.train.policy import Policy
 
+        if self._budget:  # or torch's cache would grow into the room of a replica that restarts
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction((self._budget - CUDA_CONTEXT) / total)
         self._fleet, self._policy = fleet, Policy(self._loaded, self._settings, self._device)
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:

@@ -13,7 +13,9 @@ from unittest.mock import patch
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
+from fleet.control import placement
 from fleet.control.cluster import private_environment
+from fleet.plan import installed
 from tests.support.live import descendants, eventually, running
 
 BIN = Path(sys.executable).parent
@@ -22,6 +24,13 @@ BIN = Path(sys.executable).parent
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def pretend_gpus(monkeypatch, count, gpu_bytes=16 * 10**9):
+    """The next private cluster counts so many GPUs, and its node claims a CUDA build of vLLM."""
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", f'{{"GPU": {count}}}')
+    monkeypatch.setattr(placement, "_gpu_bytes", lambda: gpu_bytes)
+    monkeypatch.setattr(placement, "_versions", lambda: (installed.fleet_version(), "0.35.0"))
 
 
 class Cluster:
