@@ -41,3 +41,14 @@ class Checklist:
 def is_plain_float(dtype: torch.dtype) -> bool:
     """FP8 values mean nothing without their scales, so they are never cast."""
     return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def wire_dtype(stored: torch.dtype, shape: tuple[int, ...]) -> torch.dtype:
+    """What a tensor of the checkpoint travels as. Engines run in BF16, whose range FP16 lacks.
+
+    They keep some vectors in FP32 whatever the checkpoint has, as a router's bias or a state-space
+    layer's decay. Vectors are small, so all of them travel in FP32 and the engine rounds the rest.
+    """
+    if is_plain_float(stored) and len(shape) < 2:
+        return torch.float32
+    return torch.bfloat16 if stored == torch.float16 else stored

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from fleet.errors import PublishRejected, describe
-from fleet.weights.checklist import Checklist, is_plain_float
+from fleet.weights.checklist import Checklist, is_plain_float, wire_dtype
 from fleet.weights.checkpoint import NamedTensors, read_checkpoint, read_headers
 from fleet.weights.digests import Digester, Digests
 from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
@@ -32,7 +32,7 @@ class Exporter:
         self.manifest = lay_out(
             (name, str(wire).removeprefix("torch."), wire.itemsize, shape)
             for name, (shape, dtype) in stored.items()
-            for wire in [_wire_dtype(dtype)]
+            for wire in [torch.float32 if name in self._naming.fp32 else wire_dtype(dtype, shape)]
             if self._naming.is_weight(name) and name not in self._naming.tied
         )
 
@@ -51,9 +51,12 @@ class Exporter:
     def _export(
         self, weights: Weights, digests: Digests
     ) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        tied = self._naming.tied
+        tied, given = self._naming.tied, tensors_of(weights)
+        if isinstance(given, str | os.PathLike):
+            given = dict(read_checkpoint(Path(given).expanduser()))
+        borrowed = not isinstance(given, dict)  # anything else may make its tensors as it goes
         checklist = Checklist(self.manifest, tied)
-        for name, tensor in self._naming.to_checkpoint(_named_tensors(weights)):
+        for name, tensor in self._naming.to_checkpoint(_named_tensors(given), borrowed=borrowed):
             if not self._naming.is_weight(name):
                 continue
             entry = checklist.tick(name, tuple(tensor.shape), tensor.dtype)
@@ -79,15 +82,8 @@ def _naming_of(folder: Path, stored: Collection[str]) -> "KimiK3Naming | Transfo
     return TransformersNaming(folder)
 
 
-def _wire_dtype(stored: torch.dtype) -> torch.dtype:
-    """Engines run in BF16, whose range FP16 lacks. FP32 stays: some kernels keep it."""
-    return torch.bfloat16 if stored == torch.float16 else stored
-
-
-def _named_tensors(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-    items = given = tensors_of(weights)
-    if isinstance(given, str | os.PathLike):
-        given = dict(read_checkpoint(Path(given).expanduser()))
+def _named_tensors(given: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    items = given
     if isinstance(given, Mapping):
         items = ((name, given[name]) for name in sorted(given, key=layer_order))
     for name, tensor in items:

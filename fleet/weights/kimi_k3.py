@@ -18,15 +18,16 @@ class KimiK3Naming:
     def __init__(self, stored: Container[str]) -> None:
         self._stored = stored
         self.tied: dict[str, str] = {}
+        self.fp32: set[str] = set()
 
     def is_weight(self, name: str) -> bool:
         """Rollouts are text, so a replica holds the language model alone."""
         return not name.startswith(VISION)
 
     def to_checkpoint(
-        self, tensors: Iterable[tuple[str, torch.Tensor]]
+        self, tensors: Iterable[tuple[str, torch.Tensor]], *, borrowed: bool
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Quantizes one expert's matrix at a time. What is already packed passes through."""
+        """Quantizes one expert's matrix at a time, and keeps none. What is packed passes through."""
         for name, tensor in tensors:
             if not name.startswith((LANGUAGE, *VISION)):
                 name = LANGUAGE + name

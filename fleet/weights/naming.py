@@ -28,14 +28,24 @@ class TransformersNaming:
                 self.tied[alias] = source
         ignored = self._skeleton._keys_to_ignore_on_load_unexpected or ()
         self._ignored = re.compile("|".join([r"rotary_emb\.inv_freq", *ignored]))
-        self._held = {self._as_stored(name) for name in self._skeleton.state_dict()}
+        held = self._skeleton.state_dict()
+        self._held = set(map(self._as_stored, held))
+        kept = self._skeleton._keep_in_fp32_modules_strict or ()
+        wide = {name: t for name, t in held.items() if any(re.search(k, name) for k in kept)}
+        self.fp32 = {name for name, _ in self.to_checkpoint(wide.items(), borrowed=False)}
+        """Tensors that transformers holds in FP32 even in a BF16 model, such as some routers."""
 
     def is_weight(self, name: str) -> bool:
         """False for what checkpoints carry and the model does not load, such as cached masks."""
         return name in self._held or not self._ignored.search(name)
 
-    def to_checkpoint(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-        """Convert a layer at a time, since a conversion may split or join a layer's tensors."""
+    def to_checkpoint(
+        self, tensors: NamedTensors, *, borrowed: bool
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Convert a layer at a time, since a conversion may split or join a layer's tensors.
+
+        Those that wait for the rest are copied if `borrowed`: pulling the next may overwrite them.
+        """
         for _, layer in groupby(tensors, key=lambda item: layer_of(item[0])):
             foreign: dict[str, torch.Tensor] = {}
             for name, tensor in layer:
@@ -44,7 +54,7 @@ class TransformersNaming:
                 elif name in foreign:
                     raise ValueError(f"{name} was sent twice")
                 else:
-                    foreign[name] = tensor
+                    foreign[name] = tensor.clone() if borrowed else tensor
             if foreign:
                 for name, tensor in revert_weight_conversion(self._skeleton, foreign).items():
                     yield self._as_stored(name), tensor

@@ -34,7 +34,7 @@ from fleet.plan import make_plan
 from fleet.profiles import EVERY_PROFILE, PROFILES, REFUSED_ENGINE_KEYS
 from fleet.weights.export import Exporter
 from tests.support.layers import CPU, worker_context
-from tests.support.models import save, tiny_model
+from tests.support.models import load, save, tiny_model
 from tests.support.weights import staged
 
 pytestmark = pytest.mark.contract
@@ -124,6 +124,12 @@ def test_every_gpu_config_is_valid_for_vllm(file, sm100, tiny_moe, monkeypatch):
         assert {name for name in variables if "VLLM" in name} <= envs.environment_variables.keys()
 
 
+def load_image(transfer, image):
+    transfer.start_weight_update()
+    transfer.receive_weights(transfer.update_info_cls(**vars(image)))
+    transfer.finish_weight_update()
+
+
 @pytest.mark.engine
 @pytest.mark.parametrize("mode", ["layerwise", "auto"])  # on 0.35, auto reloads directly
 @pytest.mark.parametrize("profile", ["bf16", "nvfp4"])
@@ -145,13 +151,24 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
     transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
     with worker_context(config), staged(exporter, second) as image:
         audit.before_load()
-        transfer.start_weight_update()
-        transfer.receive_weights(transfer.update_info_cls(**vars(image)))
-        transfer.finish_weight_update()
+        load_image(transfer, image)
     assert (audit.after_load(), transfer.report()["faults"]) == ([], [])
     assert [(k["builds"], k["conversions"]) for k in audit.kernels()] == [(1, 2)] * 2
     expected = cold_start(second)[0].state_dict()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.engine
+def test_a_routers_fp32_bias_reaches_the_engine_exact(_process_groups, tmp_path):
+    trained = load(save(tiny_model("glm4_moe").bfloat16(), tmp_path))
+    bias = trained.model.layers[1].mlp.gate.e_score_correction_bias.normal_()
+    arguments = AsyncEngineArgs(model=str(tmp_path), enforce_eager=True, **EVERY_PROFILE)
+    with worker_context(arguments.create_engine_config()) as config:
+        model = get_model(vllm_config=config)
+        transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
+        with staged(Exporter(tmp_path), trained) as image:
+            load_image(transfer, image)
+    assert model.model.layers[1].mlp.gate.e_score_correction_bias.equal(bias)
 
 
 @pytest.mark.engine
@@ -173,8 +190,6 @@ def test_the_ledger_follows_vllms_loaders(
             model.model.norm = StageMissingLayer("norm")
         transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
         with staged(Exporter(folder), folder) as image:
-            transfer.start_weight_update()
-            transfer.receive_weights(transfer.update_info_cls(**vars(image)))
-            transfer.finish_weight_update()
+            load_image(transfer, image)
     ignored = "model.layers.0.self_attn.o_proj.bias was never consumed (and 1 more)"
     assert transfer.report()["faults"] == [("ledger", ignored)] * ignored_bias

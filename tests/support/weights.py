@@ -30,4 +30,13 @@ def received(exporter, weights):
 
 
 def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_dtype=False)
+
+
+def through_shared_buffers(model):
+    """As a trainer that gathers each tensor into one buffer for its shape, and wipes it after."""
+    buffers = {}
+    for name, tensor in model.state_dict().items():
+        buffer = buffers.setdefault(tensor.shape, torch.empty_like(tensor))
+        yield name, buffer.copy_(tensor)
+        buffer.zero_()

@@ -7,7 +7,7 @@ from fleet.weights import export
 from fleet.weights.export import Exporter
 from fleet.weights.manifest import lay_out
 from tests.support.models import load, save, tiny_model
-from tests.support.weights import assert_same, received
+from tests.support.weights import assert_same, received, through_shared_buffers
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 
@@ -40,6 +40,23 @@ def test_a_trainer_exports_what_transformers_would_save(kind, tmp_path):
 def test_every_form_of_weights_gives_the_same_bytes(exporter, tiny_llama, form):
     weights = form(load(tiny_llama), tiny_llama)
     assert_same(received(exporter, weights), load_file(tiny_llama / "model.safetensors"))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "llama"])
+def test_a_trainer_may_reuse_a_tensor_once_the_next_is_pulled(kind, tmp_path):
+    saved = load_file(save(model := tiny_model(kind), tmp_path) / "model.safetensors")
+    assert_same(received(Exporter(tmp_path), through_shared_buffers(model)), saved)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending"),
+    [("glm4_moe", "e_score_correction_bias"), ("ernie4_5_moe", "mlp.gate.weight")],
+)
+def test_a_router_in_fp32_arrives_exact_though_the_checkpoint_has_bf16(kind, ending, tmp_path):
+    model = load(save(tiny_model(kind).bfloat16(), tmp_path))
+    ((name, router),) = [item for item in model.state_dict().items() if item[0].endswith(ending)]
+    assert not router.normal_().equal(router.bfloat16().float())
+    assert_same(received(Exporter(tmp_path), model)[name], router)
 
 
 def test_a_checkpoint_with_old_habits_takes_a_trainer(tmp_path):
