@@ -24,6 +24,7 @@ from fleet.prompts import Prompt, PromptEncoder
 from fleet.rollout import MAX_ROLLOUTS, Batch, Rollout, Sampling
 from fleet.runs.records import TRAIN_TAG
 from fleet.status import PublishReport, Status
+from fleet.weights.adapter import Shapes, with_adapter
 from fleet.weights.digests import Digests
 
 if TYPE_CHECKING:
@@ -131,22 +132,24 @@ class Fleet:
         """Reload and verify every replica, and end the step.
 
         `weights` is a module, a mapping or iterable of (name, tensor), or a checkpoint directory.
+        A PEFT model's LoRA adapter is served beside its base weights.
         If it is sharded into DTensors, every rank calls this.
         `reference` scores token-id lists on the trainer, for the canary. A module is its own,
         unless this is False. Raises PublishRejected if the fleet stays on the previous version.
         """
         from fleet import sharded  # only a process that publishes needs torch
         from fleet.reference import ask, of_weights
-        from fleet.weights.modules import tensors_of
+        from fleet.weights.modules import Adapted, tensors_of
 
         if not (reference is None or reference is False or callable(reference)):
             raise TypeError(f"reference must be a function or False, not {reference!r}")
         reference = of_weights(weights) if reference is None else reference
         score = partial(ask, reference) if reference else None
         weights = tensors_of(weights)
+        publish = partial(self._publish, weights.factors if isinstance(weights, Adapted) else {})
         if sharded.is_sharded(weights):
-            return sharded.publish_together(weights, score, self._publish)
-        return self._publish(weights, score)
+            return sharded.publish_together(weights, score, publish)
+        return publish(weights, score)
 
     def scale(self, replicas: int, *, pool: str | None = None) -> Status:
         """Resize a pool. Returns once new replicas serve, or surplus ones have drained."""
@@ -207,17 +210,21 @@ class Fleet:
         encoded = [self._encoder.encode(p) for p in _at_most(MAX_ROLLOUTS // sampling.n, prompts)]
         return encoded, sampling, pool, tag
 
-    def _publish(self, weights: "Weights", score: "Scorer | None") -> PublishReport:
+    def _publish(
+        self, factors: Shapes, weights: "Weights", score: "Scorer | None"
+    ) -> PublishReport:
         def deliver(parcels: Any) -> Callable[[], int]:
             return partial(self._wait, self._actor.call.remote("publisher.write", ticket, parcels))
 
-        ticket, manifest, digests = None, self._exporter.manifest, Digests()
+        ticket, digests = None, Digests()
+        manifest = with_adapter(self._exporter.manifest, factors)
         try:
             with self._sending:
                 node = ray.get_runtime_context().get_node_id()
                 staging = self._call("publisher.begin", manifest, score is not None, node)
                 ticket = staging.ticket
-                sent = self._sender.send(staging, self._exporter.export(weights, digests), deliver)
+                pieces = self._exporter.export(weights, digests, manifest)
+                sent = self._sender.send(staging, pieces, deliver)
             committing = self._actor.call.remote("publisher.commit", ticket, digests, sent)
             if score:
                 self._referee(ticket, score)

@@ -87,9 +87,8 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
     **dict.fromkeys(["override_generation_config", "skip_tokenizer_init", "runner"], _OWNED),
     **dict.fromkeys(["quantization", "quantization_config"], "the pool's profile chooses it"),
     **dict.fromkeys(["model", "model_weights", "revision", "tokenizer"], _NOT_THE_MODEL),
-    **dict.fromkeys(
-        ["enable_lora", "speculative_config", "cpu_offload_gb", "offload_group_size"], _NOT_RELOADED
-    ),
+    **dict.fromkeys(["speculative_config", "cpu_offload_gb", "offload_group_size"], _NOT_RELOADED),
+    **dict.fromkeys(["enable_lora", "max_lora_rank", "lora_dtype"], "set the top-level `lora`"),
     **dict.fromkeys(
         ["kv_transfer_config", "kv_offloading_size"], "it could reuse KV across weight versions"
     ),

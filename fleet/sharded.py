@@ -16,14 +16,14 @@ from fleet.errors import FleetError, PublishRejected, describe
 from fleet.reference import Scorer
 from fleet.status import PublishReport
 from fleet.weights.manifest import layer_order
-from fleet.weights.modules import Merged
+from fleet.weights.modules import Adapted
 
 logger = logging.getLogger(__name__)
 
 
 def is_sharded(weights: Any) -> bool:
     """Of what `tensors_of` gives. After a forward pass, parameters may be gathered ones."""
-    tensors = weights.unmerged if isinstance(weights, Merged) else weights
+    tensors = weights.state if isinstance(weights, Adapted) else weights
     return isinstance(tensors, Mapping) and any(isinstance(t, DTensor) for t in tensors.values())
 
 
@@ -38,7 +38,7 @@ def publish_together(
 
     def gathered() -> Iterator[tuple[str, torch.Tensor]]:
         for name in sorted(tensors, key=layer_order):
-            _broadcast(("gather", name))  # first: merging an adapter needs every rank too
+            _broadcast(("gather", name))  # first: joining adapters needs every rank too
             yield name, _whole(tensors[name])
 
     def score_together(*question: Any) -> list[list[float]]:

@@ -354,6 +354,7 @@ def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, upd
     before = update(3)  # not the trainer's weights, so it must publish before it draws
     attach_trl(trainer, fleet)
     trainer.train()
+    assert [replica.restarts for replica in fleet.status().replicas] == [1, 1]  # for LoRA
 
     steps = read_steps(fleet.run_dir)[-3:]
     assert [step["weight_version"] - before for step in steps] == [1, 2, 3]

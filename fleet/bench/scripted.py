@@ -29,7 +29,7 @@ class SleepingReplica:
         self._slots = asyncio.Semaphore(capacity)
         self._sleeping: dict[asyncio.Timeout, int] = {}
 
-    async def start(self) -> EngineInfo:
+    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
         return EngineInfo(0, (NODE,), NODE, 1 << 20, self._capacity, Findings())
 
     async def generate(self, request: Request) -> Rollout:

@@ -39,7 +39,7 @@ class Coordinator:
         guards, router = Guards(config, roster, run.event), Router(roster, run.busy)
         court = Court(config, roster, guards, run.event, deadline)
         self._stores = Stores(hardware, run.event, deadline)
-        self._keeper = Keeper(roster, guards, hardware, run, config.timeouts)
+        self._keeper = Keeper(roster, guards, hardware, run, config)
         self._healer = Healer(court, self._stores, None if run.last_version else Release(0))
         self._requests = Requests(court, router, run)
         self.publisher = Publisher(court, router, self._stores, self._healer, run)

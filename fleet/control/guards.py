@@ -27,7 +27,8 @@ class Guards:
         )
         if self.enforced:
             # A captured graph that reads a stale address is beyond the reach of any reload.
-            event = Event.BROKEN if check == "audit" else Event.SUSPECT
+            broken = check == "audit" or member.state is ReplicaState.STARTING
+            event = Event.BROKEN if broken else Event.SUSPECT
             self._roster.report(member, event, f"version {version} failed the {check}: {detail}")
 
     def examine(self, member: Member, version: int, findings: Findings) -> None:

@@ -27,9 +27,7 @@ class Healer:
         """One attempt for each, while the others serve. The caller holds the turn."""
         if not (release := self.release) or not (patients := self._patients()):
             return
-        nodes = {node for member in patients for node in member.engine.nodes}
-        paths = await self._stores.images(release, nodes) if release.ticket else {}
-        trial = Trial(self._court, release, paths, None)
+        trial = await self.trial_of(release, patients)
         for member in patients:
             if not trial.can_load(member):
                 lack = f"its node cannot get version {release.version}, so it awaits a publish"
@@ -37,6 +35,11 @@ class Healer:
         await trial.load(patients)
         trial.compare()
         trial.admit()
+
+    async def trial_of(self, release: Release, members: list[Member]) -> Trial:
+        nodes = {node for member in members for node in member.engine.nodes}
+        paths = await self._stores.images(release, nodes) if release.ticket else {}
+        return Trial(self._court, release, paths, None)
 
     def _patients(self) -> list[Member]:
         self._court.roster.check()

@@ -24,6 +24,8 @@ class Event(Enum):
     """Its weights may be wrong, and a reload may mend them."""
     BROKEN = auto()
     """It died, froze or broke the kernel lifecycle. Only a new engine can help."""
+    RECONFIGURED = auto()
+    """It is sound, and needs an engine with other settings."""
     DISMISSED = auto()
     DRAINED = auto()
 
@@ -33,6 +35,8 @@ class Health:
     state: State = State.STARTING
     strikes: int = 0
     restarts: int = 0
+    planned: int = 0
+    """Those of its restarts that no fault caused."""
     proven: bool = False
     """Whether it has ever started. One that never has would only fail again."""
     stranded: bool = False
@@ -73,8 +77,10 @@ class Health:
                 if self.strikes + 1 == STRIKES:
                     return self.after(Event.BROKEN, max_restarts)
                 return replace(self, state=State.QUARANTINED, strikes=self.strikes + 1)
-            case _, Event.BROKEN if self.proven and self.restarts < max_restarts:
-                return Health(restarts=self.restarts + 1, proven=True)
+            case State.RELOADING, Event.RECONFIGURED:
+                return Health(restarts=self.restarts + 1, planned=self.planned + 1, proven=True)
+            case _, Event.BROKEN if self.proven and self.restarts - self.planned < max_restarts:
+                return Health(restarts=self.restarts + 1, planned=self.planned, proven=True)
             case _, Event.BROKEN:
                 return self._to(State.FAILED)
         return self

@@ -2,8 +2,9 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
-from fleet.config import Timeouts
+from fleet.config import Config
 from fleet.control.guards import Guards
 from fleet.control.health import GONE, Event
 from fleet.control.member import Member
@@ -19,10 +20,14 @@ WATCHED = {ReplicaState.STALE, ReplicaState.SERVING, ReplicaState.DRAINING}
 
 class Keeper:
     def __init__(
-        self, roster: Roster, guards: Guards, hardware: Hardware, run: RunWriter, limits: Timeouts
+        self, roster: Roster, guards: Guards, hardware: Hardware, run: RunWriter, config: Config
     ) -> None:
         self._roster, self._guards, self._hardware = roster, guards, hardware
-        self._run, self._limits = run, limits
+        self._run, self._limits = run, config.timeouts
+        roster.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
+        self._known_to_start = dict(roster.lora_ranks)
+        self._proven: set[tuple[str, int]] = set()
+        """Each pool and LoRA rank. A reload path is the same in all of their engines."""
 
     async def keep(self, member: Member) -> None:
         """Until it has failed for good or been removed."""
@@ -39,9 +44,27 @@ class Keeper:
             await self._hardware.release(member.name, gently=False)
 
     async def _start(self, member: Member) -> None:
+        ranks, pool = self._roster.lora_ranks, member.pool
+        rank = member.lora_rank = ranks[pool]
+        # Where guards only record, a failed proof would leave it serving what the proof spoiled.
+        prove = self._guards.enforced and (pool, rank) not in self._proven
+        self._proven.add((pool, rank))
+        try:
+            await self._start_engine(member, prove)
+        except ReplicaLost:
+            if rank > self._known_to_start[pool]:  # an adapter must not cost a pool its engines
+                ranks[pool] = self._known_to_start[pool]
+            if prove:
+                self._proven.remove((pool, rank))
+        else:
+            self._known_to_start[pool] = max(self._known_to_start[pool], rank)
+            ranks[pool] = max(ranks[pool], rank)
+            self._roster.report(member, Event.STARTED)
+
+    async def _start_engine(self, member: Member, prove: bool) -> None:
         member.replica = self._hardware.launch(member.pool, member.name, member.health.restarts)
-        term = member.term
-        info = await self._roster.call(member, "starting", self._limits.start, member.replica.start)
+        start, term = partial(member.replica.start, member.lora_rank, prove), member.term
+        info = await self._roster.call(member, "starting", self._limits.start, start)
         self._run.event(
             "replica_started",
             replica=member.name,
@@ -51,9 +74,9 @@ class Keeper:
         )
         member.kernel = None
         self._guards.examine(member, 0, info.findings)
-        if member.term == term:
-            member.info, member.version = info, 0
-            self._roster.report(member, Event.STARTED)
+        if member.term != term:
+            raise ReplicaLost(f"{member.name}: {member.reason}")
+        member.info, member.version = info, 0
 
     async def _beat(self, member: Member) -> None:
         try:

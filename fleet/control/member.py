@@ -21,6 +21,8 @@ class Member:
     version: int | None = None
     """What it holds. None while that is in doubt."""
     kernel: KernelStatus | None = None
+    lora_rank: int = 0
+    """The largest adapter that its latest engine has room for."""
     in_flight: int = 0
     rollouts: int = 0
     non_finite: int = 0

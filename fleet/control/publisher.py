@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from fleet.control.adapters import check_adapter, make_room
 from fleet.control.drain import drain
 from fleet.control.healer import Healer
 from fleet.control.health import LOADABLE, Event
@@ -51,6 +52,7 @@ class Publisher:
         async with self._healer.turn:
             self.check()
             await self._drop()
+            check_adapter(self._roster, manifest)
             release = Release(self.version + 1, next(self._tickets), manifest)
             self._pending = Pending(release, Referee(self._court.deadline) if refereed else None)
             if not self._settings.deltas:
@@ -78,6 +80,7 @@ class Publisher:
                     sent.transport = "object_store"
                 await self._roster.until(lambda: any(m.state in LOADABLE for m in self._roster))
                 paths = await self._seal(pending)
+                await make_room(self._court, pending.release)
                 pending.seconds["stage"] = time.monotonic() - pending.began
                 report = await self._install(pending, paths)
             finally:
@@ -151,6 +154,12 @@ class Publisher:
         )
         for stage, seconds in trial.seconds.items():
             pending.seconds[stage] += seconds
+        if not trial.objection() and (pools := trial.jumps(in_service)):
+            began = time.monotonic()
+            last = await self._healer.trial_of(in_service, trial.passing()) if in_service else None
+            for pool in pools:
+                await trial.prove(pool, last)
+            pending.seconds["verify"] += time.monotonic() - began
 
     async def _drain_the_rest(self, pending: Pending) -> None:
         """No request outlasts the version that it was admitted under."""

@@ -23,6 +23,8 @@ class Roster:
         self.members: list[Member] = []
         self.halted: str | None = None
         """Why the fleet does no more work."""
+        self.lora_ranks: dict[str, int] = {}
+        """By pool, the largest adapter that an engine is started with room for. 0 for none."""
         self.on_change: Callable[[Member | None], None] = lambda _: None
         self._recovery, self._event = recovery, event
         self._changed = asyncio.Event()
@@ -43,13 +45,14 @@ class Roster:
         member.health = before.after(event, self._recovery.max_restarts)
         if member.health == before or self.halted:
             return self._notify(member)
-        if event in (Event.SUSPECT, Event.BROKEN) or member.state in GONE:
+        if event in (Event.SUSPECT, Event.BROKEN, Event.RECONFIGURED) or member.state in GONE:
             member.end_term()
         if member.state is ReplicaState.FAILED and before.proven:
             reason = f"{reason}, after {before.restarts} restart(s)"
         if reason:
             member.reason = reason
-            self._event(_event_name(member), replica=member.name, reason=reason)
+            planned = {"planned": True} if event is Event.RECONFIGURED else {}
+            self._event(_event_name(member), replica=member.name, reason=reason, **planned)
         elif member.state is ReplicaState.SERVING and member.reason:
             member.reason = None
             self._event("replica_readmitted", replica=member.name, version=member.version)

@@ -19,7 +19,7 @@ from fleet.control.release import Release, Standard
 from fleet.control.roster import ReplicaLost, Roster
 from fleet.engine import canary
 from fleet.engine.protocol import Image
-from fleet.errors import RequestRefused
+from fleet.errors import PublishRejected, RequestRefused
 from fleet.profiles import PROFILES
 from fleet.status import ReplicaState
 
@@ -54,9 +54,11 @@ class Trial:
         self._standards = dict(release.standards)
 
     def can_load(self, member: Member) -> bool:
-        return member.state in LOADABLE and (
-            not self._release.ticket or self._paths.keys() >= set(member.engine.nodes)
-        )
+        return member.state in LOADABLE and self.reaches(member)
+
+    def reaches(self, member: Member) -> bool:
+        """Whether the weights are on its nodes."""
+        return not self._release.ticket or self._paths.keys() >= set(member.engine.nodes)
 
     def untried(self) -> dict[str, list[Member]]:
         """By pool, those that could still be loaded."""
@@ -111,6 +113,35 @@ class Trial:
                 else:
                     self._split(members)
 
+    def jumps(self, last: Release | None) -> list[str]:
+        """The pools whose canary has moved far from the last version's, with no trainer to vouch.
+
+        Replicas that all loaded wrongly look just the same, and agree with each other.
+        """
+        before = last.standards if last else {}
+        return [
+            pool
+            for pool, standard in self._standards.items()
+            if not self.refereed
+            and (
+                pool not in before
+                or canary.gap_between(standard.probe, before[pool].probe)
+                > self._limit(pool, "trainer_gap")
+            )
+        ]
+
+    async def prove(self, pool: str, last: "Trial | None") -> None:
+        """One replica loads the last version, and then this one again.
+
+        A lasting fault spoils the first of those loads, and a passing one is not in the second.
+        """
+        for member in self._judged(pool):
+            with suppress(ReplicaLost):  # then the next one tries
+                if last and last.reaches(member) and pool in last._standards:
+                    await last._load_again(member, last._standards[pool].probe)
+                await self._load_again(member, self._probes[member])
+                return
+
     def admit(self) -> None:
         version, self._release.standards = self._release.version, self._standards
         if verified := {member.name: self._figures(member) for member in self._judged()}:
@@ -149,13 +180,27 @@ class Trial:
                 await self._reload(member)
             ends["load"] = time.monotonic()
             if member.state is ReplicaState.RELOADING:
-                probe = await roster.call(
-                    member, "the canary", self._court.deadline, member.replica.probe
-                )
-                if defect := canary.defect(probe, version):
+                if defect := canary.defect(probe := await self._probe(member), version):
                     self._fail(member, defect)
                 else:
                     self._probes[member] = probe
+
+    async def _load_again(self, member: Member, expected: canary.Probe) -> None:
+        if member.state is ReplicaState.RELOADING:
+            await self._reload(member)
+        if member.state is not ReplicaState.RELOADING:
+            raise ReplicaLost(f"{member.name}: {member.reason}")
+        version, limit = self._release.version, self._limit(member.pool, "peer_gap")
+        defect = canary.defect(probe := await self._probe(member), version)
+        if defect or (gap := canary.gap_between(probe, expected)) > limit:
+            detail = defect or _too_far(gap, "those of its earlier load", limit)
+            self._court.guards.fail(member, version, "reload", detail)
+            if self._court.guards.enforced:  # what it finds holds for all that agreed with it
+                raise PublishRejected(f"{member.name}: {member.reason}")
+
+    async def _probe(self, member: Member) -> canary.Probe:
+        court = self._court
+        return await court.roster.call(member, "the canary", court.deadline, member.replica.probe)
 
     async def _reload(self, member: Member) -> None:
         court, release, image = self._court, self._release, None
@@ -200,7 +245,8 @@ class Trial:
         pool, witness = members[0].pool, standard.witness
         gaps = {m: canary.gap_between(self._probes[m], standard.probe) for m in members}
         agreeing = [m for m, gap in gaps.items() if gap <= self._limit(pool, "peer_gap")]
-        if witness and not agreeing:  # one word against another, so all are loaded again
+        # One word against another, so all are loaded again. A witness cannot overrule itself.
+        if witness and not agreeing and members != [witness]:
             del self._standards[pool]
             self._split([*members, witness])
             return

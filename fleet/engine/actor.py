@@ -22,14 +22,17 @@ class ReplicaActor:
     def __init__(self, name: str, plan: Plan, pool: PoolPlan, log: Path) -> None:
         self._name, self._plan, self._pool, self._log = name, plan, pool, log
 
-    async def start(self) -> EngineInfo:
+    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
         send_output_to(self._log)
         environment.configure(self._plan, self._pool, self._name)
         from fleet.engine.engine import Engine  # vLLM reads its environment on import
+        from fleet.engine.proof import prove_reload
 
-        self._engine = await Engine.start(fetch(self._plan.model), self._pool)
-        waived = self._plan.config.pools[self._pool.name].waive_deferral
-        findings = await self._engine.watch(waive_deferral=waived)
+        self._engine = await Engine.start(fetch(self._plan.model), self._pool, lora_rank)
+        settings = self._plan.config.pools[self._pool.name]
+        findings = await self._engine.watch(waive_deferral=settings.waive_deferral)
+        if prove and not findings.violations:
+            findings = await prove_reload(self._engine, settings) or findings
         return EngineInfo(
             pid=os.getpid(),
             nodes=_nodes(),
@@ -37,6 +40,7 @@ class ReplicaActor:
             max_model_len=self._engine.max_model_len,
             capacity=self._pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY,
             findings=findings,
+            adaptable=await self._engine.adaptable(),
         )
 
     async def generate(self, request: Request) -> Rollout:

@@ -13,10 +13,11 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from fleet.engine import canary, plugin
+from fleet.engine import canary, lora, plugin
 from fleet.engine.hardware import on_sm100
 from fleet.engine.outputs import mend_text, to_rollout, to_sample
 from fleet.engine.protocol import Findings, Image, Request
@@ -24,8 +25,10 @@ from fleet.errors import RequestRefused, describe
 from fleet.plan import PoolPlan
 from fleet.profiles import PROFILES
 from fleet.rollout import MAX_TOP_LOGPROBS, ErrorKind, Rollout
+from fleet.weights import adapter
 
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
+CHECKPOINT: dict[str, Any] = {"paths": {}, "manifest": {}, "digests": {}}
 CANARY = SamplingParams(
     output_kind=RequestOutputKind.FINAL_ONLY,
     max_tokens=canary.TOKENS,
@@ -41,15 +44,19 @@ class Engine:
         self.llm = llm
         self._request_ids = map(str, itertools.count())
         self._version = 0
+        self._adapter: LoRARequest | None = None
         self._oldest: dict[str, int] = {}
         """For each request in flight, the version of its first token."""
         self._interrupted: set[str] = set()
         self.max_model_len: int = llm.model_config.max_model_len
 
     @classmethod
-    async def start(cls, model: Path, pool: PoolPlan) -> "Engine":
+    async def start(cls, model: Path, pool: PoolPlan, lora_rank: int = 0) -> "Engine":
         plugin.register()
         arguments = engine_arguments(pool)
+        if lora_rank:
+            room = min(rank for rank in adapter.RANKS if rank >= lora_rank)
+            arguments |= {"enable_lora": True, "max_lora_rank": room}
         llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(model), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
@@ -58,6 +65,9 @@ class Engine:
     async def watch(self, *, waive_deferral: bool) -> Findings:
         """Begin the lifecycle audit."""
         return Findings.of_ranks(await self.collective_rpc("fleet_watch", waive_deferral))
+
+    async def adaptable(self) -> tuple[str, ...]:
+        return tuple((await self.collective_rpc("fleet_adaptable"))[0])
 
     async def generate(self, request: Request) -> Rollout:
         begun, sampling, name = request.begun, request.sampling, next(self._request_ids)
@@ -113,19 +123,27 @@ class Engine:
         return [at[token].logprob for at, token in zip(positions, token_ids[1:], strict=True)]
 
     async def reload(self, version: int, image: Image | None) -> Findings:
+        if not image:
+            return await self._load(version, CHECKPOINT)
+        if not os.path.exists(next(iter(image.paths.values()))):  # it would cost the engine
+            raise RequestRefused("its node's weight store was lost")
+        entries = {name: [*entry] for name, entry in image.manifest.items()}
+        update = {"paths": image.paths, "manifest": entries, "digests": image.digests}
+        return await self._load(version, update)
+
+    async def scramble(self) -> Findings:
+        """Load weights that differ from the checkpoint's in every tensor, and are no version."""
+        return await self._load(-1, CHECKPOINT | {"scrambled": True})
+
+    async def _load(self, version: int, update: dict[str, Any]) -> Findings:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
-        update: dict[str, Any] = {"paths": {}, "manifest": {}, "digests": {}}
-        if image:
-            if not os.path.exists(next(iter(image.paths.values()))):  # it would cost the engine
-                raise RequestRefused("its node's weight store was lost")
-            entries = {name: [*entry] for name, entry in image.manifest.items()}
-            update = {"paths": image.paths, "manifest": entries, "digests": image.digests}
         await self.llm.pause_generation(mode="abort", clear_cache=True)  # KV is per version
         await self.collective_rpc("fleet_before_load")
         await self.llm.start_weight_update()
         await self.llm.update_weights(WeightTransferUpdateRequest(update_info=update))
         await self.llm.finish_weight_update(str(version))
         self._version = version
+        self._adapter = lora.REQUEST if any(map(adapter.is_factor, update["manifest"])) else None
         findings = Findings.of_ranks(await self.collective_rpc("fleet_after_load"))
         await self.llm.resume_generation()
         return findings
@@ -136,7 +154,9 @@ class Engine:
         prompts = [self.llm.get_tokenizer().encode(text)[:room] for text in canary.PROMPTS]
         await self.llm.pause_generation(mode="keep", clear_cache=False)
         queues = [
-            await self.llm.add_request(next(self._request_ids), tokens_input(prompt), CANARY)
+            await self.llm.add_request(
+                next(self._request_ids), tokens_input(prompt), CANARY, lora_request=self._adapter
+            )
             for prompt in prompts
         ]
         await self.llm.resume_generation()
@@ -158,7 +178,9 @@ class Engine:
 
     async def _run(self, name: str, prompt_ids: list[int], **sampling: Any) -> RequestOutput:
         params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
-        stream = self.llm.generate(tokens_input(prompt_ids), params, name)
+        stream = self.llm.generate(
+            tokens_input(prompt_ids), params, name, lora_request=self._adapter
+        )
         return [output async for output in stream][-1]
 
 

@@ -53,7 +53,7 @@ class Findings:
     kernel: KernelStatus | None = None
     violations: tuple[Violation, ...] = ()
     faults: Mapping[str, str] = field(default_factory=dict)
-    """By check, the first fault in the digests and in the ledger."""
+    """By check, its first fault."""
 
     @classmethod
     def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Findings":
@@ -92,13 +92,18 @@ class EngineInfo:
     capacity: int
     """Requests that it takes at once. The rest wait for whichever replica frees up first."""
     findings: Findings
+    adaptable: tuple[str, ...] = ()
+    """The modules that vLLM can put a LoRA adapter on, by the last part of their names."""
 
 
 class Replica(Protocol):
     """Any exception but RequestRefused means that the replica can no longer be trusted."""
 
-    async def start(self) -> EngineInfo:
-        """Return once version 0 is loaded."""
+    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
+        """Return once version 0 is loaded, with room for an adapter if `lora_rank` is above 0.
+
+        With `prove`, it has also checked that a reload gives what the cold start gave.
+        """
 
     async def generate(self, request: Request) -> Rollout: ...
 

@@ -1,10 +1,13 @@
 """The worker's side of vLLM's weight-transfer API: it loads from the node's weight store."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
@@ -12,10 +15,12 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 
-from fleet.engine import compat
+from fleet.engine import compat, lora
 from fleet.engine.cpu_linears import mend_after_load, speed_up_fallbacks
 from fleet.engine.cpu_memory import recycling
 from fleet.engine.ledger import Ledger
+from fleet.weights.adapter import is_factor
+from fleet.weights.checklist import is_plain_float, wire_dtype
 from fleet.weights.checkpoint import read_checkpoint
 from fleet.weights.digests import Digests
 from fleet.weights.image import read_image
@@ -33,6 +38,8 @@ class StoreUpdateInfo(WeightTransferUpdateInfo):
     """By node. Empty for the checkpoint that the engine started from."""
     manifest: Manifest
     digests: Digests
+    scrambled: bool = False
+    """Whether to change every tensor of the checkpoint."""
 
 
 class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
@@ -43,27 +50,31 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         speed_up_fallbacks(self.model, self.device)
 
     def start_weight_update(self) -> None:
+        self._loading = ExitStack()
+        self._loading.enter_context(lora.unwrapped(self.model))
         compat.start_reload(self.model)
 
     def receive_weights(self, update_info: StoreUpdateInfo) -> None:
         self._ledger = Ledger(update_info.digests)
-        if not update_info.paths:
-            stored = dict(read_checkpoint(Path(self.model_config.model)))
-            self.model.load_weights(
-                (name, stored[name]) for name in sorted(stored, key=layer_order)
-            )
-            return
-        path, *others = update_info.paths.values()
-        if others:  # then this worker is a Ray actor
-            path = update_info.paths[ray.get_runtime_context().get_node_id()]
-        tensors = self._ledger.receive(read_image(path, update_info.manifest))
+        self._factors: list[tuple[str, torch.Tensor]] = []
+        if update_info.paths:
+            tensors = self._from_store(update_info)
+        else:
+            tensors = self._from_checkpoint(scrambled=update_info.scrambled)
         with self._ledger, recycling(self.device):
             self.model.load_weights(tensors)
 
     def finish_weight_update(self) -> None:
-        with self._ledger:  # vLLM holds some layers back until now
-            compat.finish_reload(self.model, self.model_config, self.device)
-        mend_after_load(self.model, self.device)
+        with self._loading:
+            with self._ledger:  # vLLM holds some layers back until now
+                compat.finish_reload(self.model, self.model_config, self.device)
+            mend_after_load(self.model, self.device)
+
+    def install_adapter(self) -> None:
+        """The last load's, if it had one. Only now, since vLLM ends an update by dropping them."""
+        if self._factors:
+            with self._ledger:
+                lora.install_adapter(self.model, self._factors)
 
     def report(self) -> dict[str, Any]:
         """Of the last load. Under expert parallel, an expert need only be read by some rank."""
@@ -72,6 +83,24 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         elsewhere = {name for name in unread if shared_out and ".experts." in name}
         optional = elsewhere | self._left_out(unread)
         return {"faults": self._ledger.faults(optional.__contains__), "elsewhere": [*elsewhere]}
+
+    def _from_store(self, update: StoreUpdateInfo) -> Iterator[tuple[str, torch.Tensor]]:
+        path, *others = update.paths.values()
+        if others:  # then this worker is a Ray actor
+            path = update.paths[ray.get_runtime_context().get_node_id()]
+        for name, tensor in self._ledger.receive(read_image(path, update.manifest)):
+            if is_factor(name):
+                self._factors.append((name, tensor))
+            else:
+                yield name, tensor
+
+    def _from_checkpoint(self, *, scrambled: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        """In the order and the dtypes of a publish, so that it proves what a publish would do."""
+        stored = dict(read_checkpoint(Path(self.model_config.model)))
+        for name in sorted(stored, key=layer_order):
+            tensor = stored.pop(name)
+            tensor = tensor.to(wire_dtype(tensor.dtype, tensor.shape))
+            yield name, _scrambled(tensor) if scrambled else tensor
 
     def _left_out(self, names: list[str]) -> set[str]:
         """Those of parts that vLLM did not build, as a vision tower under language_model_only."""
@@ -82,3 +111,10 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     def shutdown(self) -> None:
         pass
+
+
+def _scrambled(tensor: torch.Tensor) -> torch.Tensor:
+    """Other values, and another magnitude for a quantizer's scales. uint8 holds packed values."""
+    if is_plain_float(tensor.dtype):
+        return tensor.flip(-1).mul_(0.5)
+    return tensor.flip(-1) if tensor.dtype == torch.uint8 else tensor

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
-from fleet.engine import plugin
+from fleet.engine import lora, plugin
 from fleet.engine.cpu_seeds import spare_generators_in_prefill
 from fleet.engine.hardware import on_sm100
 from fleet.engine.lifecycle.audit import Audit
@@ -16,6 +16,7 @@ from fleet.engine.moe import Bf16MoEMethod
 plugin.register()
 # Here and not in the plugin, which would change every engine in the environment.
 UnquantizedFusedMoEMethod.register_oot(Bf16MoEMethod)
+lora.leave_experts_alone()
 
 
 class WorkerExtension:
@@ -38,11 +39,17 @@ class WorkerExtension:
         # zero, so a NaN that bad weights left there would outlive their rollback.
         for cache in self.model_runner.kv_caches:
             cache.zero_()
+        lora.remove_adapter(self.model_runner.get_model())
         self._fleet_audit.before_load()
 
+    @torch.inference_mode()
     def fleet_after_load(self) -> dict[str, Any]:
+        self.weight_transfer_engine.install_adapter()
         report = self._fleet_report(self._fleet_audit.after_load())
         return report | dict(self.weight_transfer_engine.report())
+
+    def fleet_adaptable(self) -> list[str]:
+        return lora.adaptable(self.model_runner.get_model())
 
     def fleet_ping(self) -> None:
         pass

@@ -99,8 +99,8 @@ def _gather(blocks: list[Block], fingerprint: int) -> Bucket:
 
 
 def _read_words(image: int, offset: int, length: int) -> NDArray[Any]:
-    """Padded with zeros to a multiple of eight words."""
+    """Padded with zeros to a multiple of eight words, and beyond the image's end."""
     words = np.empty((length + 15) // 16 * 8, WORD)
-    words[-8:] = 0
-    os.preadv(image, [words.view(np.uint8)[:length].data], offset)
+    data = words.view(np.uint8)
+    data[os.preadv(image, [data[:length].data], offset) :] = 0
     return words

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from fleet.errors import PublishRejected, describe
+from fleet.weights.adapter import is_factor
 from fleet.weights.checklist import Checklist, is_plain_float, wire_dtype
 from fleet.weights.checkpoint import NamedTensors, read_checkpoint, read_headers
 from fleet.weights.digests import Digester, Digests
 from fleet.weights.kimi_k3 import PACKED, KimiK3Naming
-from fleet.weights.manifest import lay_out, layer_order
-from fleet.weights.modules import WRAPPERS, tensors_of
+from fleet.weights.manifest import Manifest, lay_out, layer_order
+from fleet.weights.modules import WRAPPERS, Adapted, tensors_of
 
 if TYPE_CHECKING:
     from fleet.weights.naming import TransformersNaming
@@ -36,29 +38,26 @@ class Exporter:
             if self._naming.is_weight(name) and name not in self._naming.tied
         )
 
-    def export(self, weights: Weights, digests: Digests) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def export(
+        self, weights: Weights, digests: Digests, manifest: Manifest | None = None
+    ) -> Iterator[tuple[int, NDArray[np.uint8]]]:
         """Stream the bytes in pieces, each with its offset, and fill `digests`.
 
-        The set is whole only if this ends normally.
+        The set is whole only if this ends normally. An adapter needs a manifest that has it.
         """
         try:
-            yield from self._export(weights, digests)
+            yield from self._export(weights, digests, manifest or self.manifest)
         except PublishRejected:
             raise
         except Exception as error:  # from the trainer's iterator, a file or a conversion
             raise PublishRejected(f"cannot read the weights: {describe(error)}") from error
 
     def _export(
-        self, weights: Weights, digests: Digests
+        self, weights: Weights, digests: Digests, manifest: Manifest
     ) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        tied, given = self._naming.tied, tensors_of(weights)
-        if isinstance(given, str | os.PathLike):
-            given = dict(read_checkpoint(Path(given).expanduser()))
-        borrowed = not isinstance(given, dict)  # anything else may make its tensors as it goes
-        checklist = Checklist(self.manifest, tied)
-        for name, tensor in self._naming.to_checkpoint(_named_tensors(given), borrowed=borrowed):
-            if not self._naming.is_weight(name):
-                continue
+        tied = self._naming.tied
+        checklist = Checklist(manifest, tied)
+        for name, tensor in self._as_stored(tensors_of(weights)):
             entry = checklist.tick(name, tuple(tensor.shape), tensor.dtype)
             offset, digester = entry.offset, Digester()
             for piece in tensor.reshape(-1).split(PIECE_VALUES):
@@ -72,6 +71,18 @@ class Exporter:
         for alias, source in tied.items():
             if digests.pop(alias, digests[source]) != digests[source]:
                 raise PublishRejected(f"{alias} differs from {source}, but the model ties them")
+
+    def _as_stored(self, given: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """The base weights under the checkpoint's names, and an adapter's under their own."""
+        if isinstance(given, str | os.PathLike):
+            given = dict(read_checkpoint(Path(given).expanduser()))
+        borrowed = not isinstance(given, dict | Adapted)  # others may refill their tensors
+        for factors, run in groupby(_named_tensors(given), key=lambda item: is_factor(item[0])):
+            if factors:
+                yield from run
+            else:
+                stored = self._naming.to_checkpoint(run, borrowed=borrowed)
+                yield from (item for item in stored if self._naming.is_weight(item[0]))
 
 
 def _naming_of(folder: Path, stored: Collection[str]) -> "KimiK3Naming | TransformersNaming":

@@ -27,7 +27,7 @@ class KimiK3Naming:
     def to_checkpoint(
         self, tensors: Iterable[tuple[str, torch.Tensor]], *, borrowed: bool
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Quantizes one expert's matrix at a time, and keeps none. What is packed passes through."""
+        """Quantizes one expert's matrix at a time, and keeps none. Packed ones pass through."""
         for name, tensor in tensors:
             if not name.startswith((LANGUAGE, *VISION)):
                 name = LANGUAGE + name

@@ -23,9 +23,12 @@ class Entry(NamedTuple):
 Manifest = dict[str, Entry]
 
 
-def lay_out(tensors: Iterable[tuple[str, str, int, tuple[int, ...]]]) -> Manifest:
+def lay_out(
+    tensors: Iterable[tuple[str, str, int, tuple[int, ...]]], *, after: Manifest | None = None
+) -> Manifest:
     """Give a place to each (name, dtype, bytes per value, shape)."""
-    manifest, offset = {}, 0
+    manifest, offset = {}, image_bytes(after) if after else 0
+    offset += -offset % ALIGNMENT
     for name, dtype, itemsize, shape in sorted(tensors, key=lambda tensor: layer_order(tensor[0])):
         nbytes = itemsize * math.prod(shape)
         manifest[name] = Entry(dtype, shape, offset, nbytes)

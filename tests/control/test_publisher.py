@@ -150,7 +150,7 @@ async def test_only_the_trainer_sees_a_load_that_every_replica_skipped(rig):
 async def test_two_replicas_that_disagree_are_both_loaded_again(rig):
     rig.replicas[0].skips = 1
     assert (await rig.publish(9)).replicas == ["r-0", "r-1"]
-    assert [replica.loads for replica in rig.replicas] == [[9, 0, 9]] * 2
+    assert [replica.loads for replica in rig.replicas] == [[9, 0, 9, 0, 9], [9, 0, 9]]
 
 
 async def test_a_disagreement_that_lasts_rejects_the_publish(rig):

@@ -6,13 +6,16 @@ from dataclasses import fields, is_dataclass
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 from unittest.mock import create_autospec
 
 import pytest
 import torch
 from vllm import AsyncEngineArgs, CompletionOutput, RequestOutput, envs
 from vllm.config import AttentionConfig, CompilationConfig
+from vllm.config.lora import MaxLoRARanks
 from vllm.logprobs import Logprob
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as LOADERS
 from vllm.model_executor.model_loader import get_model
@@ -25,13 +28,14 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from fleet import Rollout, Sampling
 from fleet.config import load_config
-from fleet.engine import engine, environment, plugin
+from fleet.engine import engine, environment, lora, plugin
 from fleet.engine.lifecycle.audit import Audit
 from fleet.engine.protocol import Request
 from fleet.engine.transfer import StoreTransferEngine
 from fleet.engine.worker import WorkerExtension
 from fleet.plan import make_plan
 from fleet.profiles import EVERY_PROFILE, PROFILES, REFUSED_ENGINE_KEYS
+from fleet.weights.adapter import RANKS, factor_names
 from fleet.weights.export import Exporter
 from tests.support.layers import CPU, worker_context
 from tests.support.models import load, save, tiny_model
@@ -84,12 +88,12 @@ def llm():
 
 
 @pytest.mark.anyio
-async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch):
+async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tmp_path):
     assert "weight_versions" in {field.name for field in fields(CompletionOutput)}
     inspect.signature(AsyncLLM.from_engine_args).bind(engine_args=None)
     monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda _: llm)
     pool = SimpleNamespace(profile="bf16", engine=EVERY_PROFILE)
-    ours = await engine.Engine.start(Path("model"), pool)
+    ours = await engine.Engine.start(tmp_path, pool, lora_rank=12)
     rollout = await ours.generate(Request(Rollout(prompt_ids=[5]), Sampling(), seed=1, timeout=10))
     assert (rollout.error, rollout.weight_versions) == (None, [3])
     assert await ours.score([5, 7]) == [-1.0]
@@ -156,6 +160,41 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
     assert [(k["builds"], k["conversions"]) for k in audit.kernels()] == [(1, 2)] * 2
     expected = cold_start(second)[0].state_dict()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("mode", ["layerwise", "auto"])
+def test_an_adapter_goes_into_vllms_lora_layers_and_the_experts_keep_their_kernel(
+    _process_groups, tiny_moe, monkeypatch, mode
+):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    exporter, modules = Exporter(tiny_moe), ["model.layers.1.self_attn.k_proj", "model.nowhere"]
+    shapes = [(4, 128), (128, 4)]
+    factors = {
+        n: torch.ones(s) for m in modules for n, s in zip(factor_names(m), shapes, strict=True)
+    }
+    options = {"enforce_eager": True, "enable_lora": True, **EVERY_PROFILE}
+    with worker_context(AsyncEngineArgs(str(tiny_moe), **options).create_engine_config()) as config:
+        model = get_model(vllm_config=config)
+        manager = LRUCacheWorkerLoRAManager(config, CPU, model.embedding_modules)
+        manager.create_lora_manager(model, config)
+        assert {"k_proj", "o_proj"} <= set(lora.adaptable(model))
+        audit = Audit(model, CPU)
+        transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
+        with staged(exporter, load(tiny_moe).state_dict() | factors) as image:
+            audit.before_load()
+            load_image(transfer, image)
+            transfer.install_adapter()
+    assert (audit.after_load(), manager.list_adapters()) == ([], {lora.REQUEST.lora_int_id})
+    assert [kernel["method"] for kernel in audit.kernels()] == ["Bf16MoEMethod"] * 2
+    slots = model.model.layers[1].self_attn.qkv_proj.lora_b_stacked
+    assert [slot.sum() for slot in slots] == [0, 512, 0]
+    lost = "lora.model.nowhere.A was never consumed (and 1 more)"
+    assert transfer.report()["faults"] == [("ledger", lost)]
+
+
+def test_vllm_prepares_for_the_ranks_that_we_ask_for():
+    assert set(RANKS) <= set(get_args(MaxLoRARanks))
 
 
 @pytest.mark.engine

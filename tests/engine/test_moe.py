@@ -72,7 +72,8 @@ def test_five_reloads_raise_no_error_and_build_no_kernel(fleet):
     for replica in fleet.status().replicas:
         method = {"nvfp4": "Nvfp4MoEMethod", "bf16": "Bf16MoEMethod"}[replica.profile]
         assert (replica.state, replica.kernel.method) == ("serving", method)
-        assert (replica.kernel.builds, replica.kernel.conversions) == (1, RELOADS + 1)
+        loads = RELOADS + 1 + 2 * replica.name.endswith("-0")  # which proved its pool's reloads
+        assert (replica.kernel.builds, replica.kernel.conversions) == (1, loads)
         assert "CPUUnquantizedExperts" in replica.kernel.experts
     trials = [event for event in read_events(fleet.run_dir) if event["event"] == "verified"]
     mine = [event["replicas"]["nvfp4-1"]["conversions"] for event in trials]

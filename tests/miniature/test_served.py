@@ -64,7 +64,7 @@ def test_it_serves_40_of_40_at_each_step_and_builds_one_kernel(fleet):
     assert [(s["rollouts"], s["errors"]) for s in read_steps(fleet.run_dir)] == [(40, {})] * RELOADS
     (replica,) = fleet.status().replicas
     assert (replica.state, replica.version) == ("serving", RELOADS)
-    assert (replica.kernel.builds, replica.kernel.conversions) == (1, RELOADS + 1)
+    assert (replica.kernel.builds, replica.kernel.conversions) == (1, RELOADS + 3)  # with the proof
 
 
 @pytest.mark.parametrize("sequence", [SEQUENCE, LONG], ids=["deferred", "finalized"])

@@ -25,7 +25,12 @@ EXTRA = {
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64},
-    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "glm4_moe": {
+        "head_dim": 32,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
     "qwen3_moe": {
         "num_experts": 4,
         "num_experts_per_tok": 2,
@@ -57,6 +62,18 @@ def perturbed(model, scale, seed=1):
     torch.manual_seed(seed)
     for parameter in model.parameters():
         parameter += scale * parameter.float().pow(2).mean().sqrt() * torch.randn_like(parameter)
+    return model
+
+
+@torch.no_grad()
+def adapted(model, config):
+    """With a PEFT adapter that has learned something."""
+    from peft import get_peft_model
+
+    model = get_peft_model(model, config)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.normal_(0, 0.05) if "lora_" in name else parameter.mul_(1.5)
     return model
 
 

@@ -20,6 +20,7 @@ from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings
 from fleet.errors import RequestRefused
 from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
+from fleet.weights.adapter import factor_names, with_adapter
 from fleet.weights.buckets import Bucket
 from fleet.weights.digests import digest
 from fleet.weights.manifest import lay_out
@@ -80,9 +81,11 @@ class ScriptedReplica:
     def logprob(self):
         return float("nan") if self.weights == POISON else -1.0 - self.weights
 
-    async def start(self):
+    async def start(self, lora_rank, prove):
+        self.started_with = lora_rank, prove
         await asyncio.sleep(START_SECONDS)
-        return EngineInfo(1, (self.node,), "127.0.0.1", MAX_MODEL_LEN, 4, self.findings)
+        nodes = (self.node,)
+        return EngineInfo(1, nodes, "127.0.0.1", MAX_MODEL_LEN, 4, self.findings, ("q_proj",))
 
     async def generate(self, request):
         self.requests.append(request)
@@ -203,10 +206,10 @@ class Rig:
     async def generate(self, prompts=([1],), pool=None, tag="train", **sampling):
         return (await self.coordinator.generate(prompts, Sampling(**sampling), pool, tag)).rollouts
 
-    async def publish(self, weights=None, *, trainer=None, noise=0.01):
+    async def publish(self, weights=None, *, trainer=None, noise=0.01, adapter=None):
         """`trainer` is the weights that the reference holds, if there is one."""
         weights = self.publisher.version + 1 if weights is None else weights
-        ticket = await self.begin(refereed=trainer is not None)
+        ticket = await self.begin(trainer is not None, adapter)
         try:
             await self.write(ticket, weights)
             committing = asyncio.create_task(self.commit(ticket, weights))
@@ -218,15 +221,22 @@ class Rig:
             await self.publisher.reject(ticket, str(rejection))
             raise
 
-    async def begin(self, refereed=False):
-        self.staging = await self.publisher.begin(MANIFEST, refereed, "r-0")
+    async def begin(self, refereed=False, adapter=None):
+        """`adapter` is a module and its rank. Its factors have no values."""
+        module, rank = adapter or (None, 0)
+        shapes = dict(zip(factor_names(module), [(rank, 0), (0, rank)], strict=True))
+        self.factors = shapes if adapter else {}
+        self.staging = await self.publisher.begin(
+            with_adapter(MANIFEST, self.factors), refereed, "r-0"
+        )
         return self.staging.ticket
 
     async def write(self, ticket, weights):
         await self.publisher.write(ticket, dict.fromkeys(self.hardware.stores, parcel_of(weights)))
 
     async def commit(self, ticket, weights):
-        return await self.publisher.commit(ticket, digests_of(weights), Sent())
+        digests = digests_of(weights) | dict.fromkeys(self.factors, digest(b""))
+        return await self.publisher.commit(ticket, digests, Sent())
 
     async def close(self):
         await self.coordinator.close()

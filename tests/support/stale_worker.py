@@ -1,9 +1,11 @@
-"""A vLLM worker whose kernel keeps one expert's first weights, whatever is loaded."""
+"""vLLM workers whose kernels keep weights that a reload should have replaced."""
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class StaleExpertWorker(CPUWorker):
+    """One expert has its first weights, whatever is loaded."""
+
     def _expert(self):
         return self.get_model().model.layers[0].mlp.experts.routed_experts.w2_weight.data[2]
 
@@ -14,3 +16,20 @@ class StaleExpertWorker(CPUWorker):
     def finish_weight_update(self):
         super().finish_weight_update()
         self._expert().copy_(self._kept)
+
+
+class LateExpertsWorker(CPUWorker):
+    """Its experts are always one load behind, which loading the same weights would hide."""
+
+    _next = None
+
+    def _experts(self):
+        return (
+            self.get_model().model.layers[0].block_sparse_moe.experts.routed_experts.w2_weight.data
+        )
+
+    def finish_weight_update(self):
+        super().finish_weight_update()
+        late, self._next = self._next, self._experts().clone()
+        if late is not None:
+            self._experts().copy_(late)

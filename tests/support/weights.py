@@ -5,18 +5,23 @@ from contextlib import contextmanager
 import torch
 
 from fleet.engine.protocol import Image
+from fleet.weights.adapter import is_factor, with_adapter
 from fleet.weights.buckets import pack
 from fleet.weights.image import read_image
 from fleet.weights.manifest import image_bytes
+from fleet.weights.modules import Adapted, tensors_of
 from fleet.weights.store import WeightStore
 
 
 @contextmanager
 def staged(exporter, weights):
-    store, manifest, digests = WeightStore(), exporter.manifest, {}
+    store, digests, weights = WeightStore(), {}, tensors_of(weights)
+    named = weights.items() if isinstance(weights, dict | Adapted) else ()
+    factors = {name: tuple(tensor.shape) for name, tensor in named if is_factor(name)}
+    manifest = with_adapter(exporter.manifest, factors)
     store.begin(1, image_bytes(manifest))
     try:
-        for bucket in pack(exporter.export(weights, digests), 10_000):
+        for bucket in pack(exporter.export(weights, digests, manifest), 10_000):
             store.write(1, bucket)
         yield Image({"node": store.verify(1, manifest, digests)}, manifest, digests)
     finally:

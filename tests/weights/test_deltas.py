@@ -1,6 +1,7 @@
 import re
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,6 +54,17 @@ def test_a_delta_is_lossless_however_the_image_is_cut(length, flips, cuts, size)
         patch.setattr(deltas, "BLOCK_BYTES", 64)
         path, _, _ = send(store := WeightStore(), 2, new, cuts, size, base=send(store, 1, old))
     assert np.fromfile(path, np.uint8).tobytes() == new.tobytes()
+    store.keep([])
+
+
+def test_an_image_may_outgrow_its_base_as_when_an_adapter_joins_it(monkeypatch):
+    junk = np.random.default_rng(1)  # in memory that was never written, and not the same twice
+    fresh = lambda size, dtype: junk.integers(2, size=size, dtype=dtype)  # noqa: E731
+    monkeypatch.setattr(deltas, "np", SimpleNamespace(**vars(np) | {"empty": fresh}))
+    old = np.random.default_rng(0).integers(256, size=100_000, dtype=np.uint8)
+    new = np.concatenate([old, np.ones(1000, np.uint8)])
+    path, _, (bucket,) = send(store := WeightStore(), 2, new, base=send(store, 1, old))
+    assert bucket.base and np.fromfile(path, np.uint8).tobytes() == new.tobytes()
     store.keep([])
 
 

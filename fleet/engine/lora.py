@@ -1,0 +1,84 @@
+"""A worker's LoRA adapter, through vLLM's own LoRA layers. An engine holds one at most."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from vllm.lora.layers import BaseLayerWithLoRA, FusedMoE3DWithLoRA, FusedMoEWithLoRA
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_supported_lora_modules, parse_fine_tuned_lora_name
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.models import supports_lora
+from vllm.model_executor.utils import get_packed_modules_mapping
+
+from fleet.weights.adapter import factor_names, module_of
+
+# A worker that lacked the adapter would look for it at this path, and fail rather than go without.
+REQUEST = LoRARequest("fleet", 1, "/dev/null")
+
+
+def leave_experts_alone() -> None:
+    """With LoRA on, vLLM moves every MoE to a kernel that takes adapters, and has none for CPUs.
+
+    No option stops that. The fleet adapts no experts, so they keep their profile's kernel.
+    """
+    FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
+    for wrapper in FusedMoEWithLoRA, FusedMoE3DWithLoRA:
+        wrapper.can_replace_layer = staticmethod(lambda **_: False)
+
+
+def adaptable(model: torch.nn.Module) -> list[str]:
+    """The last part of each such module's name, as a trainer has it."""
+    if not supports_lora(model):
+        return []
+    packed = get_packed_modules_mapping(model)
+    with unwrapped(model):
+        names = set(get_supported_lora_modules(model)) - {"experts"}
+    return sorted({*names, *chain.from_iterable(packed.get(name, ()) for name in names)})
+
+
+@contextmanager
+def unwrapped(model: torch.nn.Module) -> Iterator[None]:
+    """LoRA's wrappers rename parameters, which some models' loaders then cannot find."""
+    wrappers = [
+        (parent, name, child)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if isinstance(child, BaseLayerWithLoRA)
+    ]
+    for parent, name, wrapper in wrappers:
+        setattr(parent, name, wrapper.base_layer)
+    try:
+        yield
+    finally:
+        for parent, name, wrapper in wrappers:
+            setattr(parent, name, wrapper)
+
+
+def remove_adapter(model: Any) -> None:
+    if hasattr(model, "lora_manager"):
+        model.lora_manager.remove_all_adapters()
+
+
+def install_adapter(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """vLLM would pass over a module that it does not have. Left unread, the ledger reports it."""
+    factors, manager, layers = dict(tensors), model.lora_manager, {}
+    served = {*manager.modules, *chain.from_iterable(manager.packed_modules.values())}
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    mapper = mapper and mapper.get_rename_mapper()
+    for module in dict.fromkeys(map(module_of, factors)):
+        name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", mapper)
+        a, b = map(factors.get, factor_names(module))
+        if name in served and a is not None and b is not None:
+            layers[name] = LoRALayerWeights(name, len(a), len(a), a, b, scaling=1)
+    rank = manager.lora_config.max_lora_rank
+    if not layers:  # vLLM takes no empty adapter, and requests will ask for one
+        adapter = manager.create_dummy_lora(REQUEST.lora_int_id, rank, model.embedding_modules)
+    else:
+        adapter = LoRAModel(REQUEST.lora_int_id, rank, layers)
+    manager.add_adapter(adapter)
+    manager.activate_adapter(adapter.id)
