@@ -9,8 +9,8 @@ from fleet.masking import masked
 class FleetError(Exception):
     """The fleet could not do what was asked. The message says why."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(masked(message))
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(masked(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ConfigError(FleetError, ValueError):

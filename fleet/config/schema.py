@@ -11,11 +11,7 @@ DAY = 86_400
 MAX_REPLICAS = 4096
 TOKENS_PER_PASS = 2048
 """Of a worker of the built-in trainer, unless `train.micro_batch` is set."""
-NOT_A_KEY: dict[str, Any] = {
-    "compare": False,
-    "repr": False,
-    "metadata": {"omegaconf_ignore": True},
-}
+NOT_A_KEY = {"omegaconf_ignore": True}
 
 
 def bounded(default: float | None, low: float, high: float) -> Any:
@@ -212,7 +208,7 @@ class Config:
     train: Train | None = field(default_factory=Train)
     """null for a fleet that only an outside trainer uses."""
 
-    environment: Environment = field(default_factory=Environment, **NOT_A_KEY)
+    environment: Environment = field(default_factory=Environment, compare=False, metadata=NOT_A_KEY)
     """`load_config` notes which values came from the environment,"""
-    given: frozenset[str] = field(default=frozenset(), **NOT_A_KEY)
+    given: frozenset[str] = field(default=frozenset(), compare=False, metadata=NOT_A_KEY)
     """and which keys were not left to their defaults."""
