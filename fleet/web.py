@@ -1,4 +1,4 @@
-"""Serve an app on loopback or, with a token, on any other address."""
+"""Serve an app on loopback, or on any address with a token. A token that is set is required."""
 
 import hmac
 import ipaddress
@@ -19,7 +19,9 @@ SHORTEST_TOKEN = 16
 
 def listen(host: str, port: int, *, or_any: bool = False) -> socket.socket:
     token = os.environ.get(TOKEN, "")
-    if not _is_loopback(host) and not (len(token) >= SHORTEST_TOKEN and token.isascii()):
+    if not (token.isascii() and token.isprintable() and token == token.strip()):
+        raise ConfigError(f"{TOKEN}: must be printable ASCII, with no space at either end")
+    if not _is_loopback(host) and len(token) < SHORTEST_TOKEN:
         raise ConfigError(
             f"--host: {host} is not loopback, so set {TOKEN} to a secret "
             f"of at least {SHORTEST_TOKEN} ASCII characters"
@@ -36,44 +38,51 @@ def listen(host: str, port: int, *, or_any: bool = False) -> socket.socket:
 
 def address(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    query = "" if _is_loopback(host) else f"/?token=${TOKEN}"
+    query = f"/?token=${TOKEN}" if os.environ.get(TOKEN) else ""
     return f"http://{f'[{host}]' if ':' in host else host}:{port}{query}"
 
 
 def serve(app: "FastAPI", listener: socket.socket) -> None:
     import uvicorn
 
-    guard(app, None if _is_loopback(listener.getsockname()[0]) else os.environ[TOKEN])
+    guard(app, os.environ.get(TOKEN) or None)
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5)
     uvicorn.Server(config).run([listener])
 
 
 def guard(app: "FastAPI", token: str | None) -> None:
-    """A browser gives the token once, in the address, and a cookie from then on."""
+    """A browser gives the token once, in the address, and a cookie from then on.
+
+    It sends that to every port of the host, which other users may own. So the cookie is not the
+    token, and is only good for reading from this port.
+    """
     from fastapi import Request, Response
     from fastapi.responses import JSONResponse, RedirectResponse
 
-    def is_token(given: str) -> bool:
-        return hmac.compare_digest(given.encode(errors="replace"), str(token).encode())
+    def same(given: str, secret: str) -> bool:
+        return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
     @app.middleware("http")
     async def check(request: Request, proceed: Callable[[Request], Awaitable[Any]]) -> Response:
-        cookie = f"fleet-{request.scope['server'][1]}"  # a host's ports share their cookies
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
         if token is None:
             # Another site's page can reach loopback through a name of its own.
             if not _is_loopback(request.url.hostname or ""):
                 return JSONResponse({"detail": "address this server as localhost"}, 403)
             if request.method != "GET" and "origin" in request.headers:  # or post to it blindly
                 return JSONResponse({"detail": "web pages may not post to this server"}, 403)
-        elif is_token(request.query_params.get("token", "")):
-            if request.url.path == "/":
-                (response := RedirectResponse(".")).set_cookie(cookie, token, httponly=True)
-                return response
-        elif not (is_token(bearer) or is_token(request.cookies.get(cookie, ""))):
-            return JSONResponse(
-                {"detail": "add ?token=... to the address, or send it as a bearer"}, 401
-            )
+        else:
+            cookie = f"fleet-{request.scope['server'][1]}"
+            proof = hmac.new(token.encode(), cookie.encode(), "sha256").hexdigest()
+            bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+            reading = request.method == "GET" and same(request.cookies.get(cookie, ""), proof)
+            if same(request.query_params.get("token", ""), token):
+                if request.url.path == "/":
+                    (response := RedirectResponse(".")).set_cookie(cookie, proof, httponly=True)
+                    return response
+            elif not (reading or same(bearer, token)):
+                return JSONResponse(
+                    {"detail": "add ?token=... to the address, or send it as a bearer"}, 401
+                )
         answer: Response = await proceed(request)
         answer.headers["X-Content-Type-Options"] = "nosniff"
         return answer

@@ -34,7 +34,9 @@ RunDir = Annotated[Path, typer.Argument(help="The run's directory.")]
 Runs = Annotated[
     Path, typer.Argument(metavar="DIR", help="A run's directory, or a folder of them.")
 ]
-Host = Annotated[str, typer.Option(help="Any but loopback needs FLEET_TOKEN.")]
+Host = Annotated[
+    str, typer.Option(help="Any but loopback needs FLEET_TOKEN. Once set, clients must give it.")
+]
 Sink = StrEnum("Sink", ["tensorboard", "wandb"])
 Overrides = Annotated[
     list[str] | None,

@@ -25,11 +25,11 @@ logger = logging.getLogger(__name__)
 def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            port = stack.enter_context(_process(folder, settings))
+            address, port = stack.enter_context(_process(folder, settings))
         except (OSError, FleetError) as error:
             logger.warning("the dashboard did not start: %s", describe(error))
         else:
-            logger.info("dashboard: http://%s:%d", web.LOOPBACK, port)
+            logger.info("dashboard: %s", address)
             if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or "SSH_CONNECTION" in os.environ:
                 tunnel = f"ssh -L {port}:{web.LOOPBACK}:{port} {socket.gethostname()}"
                 logger.info("to reach it from another machine: %s", tunnel)
@@ -38,13 +38,13 @@ def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
 
 
 @contextmanager
-def _process(folder: Path, settings: Dashboard) -> Iterator[int]:
+def _process(folder: Path, settings: Dashboard) -> Iterator[tuple[str, int]]:
     """It ends when it is sent a line, or when the driver dies and its standard input closes."""
     with (
         web.listen(web.LOOPBACK, settings.port, or_any=True) as listener,
         open(records.log_path(folder, "dashboard"), "ab") as log,
     ):
-        port = listener.getsockname()[1]
+        address, port = web.address(listener), listener.getsockname()[1]
         process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(listener.fileno()), folder, *settings.sinks],
             stdin=subprocess.PIPE,
@@ -54,7 +54,7 @@ def _process(folder: Path, settings: Dashboard) -> Iterator[int]:
             start_new_session=True,  # Ctrl-C is for the driver, which closes the run first
         )
     try:
-        yield port
+        yield address, port
     finally:
         with suppress(subprocess.TimeoutExpired):
             process.communicate(b"\n", timeout=STOP_SECONDS if settings.sinks else 0.01)

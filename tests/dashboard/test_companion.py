@@ -21,12 +21,16 @@ def said(monkeypatch):
 def test_it_takes_a_free_port_feeds_the_sinks_and_ends_with_the_run(run, said, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("FLEET_TOKEN", "secret")
     monkeypatch.setenv("HOME", str(run.folder))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         settings = Dashboard(taken.getsockname()[1], ["tensorboard", "wandb"])
         with companion.accompany(run.folder, settings):
-            address = re.search(r"http://\S+", said[0])[0]
-            assert b"16 of 144" in urllib.request.urlopen(f"{address}/api/runs", timeout=60).read()
+            address = re.search(r"(http://\S+)/\?token=\$FLEET_TOKEN", said[0])[1] + "/api/runs"
+            with pytest.raises(OSError, match="401"):
+                urllib.request.urlopen(address, timeout=60)
+            answer = urllib.request.urlopen(f"{address}?token=secret", timeout=60)
+            assert b"16 of 144" in answer.read()
             run.step(failing=1, error=ErrorKind.TIMEOUT)
     for pattern in ("tensorboard/events.*", "wandb/offline-*/*.wandb"):
         assert b"errors/timeout" in next(run.folder.glob(pattern)).read_bytes()
