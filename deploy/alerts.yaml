@@ -6,6 +6,14 @@ groups:
         expr: increase(fleet_rollout_errors_total{kind="non_finite"}[15m]) > 0
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.run }} gave non-finite rollouts"}
+      - alert: FleetNonFiniteTaggedRollouts  # such as held-out ones
+        expr: increase(fleet_tagged_errors_total{kind="non_finite"}[15m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.run }} gave non-finite rollouts under the tag {{ $labels.tag }}"}
+      - alert: FleetNonFiniteMetrics
+        expr: increase(fleet_non_finite_metrics_total[15m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "the trainer of {{ $labels.run }} logged NaN or infinity"}
       - alert: FleetReplicaFailsOften
         expr: increase(fleet_replica_errors_total[30m]) / increase(fleet_replica_rollouts_total[30m]) > 0.01
         labels: {severity: warning}

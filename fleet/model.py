@@ -45,9 +45,9 @@ class Model:
     shape: Shape
 
     @classmethod
-    def find(cls, name: str, *, for_planning: bool = False) -> "Model":
+    def find(cls, name: str, *, revision: str | None = None, for_planning: bool = False) -> "Model":
         """A model found for planning may be one that cannot be fetched."""
-        folder, revision = Path(os.path.expanduser(name)), None
+        folder, commit = Path(os.path.expanduser(name)), None
         try:
             if folder.is_dir():
                 name, file = str(folder.resolve()), folder / "config.json"
@@ -58,16 +58,16 @@ class Model:
             elif for_planning and name in PUBLISHED:
                 return cls(name, None, Shape.of(PUBLISHED[name]))
             else:
-                file = _download_config(name)
-                revision = file.parent.name
-            return cls(name, revision, Shape.of(json.loads(file.read_bytes())))
+                file = _download_config(name, revision)
+                commit = file.parent.name
+            return cls(name, commit, Shape.of(json.loads(file.read_bytes())))
         except (OSError, ValueError) as error:
             raise ConfigError(f"model: cannot use '{name}': {error}") from None
 
 
-def _download_config(name: str) -> Path:
+def _download_config(name: str, revision: str | None) -> Path:
     try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
     except Exception as error:  # the hub's client raises many unrelated types
         raise ValueError(
             f"no such folder, and the hub did not serve it ({describe(error)})"

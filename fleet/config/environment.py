@@ -45,7 +45,8 @@ class Environment:
             if RESOLVER in text:
                 put(without, key, MISSING)
         whole, blind = OmegaConf.create(written), OmegaConf.create(without)
-        templates, masks = {}, {}
+        templates: dict[Key, str] = {}
+        masks: dict[str, str] = {}
         for key, text in candidates.items():
             if (value := find(whole, key)) != find(blind, key):
                 templates[key] = text
@@ -59,7 +60,9 @@ class Environment:
         """Put the templates back, but not in keys that were given other values since."""
         written = deepcopy(resolved)
         for key, text in self.templates.items():
-            if find(resolved, key) == self.values[key]:
+            now, given = find(resolved, key), self.values[key]
+            extended = type(now) is type(given) is dict and given.items() <= now.items()
+            if now == given or extended:
                 put(written, key, text)
         return written
 

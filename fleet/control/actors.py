@@ -21,13 +21,24 @@ from fleet.runs.writer import RunWriter
 
 class CoordinatorActor:
     async def launch(
-        self, plan: Plan, folder: Path, reservations: Mapping[str, Reservation], patience: float
+        self,
+        plan: Plan,
+        folder: Path,
+        reservations: Mapping[str, Reservation],
+        patience: float,
+        identity: Mapping[str, Any],
     ) -> None:
         self._plan = plan
         collect_less_often()
         run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume)
         send_output_to(run.log_of("coordinator"))
-        run.event("run_opened", fleet=installed.fleet_version(), revision=plan.model.revision)
+        run.event(
+            "run_opened",
+            fleet=installed.fleet_version(),
+            revision=plan.model.revision,
+            config=run.config_file,
+            **identity,
+        )
         hardware = RayHardware(plan, reservations, patience)
         self._coordinator = Coordinator(
             plan.config, hardware, run, memory.weights(plan.model.shape)

@@ -58,12 +58,6 @@ def connect(plan: Plan | None) -> Iterator[None]:
                 _connection.close()
 
 
-def lasting_folder() -> Path:
-    """What a relative run_dir is relative to. Ray deletes a job's uploaded working directory."""
-    uploaded = ray.get_runtime_context().runtime_env.get("working_dir")
-    return Path.home() if uploaded and "working_dir_files" in Path.cwd().parts else Path.cwd()
-
-
 @contextmanager
 def _join(**options: object) -> Iterator[None]:
     try:

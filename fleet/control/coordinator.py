@@ -122,7 +122,10 @@ class Coordinator:
             version=self.publisher.version, step=self._run.step, replicas=replicas, halted=halted
         )
 
-    async def close(self) -> None:
+    async def close(self, failure: str | None = None) -> None:
+        """`failure` is what ended the job, if anything did."""
+        if failure and not self._roster.halted:
+            self._run.event("halted", reason=failure)
         self._roster.halt("the fleet is closed")
         for task in self._tasks:
             task.cancel()

@@ -1,8 +1,6 @@
 """Bring a fleet up, and take it down in the reverse order."""
 
 import logging
-import os
-import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -13,14 +11,15 @@ from typing import Any
 
 import ray
 
-from fleet.control import cluster, placement, standing
+from fleet.control import placement, standing
 from fleet.control.actors import CoordinatorActor
 from fleet.control.calls import while_responsive
 from fleet.control.remote import UNLIMITED_CALLS
 from fleet.errors import describe
 from fleet.fetch import fetch
-from fleet.plan import Plan
+from fleet.plan import Plan, resume
 from fleet.runs import records
+from fleet.runs.folder import run_folder
 from fleet.status import DeferralStatus, ReplicaStatus
 
 PROGRESS_EVERY_SECONDS = 15
@@ -40,7 +39,11 @@ def launch(
     """
     with ExitStack() as stack:
         folder = run_folder(plan.config.run_dir)
-        plan = replace(plan, config=replace(plan.config, run_dir=str(folder)))
+        opened = resume.identity(plan.config)
+        environment = plan.config.environment  # a template in run_dir now stands for the whole path
+        environment = replace(environment, values=environment.values | {("run_dir",): str(folder)})
+        config = replace(plan.config, run_dir=str(folder), environment=environment)
+        plan = replace(plan, config=config)
 
         here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
         actor = ray.remote(CoordinatorActor)
@@ -52,9 +55,15 @@ def launch(
         def wait(reference: Any) -> Any:
             return while_responsive(reference, coordinator)
 
-        wait(coordinator.launch.remote(plan, folder, reservations, placement.patience(plan)))
+        def close(_: object, error: BaseException | None, __: object) -> None:
+            failure = describe(error) if isinstance(error, Exception) else None  # not Ctrl-C
+            wait(coordinator.call.remote("close", failure))
+
+        patience = placement.patience(plan)
+        wait(coordinator.launch.remote(plan, folder, reservations, patience, opened))
         logger.info("run directory: %s", folder)
-        stack.callback(lambda: wait(coordinator.call.remote("close")))
+        stack.push(close)
+        resume.forget_environment(plan.config, folder)
         on_open(folder)
         progress = _Progress(coordinator, list(reservations))
         while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
@@ -71,11 +80,6 @@ def _keep_vocabulary(plan: Plan, folder: Path) -> None:
             partial.rename(folder / records.TOKENIZER)
     except Exception as error:  # of the hub or the disk, and no reason to stop a run
         logger.warning("the dashboard will show tokens as ids: %s", describe(error))
-
-
-def run_folder(run_dir: str | None) -> Path:
-    default = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    return cluster.lasting_folder() / os.path.expanduser(run_dir or default)
 
 
 class _Progress:

@@ -6,6 +6,7 @@ WORDS = {
     "check_failed": "{replica} failed the {check} check on version {version}: {detail}",
     "replica_quarantined": "{replica} was quarantined: {reason}",
     "replica_restarting": "{replica} was restarted: {reason}",
+    "replica_prepared": "{replica} was restarted as planned: {reason}",
     "replica_failed": "{replica} failed for good: {reason}",
     "replica_stale": "{replica} fell behind: {reason}",
     "replica_readmitted": "{replica} serves again, on version {version}",
@@ -17,13 +18,14 @@ WORDS = {
     "halted": "{reason}",
     "run_opened": "the run was resumed",
 }
-HARMLESS = {"replica_readmitted", "replica_removed", "run_opened"}
+HARMLESS = {"replica_prepared", "replica_readmitted", "replica_removed", "run_opened"}
 
 
 def incident_of(event: EventRecord) -> Incident | None:
     if event.event not in WORDS:
         return None
-    text = WORDS[event.event].format_map({f: getattr(event, f) for f in event.__struct_fields__})
+    kind = "replica_prepared" if event.planned else event.event
+    text = WORDS[kind].format_map({f: getattr(event, f) for f in event.__struct_fields__})
     others = event.replicas if isinstance(event.replicas, list) else []
     replicas = [event.replica] if event.replica else others
-    return Incident(event.step, event.time, event.event, replicas, text)
+    return Incident(event.step, event.time, kind, replicas, text)

@@ -74,6 +74,7 @@ def summary(name: str, run: Run) -> dict[str, Any]:
         "version": run.version,
         "rollouts": run.totals["all"]["rollouts"],
         "errors": run.totals["errors"].total(),
+        "tagged_errors": sum(errors.total() for errors in run.tagged.values()),
     }
 
 
@@ -86,6 +87,7 @@ def detail(
         "epoch": run.epoch,
         "replicas": [asdict(replica) for replica in run.replicas.values()],
         "steps": run.rows[steps * known :],
+        "open_step": run.open_step,
         "incidents": run.incidents[incidents * known :],
     }
 

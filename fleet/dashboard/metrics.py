@@ -1,6 +1,6 @@
 """The runs' figures, for Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
@@ -9,12 +9,14 @@ from fleet.dashboard.incidents import WORDS
 from fleet.dashboard.library import Library
 from fleet.dashboard.run import Run
 from fleet.rollout import ErrorKind
+from fleet.runs.records import EVAL_TAG
 
 FAMILIES = {
     "rollouts": ("counter", "Training rollouts returned."),
     "tokens": ("counter", "Tokens in them."),
     "rollout_errors": ("counter", "Those that were returned with an error."),
     "tagged_errors": ("counter", "Rollouts with an error under other tags."),
+    "non_finite_metrics": ("counter", "Steps in which the trainer logged NaN or infinity."),
     "retries": ("counter", "Attempts that failed and were tried again."),
     "events": ("counter", "Events of the run."),
     "replica_rollouts": ("counter", "Training rollouts, by replica."),
@@ -25,7 +27,7 @@ FAMILIES = {
     "running": ("gauge", "1 until the run is closed."),
     "last_report_timestamp_seconds": ("gauge", "When the run last showed a sign of life."),
     "step_seconds": ("gauge", "Where the latest step's time went."),
-    "trainer_metric": ("gauge", "What the trainer logged in the latest step."),
+    "trainer_metric": ("gauge", "What the trainer logged in that step, or since."),
 }
 
 Sample = tuple[str, dict[str, str], float]
@@ -52,7 +54,11 @@ def _samples(run: Run) -> Iterator[Sample]:
     for kind in sorted({*map(str, ErrorKind), *totals["errors"], *totals["retried"]}):
         yield "rollout_errors", {"kind": kind}, totals["errors"][kind]
         yield "retries", {"kind": kind}, totals["retried"][kind]
-    yield from (("tagged_errors", {"tag": t}, n) for t, n in totals["tagged_errors"].items())
+    for tag in sorted({EVAL_TAG, *run.tagged}):
+        errors: Mapping[str, int] = run.tagged.get(tag, {})
+        for kind in sorted({*map(str, ErrorKind), *errors}):
+            yield "tagged_errors", {"tag": tag, "kind": kind}, errors.get(kind, 0)
+    yield "non_finite_metrics", {}, len(run.non_finite)
     for event in sorted({*WORDS, *totals["events"]}):
         yield "events", {"event": event}, totals["events"][event]
     for name, replica in run.replicas.items():
@@ -66,5 +72,6 @@ def _samples(run: Run) -> Iterator[Sample]:
     for row in run.rows[-1:]:
         yield "step", {}, row.step
         yield from (("step_seconds", {"stage": s}, seconds) for s, seconds in row.seconds.items())
-        for name, value in row.metrics.items():
-            yield "trainer_metric", {"name": name}, float("nan") if value is None else value
+    latest = (row.metrics for row in (*run.rows[-1:], run.open_step) if row)
+    for name, value in {name: value for row in latest for name, value in row.items()}.items():
+        yield "trainer_metric", {"name": name}, float("nan") if value is None else value

@@ -42,7 +42,8 @@ def report(folder: Path) -> str:
         raise ConfigError(f"{folder} holds no run")
     for name, run in runs.each():
         answers[f"run {name}"] = library.detail(name, run)
-        steps = {row.step for row in run.failing[:STEPS_IN_A_REPORT] + run.rows[-1:]}
+        failing = list(dict.fromkeys(failure.step for failure in run.failing))[:STEPS_IN_A_REPORT]
+        steps = {*failing, *(row.step for row in (*run.rows[-1:], run.open_step) if row)}
         for step in steps | {answers[f"run {name}"]["verdict"]["step"]} - {None}:
             try:
                 page = rollouts.read_page(run, step, 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from tokenizers import Tokenizer
 from fleet.dashboard.run import Run
 from fleet.errors import FleetError, describe
 from fleet.runs import records
+from fleet.runs.parts import Parts
 
 PAGE = 25
 TOKENS_SHOWN = 2048
@@ -21,27 +23,56 @@ TOKENS_SHOWN = 2048
 
 
 def read_page(run: Run, step: int, page: int) -> dict[str, Any] | None:
-    if not (file := run.file(records.ROLLOUTS, f"{records.step_name(step)}.parquet")):
+    """Only the files that hold the page are read in full."""
+    files = filter(None, (run.file(str(file)) for file in Parts(run.folder, step).files()))
+    counts = {file: _count(file, file.stat().st_mtime_ns) for file in files}
+    if not counts:
         return None
-    try:
-        with pq.ParquetFile(file) as parquet:
-            keys = parquet.read(["error", "call", "prompt_index", "sample_index"])
-            sound = keys["error"].is_null().to_numpy()
-            order = np.lexsort([*(column.to_numpy() for column in keys.columns[:0:-1]), sound])
-            wanted = order[(page - 1) * PAGE : page * PAGE].tolist()
-            rows = dict(_rows(parquet, wanted))
-    except (pa.ArrowException, OSError, KeyError) as error:
-        raise FleetError(f"cannot read {file.name}: {describe(error)}") from error
+    rows: list[dict[str, Any]] = []
+    skip = (page - 1) * PAGE
+    for sound in (False, True):
+        for file, (failed, total) in counts.items():
+            size = total - failed if sound else failed
+            if skip < size and len(rows) < PAGE:
+                rows += _read(file, sound, slice(skip, skip + PAGE - len(rows)))
+            skip = max(0, skip - size)
+    failed, total = map(sum, zip(*counts.values(), strict=True))
     vocabulary = run.file(records.TOKENIZER)
     tokenizer = vocabulary and _tokenizer(vocabulary, vocabulary.stat().st_mtime)
     return {
         "step": step,
         "page": page,
-        "pages": max(1, math.ceil(len(order) / PAGE)),
-        "total": len(order),
-        "failed": int((~sound).sum()),
-        "rollouts": [_shown(rows[index], tokenizer) for index in wanted],
+        "pages": max(1, math.ceil(total / PAGE)),
+        "total": total,
+        "failed": failed,
+        "rollouts": [_shown(row, tokenizer) for row in rows],
     }
+
+
+@lru_cache(maxsize=1 << 18)
+def _count(file: Path, _modified: int) -> tuple[int, int]:
+    """Of those that failed, and of all."""
+    with _opened(file) as parquet:
+        errors = parquet.read(["error"])["error"]
+    return len(errors) - errors.null_count, len(errors)
+
+
+def _read(file: Path, sound: bool, places: slice) -> list[dict[str, Any]]:
+    with _opened(file) as parquet:
+        keys = parquet.read(["error", "call", "prompt_index", "sample_index"])
+        order = np.lexsort([column.to_numpy() for column in keys.columns[:0:-1]])
+        wanted = order[keys["error"].is_null().to_numpy()[order] == sound][places].tolist()
+        rows = dict(_rows(parquet, wanted))
+    return [rows[index] for index in wanted]
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(file) as parquet:
+            yield parquet
+    except (pa.ArrowException, OSError, KeyError) as error:
+        raise FleetError(f"cannot read {file.name}: {describe(error)}") from error
 
 
 def _rows(parquet: pq.ParquetFile, wanted: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:

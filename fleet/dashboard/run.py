@@ -11,18 +11,22 @@ import msgspec
 
 from fleet.dashboard.incidents import incident_of
 from fleet.dashboard.schema import (
+    Counts,
     EventRecord,
+    Failure,
     Figures,
     Incident,
     LiveStatus,
     Replica,
     Row,
     StepRecord,
+    Tagged,
 )
 from fleet.dashboard.tail import Tail
 from fleet.runs import records
 
 SILENT_AFTER_SECONDS = 60  # many heartbeats, and room for two machines' clocks to differ
+REWARD_ERRORS = {records.TRAIN_TAG: "reward_errors", records.EVAL_TAG: "eval_reward_errors"}
 STATES = {
     "replica_started": "stale",
     "replica_restarting": "starting",
@@ -35,7 +39,29 @@ class Run:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.lock = folder.resolve(), threading.Lock()
+        self._open_damage: list[str] = []
         self._forget()
+
+    def _forget(self) -> None:
+        self.epoch = str(time.time_ns())
+        """Changes when the directory is read afresh, which voids what a page has of it."""
+        self.rows: list[Row] = []
+        """The steps that have ended."""
+        self.open_step: Row | None = None
+        """The one after them, as far as it has come. All that follows counts it too."""
+        self.failing: list[Failure] = []
+        self.non_finite: list[Row] = []
+        """The steps in which the trainer logged such a value."""
+        self.tagged: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """For each other tag, its errors by kind."""
+        self.incidents: list[Incident] = []
+        self.replicas: dict[str, Replica] = {}
+        self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.version, self.opened, self.reported, self._closed = 0, 0.0, 0.0, False
+        self._verified: EventRecord | None = None
+        self._last_added: StepRecord | None = None
+        self._reloaded: defaultdict[int, set[str]] = defaultdict(set)
+        self._steps, self._events = Tail(StepRecord), Tail(EventRecord)
 
     def file(self, *parts: str) -> Path | None:
         """None unless it exists, and lies inside the run directory once links are followed."""
@@ -46,13 +72,22 @@ class Run:
         steps, events = self.file(records.STEPS), self.file(records.EVENTS)
         if self._steps.is_replaced(steps) or self._events.is_replaced(events):
             self._forget()
+        unended = self._read_open_step()  # first, so that no step before it can be missed
         end = steps.stat().st_size if steps else 0  # first, so that no step is ahead of its events
         for event in self._events.read(events):
             self._add_event(event)
         self._settle()
+        self._drop_open_step()
         for step in self._steps.read(steps, end):
-            self._add_step(step)
+            self.rows.append(self._add_step(step))
+            self._reloaded.pop(step.step, None)
+        if unended and unended.step > (self.rows[-1].step if self.rows else 0):
+            self.open_step = self._add_step(unended)
         self._add_status()
+
+    @property
+    def latest(self) -> Row | None:
+        return self.open_step or (self.rows[-1] if self.rows else None)
 
     @property
     def state(self) -> str:
@@ -62,22 +97,7 @@ class Run:
 
     @property
     def damage(self) -> list[str]:
-        return self._steps.damage + self._events.damage
-
-    def _forget(self) -> None:
-        self.epoch = str(time.time_ns())
-        """Changes when the directory is read afresh, which voids what a page has of it."""
-        self.rows: list[Row] = []
-        self.failing: list[Row] = []
-        self.tagged: dict[str, int] = {}
-        """For each other tag that had errors, the first step with one."""
-        self.incidents: list[Incident] = []
-        self.replicas: dict[str, Replica] = {}
-        self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.version, self.opened, self.reported, self._closed = 0, 0.0, 0.0, False
-        self._verified: EventRecord | None = None
-        self._reloaded: defaultdict[int, set[str]] = defaultdict(set)
-        self._steps, self._events = Tail(StepRecord), Tail(EventRecord)
+        return self._steps.damage + self._events.damage + self._open_damage
 
     def _known(self, names: Collection[str]) -> dict[str, Replica]:
         """All the replicas, once these are among them."""
@@ -90,16 +110,31 @@ class Run:
         self._settle()
         return self._known([name])[name]
 
-    def _add_step(self, step: StepRecord) -> None:
-        replicas, reloaded = self._known(step.replicas), self._reloaded.pop(step.step, ())
-        served = {name for name, counts in step.replicas.items() if counts.rollouts}
-        failed = {name: counts for name, counts in step.replicas.items() if counts.errors}
-        for name, counts in step.replicas.items():
-            replicas[name].rollouts += counts.rollouts
-        for name, counts in failed.items():
-            replicas[name].errors += sum(counts.errors.values())
-        if unrewarded := round(step.metrics.get("reward_errors") or 0):  # only the trainer knows
-            step.errors["reward_error"] = unrewarded
+    def _read_open_step(self) -> StepRecord | None:
+        self._open_damage = []
+        try:
+            file = self.file(records.OPEN_STEP)
+            return msgspec.json.decode(file.read_bytes(), type=StepRecord) if file else None
+        except FileNotFoundError:  # it has just ended
+            return None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            self._open_damage = [f"{records.OPEN_STEP}: {error}"]
+            return None
+
+    def _drop_open_step(self) -> None:
+        if self.open_step and (step := self._last_added):
+            self.open_step = None
+            self._count(step, -1)
+            for found in (self.failing, self.non_finite):
+                while found and found[-1].step == step.step:
+                    found.pop()
+
+    def _add_step(self, step: StepRecord) -> Row:
+        self._known(step.replicas)
+        for tag, metric in REWARD_ERRORS.items():  # only the trainer knows of these
+            if unrewarded := round(step.metrics.get(metric) or 0):
+                counts = step if tag == records.TRAIN_TAG else step.tags.setdefault(tag, Tagged())
+                counts.errors["reward_error"] = unrewarded
         row = Row(
             step=step.step,
             version=step.weight_version,
@@ -108,24 +143,39 @@ class Run:
             tokens=step.tokens,
             errors=step.errors,
             retried=step.retried,
-            tags=step.tags,
+            tags={tag: Counts(c.rollouts, c.tokens, c.errors) for tag, c in step.tags.items()},
             metrics=step.metrics,
             seconds=step.seconds,
-            failed=failed,
-            served=self._flags(served),
-            reloaded=self._flags(reloaded),
+            failed=_failed(step),
+            served=self._flags({name for name, c in step.replicas.items() if c.rollouts}),
+            reloaded=self._flags(self._reloaded.get(step.step, ())),
         )
-        self.rows.append(row)
-        if step.errors:
-            self.failing.append(row)
-        self.totals["errors"].update(step.errors)
-        self.totals["retried"].update(step.retried)
-        self.totals["all"].update(rollouts=step.rollouts, tokens=step.tokens)
-        for tag, counts in step.tags.items():
+        tags: dict[str, StepRecord | Tagged] = {records.TRAIN_TAG: step, **step.tags}
+        self.failing += (
+            Failure(step.step, step.weight_version, tag, c.rollouts, c.errors, _failed(c))
+            for tag, c in tags.items()
+            if c.errors
+        )
+        if None in step.metrics.values():
+            self.non_finite.append(row)
+        self._count(step, 1)
+        self._last_added, self.reported = step, max(self.reported, step.time)
+        return row
+
+    def _count(self, step: StepRecord, sign: int) -> None:
+        def signed(counts: dict[str, int]) -> dict[str, int]:
+            return {name: sign * count for name, count in counts.items()}
+
+        replicas = self.replicas
+        for name, counts in step.replicas.items():
+            replicas[name].rollouts += sign * counts.rollouts
             if counts.errors:
-                self.totals["tagged_errors"][tag] += sum(counts.errors.values())
-                self.tagged.setdefault(tag, step.step)
-        self.reported = max(self.reported, step.time)
+                replicas[name].errors += sign * sum(counts.errors.values())
+        self.totals["errors"].update(signed(step.errors))
+        self.totals["retried"].update(signed(step.retried))
+        self.totals["all"].update(rollouts=sign * step.rollouts, tokens=sign * step.tokens)
+        for tag, counts in step.tags.items():
+            self.tagged[tag].update(signed(counts.errors))
 
     def _flags(self, names: Collection[str]) -> str:
         if len(names) == len(self.replicas):
@@ -189,7 +239,7 @@ class Run:
         elif event.event == "audited" and (kernel := event.kernel):
             replica.kernel, replica.builds = kernel, kernel.get("builds")
             replica.conversions = kernel.get("conversions")
-        elif event.check == "canary":
+        elif event.check in ("canary", "reload"):
             replica.canary_version, replica.canary_failure = event.version, event.detail
 
     def _add_status(self) -> None:
@@ -204,6 +254,10 @@ class Run:
         for live in status.replicas:
             replica = self._replica(live.name)
             replica.state, replica.profile = live.state, live.profile
+
+
+def _failed(counts: StepRecord | Tagged) -> dict[str, Counts]:
+    return {name: replica for name, replica in counts.replicas.items() if replica.errors}
 
 
 def _figures_of(verified: EventRecord) -> dict[str, Figures]:

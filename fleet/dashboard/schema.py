@@ -11,6 +11,10 @@ class Counts(Struct, gc=False):
     errors: dict[str, int] = {}
 
 
+class Tagged(Counts, gc=False):
+    replicas: dict[str, Counts] = {}
+
+
 class StepRecord(Struct, gc=False):
     step: int
     weight_version: int
@@ -20,7 +24,7 @@ class StepRecord(Struct, gc=False):
     tokens: int = 0
     time: float = 0
     retried: dict[str, int] = {}
-    tags: dict[str, Counts] = {}
+    tags: dict[str, Tagged] = {}
     metrics: dict[str, float | None] = {}
     seconds: dict[str, float] = {}
 
@@ -45,6 +49,7 @@ class EventRecord(Struct, gc=False):
     profile: str | None = None
     node: str | None = None
     kernel: dict[str, Any] | None = None
+    planned: bool = False
 
 
 class Row(Struct, gc=False):
@@ -66,6 +71,17 @@ class Row(Struct, gc=False):
     """For each of the run's replicas in order, 1 if it gave a rollout."""
     reloaded: str
     """And 1 if it was verified on new weights."""
+
+
+class Failure(Struct, gc=False):
+    """The errors of one step under one tag."""
+
+    step: int
+    version: int
+    tag: str
+    rollouts: int
+    errors: dict[str, int]
+    failed: dict[str, Counts]
 
 
 class Incident(Struct, gc=False):

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -24,15 +25,15 @@ def figures(row: Row) -> dict[str, float]:
     errors = {"all": sum(row.errors.values()), "non_finite": 0, **row.errors}
     groups: dict[str, Mapping[str, float | None]] = {
         "errors": errors,
+        **{f"errors/{tag}": {"non_finite": 0, **c.errors} for tag, c in row.tags.items()},
         "retried": row.retried,
         "seconds": row.seconds,
         "train": row.metrics,
     }
     return {"rollouts": row.rollouts, "tokens": row.tokens, "weight_version": row.version} | {
-        f"{group}/{name}": value
+        f"{group}/{name}": math.nan if value is None else value
         for group, values in groups.items()
         for name, value in values.items()
-        if value is not None
     }
 
 

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from fleet import Fleet, PublishRejected, Rollout, Sampling
 from fleet.config import Config, Recovery
 from fleet.control import cluster
-from fleet.control.launch import run_folder
 from fleet.drill.changed import write_changed
 from fleet.engine.canary import PROMPTS
 from fleet.errors import FleetError
 from fleet.fetch import fetch
 from fleet.plan import make_plan
+from fleet.runs.folder import run_folder
 from fleet.runs.reader import read_events
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)

@@ -19,6 +19,7 @@ from fleet.plan.checks import (
     check_sinks,
     check_topology,
 )
+from fleet.plan.resume import resumed
 from fleet.profiles import EVERY_PROFILE, PROFILES
 from fleet.shape import Shape
 
@@ -99,7 +100,8 @@ class Plan:
 def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     check_run_dir(config.run_dir)
     check_sinks("dashboard.sinks", config.dashboard.sinks)
-    model = Model.find(config.model, for_planning=not to_start)
+    config, revision = resumed(config)
+    model = Model.find(config.model, revision=revision, for_planning=not to_start)
     device = _choose_device(config)
     check_engine_arguments("engine", config.engine, model.shape)
     pools = [_plan_pool(config, name, model.shape, device) for name in config.pools]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,10 @@ from fleet.rollout import ErrorKind, Rollout
 FORMAT = 1
 
 CONFIG = "config.yaml"
+STARTS = "starts"
 STEPS = "steps.jsonl"
+OPEN_STEP = "open-step.json"
+CALLS = "calls"
 EVENTS = "events.jsonl"
 ROLLOUTS = "rollouts"
 CHECKPOINTS = "checkpoints"
@@ -26,6 +30,7 @@ OUTBOX = "outbox"
 TOKENIZER = "tokenizer.json"
 
 TRAIN_TAG = "train"
+EVAL_TAG = "eval"
 
 ROLLOUT_SCHEMA = pa.schema(
     {
@@ -59,6 +64,15 @@ def log_path(folder: Path, process: str) -> Path:
 
 def json_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **record}, allow_nan=False).encode() + b"\n"
+
+
+def replace(file: Path, content: bytes) -> None:
+    """Neither a kill nor a full disk leaves it half written."""
+    with open(partial := file.with_name(f".{file.name}"), "wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.rename(file)
 
 
 def finite_or_null(value: float) -> float | None:

@@ -1,6 +1,8 @@
 """The one writer of a run directory."""
 
+import itertools
 import os
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,19 +10,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from fleet.errors import ConfigError, FleetError, describe
+from fleet.masking import masked
 from fleet.rollout import Rollout
 from fleet.runs import records
-from fleet.runs.claim import claim
+from fleet.runs.claim import Progress, claim
+from fleet.runs.parts import Parts
 
-ROW_GROUP = 4096
+SAVE_SECONDS = 2.0
+BEHIND_SECONDS = 4.0  # rollouts wait for a disk that has fallen so far behind
 
 
 class RunWriter:
-    """Gathers the step in progress, and appends it to the directory when it ends."""
+    """Gathers the step in progress, which a thread saves as it grows, and appends it at its end."""
 
     def __init__(self, folder: Path, config_yaml: str, *, resume: bool = False) -> None:
         self.folder = folder
@@ -32,18 +34,28 @@ class RunWriter:
             with ExitStack() as files:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._steps = files.enter_context(open(folder / records.STEPS, "ab", buffering=0))
-                progress = claim(folder, self._steps, config_yaml, resume=resume)
+                progress = claim(folder, self._steps, resume=resume)
                 self._events = files.enter_context(open(folder / records.EVENTS, "ab", buffering=0))
-                partial = folder / f".{records.CONFIG}"  # a full disk must not cost the old one
-                partial.write_text(config_yaml, encoding="utf-8")
-                partial.rename(folder / records.CONFIG)
                 for name in (records.ROLLOUTS, records.CHECKPOINTS, records.LOGS):
                     (folder / name).mkdir(exist_ok=True)
+                self.config_file = _keep_config(folder, config_yaml, first=progress == Progress())
+                if killed := progress.open_step:
+                    Parts(folder, killed["step"]).settle()
+                    _append(self._steps, killed | {"killed": True})
+                (folder / records.OPEN_STEP).unlink(missing_ok=True)
+                (folder / records.CALLS).touch()
+                self._counter = files.enter_context(open(folder / records.CALLS, "r+b", 0))
                 self._files = files.pop_all()
         except OSError as error:
             raise ConfigError(f"run_dir: cannot write to {folder}: {error.strerror}") from None
-        self.step, self.last_version, self._calls = progress
+        self.step = progress.steps + bool(progress.open_step)
+        self._version = self.last_version = progress.version
+        self._calls = progress.calls
+        self._gathering = threading.Lock()  # of the step's figures, and never held for long
+        self._saving = threading.Lock()  # of its files
         self._begin_step()
+        self._closing = threading.Event()
+        threading.Thread(target=self._keep_saving, name="run writer", daemon=True).start()
 
     def _begin_step(self) -> None:
         self.step += 1
@@ -51,7 +63,10 @@ class RunWriter:
         self._tallies: defaultdict[str, records.Tally] = defaultdict(records.Tally)
         self._metrics: dict[str, float | None] = {}
         self._rows: list[dict[str, Any]] = []
-        self._table: pq.ParquetWriter | None = None
+        self._parts = Parts(self.folder, self.step)
+        self._changed = False
+        self._saved = self._began
+        """All that came before this moment is on disk."""
 
     def restart_clock(self) -> None:
         """The engines' start is no part of the first step."""
@@ -62,59 +77,81 @@ class RunWriter:
 
     def event(self, kind: str, /, **details: Any) -> None:
         """It never raises, so that no change of health is left half made. `check` tells."""
+        details = {name: masked(v) if isinstance(v, str) else v for name, v in details.items()}
         with suppress(FleetError), self._writing():
             _append(
                 self._events, {"time": time.time(), "step": self.step, "event": kind, **details}
             )
+        if kind == "published" and not self._tallies:
+            self._version = details["version"]  # the first of a resumed run, which ends no step
 
     def next_call(self) -> int:
+        """It is written before it is used, so that no resumed run draws its seeds again."""
+        with self._writing():
+            os.pwrite(self._counter.fileno(), b"%d" % (self._calls + 1), 0)
         self._calls += 1
         return self._calls - 1
 
     def retry(self, replica: str, kind: str, *, tag: str) -> None:
-        self._tallies[tag].retry(replica, kind)
+        with self._gathering:
+            self._tallies[tag].retry(replica, kind)
+            self._changed = True
 
     def busy(self, seconds: float) -> None:
         self._busy += seconds
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        self._metrics |= {name: records.finite_or_null(value) for name, value in metrics.items()}
+        """A value that was not finite is kept, so that a later one cannot hide it."""
+        with self._gathering:
+            for name, value in metrics.items():
+                if self._metrics.get(name, 0) is not None:
+                    self._metrics[name] = records.finite_or_null(value)
+            self._changed = True
 
     def add(self, rollout: Rollout, *, tag: str, **origin: int) -> Rollout:
-        with self._writing():
+        if time.monotonic() - self._saved > BEHIND_SECONDS:
+            self.save()
+        self.check()
+        row = {"step": self.step, "tag": tag, **origin, **vars(rollout)}
+        del row["routed_experts"]  # not stored, and it would pin Ray's object store
+        if rollout.error_detail:
+            row["error_detail"] = masked(rollout.error_detail)
+        with self._gathering:
             self._tallies[tag].add(rollout)
-            self._rows.append({"step": self.step, "tag": tag, **origin, **vars(rollout)})
-            del self._rows[-1]["routed_experts"]  # not stored, and it would pin Ray's object store
-            if len(self._rows) >= ROW_GROUP:
-                self._write_rows()
+            self._rows.append(row)
+            self._changed = True
         return rollout
+
+    def save(self) -> None:
+        """Put the step in progress on disk, as far as it has come."""
+        with self._saving, self._writing():
+            with self._gathering:
+                moment, rows, self._rows = time.monotonic(), self._rows, []
+                record = self._changed and self._record(self._version, {}, published=False)
+                self._changed = False
+            if record:
+                if rows or not (self.folder / records.OPEN_STEP).exists():
+                    self._parts.save(rows, record)
+                records.replace(self.folder / records.OPEN_STEP, records.json_line(record))
+            self._saved = moment
 
     def end_step(
         self, weight_version: int, seconds: Mapping[str, float], *, published: bool
     ) -> None:
-        train = self._tallies.pop(records.TRAIN_TAG, records.Tally())
-        record = {
-            "step": self.step,
-            "weight_version": weight_version,
-            "published": published,
-            "calls": self._calls,
-            **train.record(self.replicas),
-            "tags": {tag: tally.record(self.replicas) for tag, tally in self._tallies.items()},
-            "metrics": self._metrics,
-            "time": time.time(),
-            "seconds": {"step": time.monotonic() - self._began, "generate": self._busy, **seconds},
-        }
-        with self._writing():
-            # The rollouts go first, so that a step's record implies its file.
-            self._write_rows().close()
-            self._partial.rename(self._partial.with_name(f"{records.step_name(self.step)}.parquet"))
+        with self._saving, self._writing():
+            record = self._record(weight_version, seconds, published=published)
+            self._parts.end(self._rows, record)  # first, so that a step's record implies its file
             _append(self._steps, record)
-        self._begin_step()
+            (self.folder / records.OPEN_STEP).unlink(missing_ok=True)
+            self._version = weight_version + published
+            self._begin_step()
 
     def close(self, weight_version: int) -> None:
+        self._closing.set()
         with self._files:
-            if self.stopped:
-                return
+            with self._saving:  # so that nothing is written once the claim has ended
+                if self.stopped:
+                    return
             if self._tallies or self._metrics:
                 self.end_step(weight_version, {}, published=False)
             self.event("run_closed", version=weight_version)
@@ -125,29 +162,48 @@ class RunWriter:
         if self.stopped:
             raise FleetError(self.stopped)
 
+    def _record(
+        self, weight_version: int, seconds: Mapping[str, float], *, published: bool
+    ) -> dict[str, Any]:
+        tallies = dict(self._tallies)
+        train = tallies.pop(records.TRAIN_TAG, records.Tally())
+        return {
+            "step": self.step,
+            "weight_version": weight_version,
+            "published": published,
+            "calls": self._calls,
+            **train.record(self.replicas),
+            "tags": {tag: tally.record(self.replicas) for tag, tally in tallies.items()},
+            "metrics": dict(self._metrics),
+            "time": time.time(),
+            "seconds": {"step": time.monotonic() - self._began, "generate": self._busy, **seconds},
+        }
+
+    def _keep_saving(self) -> None:
+        with suppress(FleetError):  # `check` tells
+            while not self._closing.wait(self._saved + SAVE_SECONDS - time.monotonic()):
+                self.save()
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
         """A failed write is the last, so that a torn line stays at the end of its file."""
         self.check()
         try:
             yield
-        except OSError as error:
+        except (OSError, ValueError, OverflowError) as error:  # of the disk, or of Arrow
             self.stopped = f"cannot record step {self.step} in {self.folder}: {describe(error)}"
             raise FleetError(self.stopped) from error
 
-    @property
-    def _partial(self) -> Path:
-        """Hidden, so that Parquet readers skip it."""
-        return self.folder / records.ROLLOUTS / ".partial"
 
-    def _write_rows(self) -> pq.ParquetWriter:
-        if self._table is None:
-            self._table = pq.ParquetWriter(
-                self._partial, records.ROLLOUT_SCHEMA, compression="zstd"
-            )
-        self._table.write_table(pa.Table.from_pylist(self._rows, records.ROLLOUT_SCHEMA))
-        self._rows.clear()
-        return self._table
+def _keep_config(folder: Path, config_yaml: str, *, first: bool) -> str:
+    """Its path within the folder."""
+    file = folder / records.CONFIG
+    if not first:
+        (starts := folder / records.STARTS).mkdir(exist_ok=True)
+        names = (starts / f"config-{number:04d}.yaml" for number in itertools.count(2))
+        file = next(name for name in names if not name.exists())
+    records.replace(file, config_yaml.encode())
+    return str(file.relative_to(folder))
 
 
 def _append(file: BinaryIO, record: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import yaml
 from fastapi.testclient import TestClient
@@ -11,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fleet import ConfigError, web
 from fleet.dashboard import page
 from fleet.dashboard.app import make_app
+from tests.support.browser import dashboard
 from tests.support.runs import ScriptedRun
 
 TOKEN = "a-long-enough-secret"
@@ -32,11 +34,15 @@ def test_the_figures_are_json_and_an_update_holds_only_the_new_steps(run):
 
 
 def test_the_metrics_count_errors_and_have_all_that_the_alert_rules_use(run):
+    run.writer.log({"grad_norm": float("nan")})
+    run.generate(failing=2, tag="eval").writer.save()
     families = text_string_to_metric_families(client_of(run.folder).get("/metrics").text)
     samples = {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
     assert samples["fleet_rollout_errors_total", "mine", "non_finite"] == 16
     assert samples["fleet_rollout_errors_total", "mine", "timeout"] == 0
     assert samples["fleet_replica_errors_total", "mine", "rollout-0"] == 16
+    assert samples["fleet_tagged_errors_total", "eval", "mine", "non_finite"] == 2
+    assert samples["fleet_non_finite_metrics_total", "mine"] == 1
     (group,) = yaml.safe_load(Path("deploy/alerts.yaml").read_text())["groups"]
     used = {name for rule in group["rules"] for name in re.findall(r"fleet_\w+", rule["expr"])}
     assert used and used <= {key[0] for key in samples}
@@ -81,6 +87,32 @@ def test_any_other_address_needs_a_token(run, monkeypatch):
     assert "fleet_step" in client.get(f"/metrics?token={TOKEN}").text
     assert "token" not in str(client.get(f"/?token={TOKEN}").url)
     assert client.get("/api/runs").status_code == 200
+
+
+def test_a_token_that_is_set_is_required_on_loopback(run, monkeypatch):
+    monkeypatch.setenv("FLEET_TOKEN", "short")
+    with dashboard(run.folder) as address, httpx.Client(timeout=60) as browser:
+        root = address.partition("/?")[0]
+        assert browser.get(f"{root}/api/runs").status_code == 401
+        browser.get(address.replace("$FLEET_TOKEN", "short"))
+        assert browser.get(f"{root}/api/runs").status_code == 200
+
+
+def test_the_cookie_that_other_ports_are_sent_is_only_good_for_reading_this_one(run):
+    client = client_of(run.folder, TOKEN, host="node.example:1")
+    client.get(f"/?token={TOKEN}")
+    (cookie,) = client.cookies.values()
+    assert TOKEN not in cookie
+    assert client.post("/api/runs").status_code == 401
+    elsewhere = {"Cookie": f"fleet-2={cookie}", "Authorization": f"Bearer {cookie}"}
+    assert client.get("http://node.example:2/api/runs", headers=elsewhere).status_code == 401
+
+
+@pytest.mark.parametrize("token", ["sécret", "secret\n", " "])
+def test_a_token_that_no_client_could_send_is_refused(token, monkeypatch):
+    monkeypatch.setenv("FLEET_TOKEN", token)
+    with pytest.raises(ConfigError, match="FLEET_TOKEN: must be printable ASCII"):
+        web.listen("127.0.0.1", 0)
 
 
 def test_it_starts_without_ray_torch_or_vllm():

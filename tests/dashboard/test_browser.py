@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests.dashboard.test_verdict import BEGAN
 from tests.support.browser import CHROMIUM, chromium, dashboard
+from tests.support.live import eventually
 from tests.support.runs import ScriptedRun
 
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
@@ -118,6 +119,20 @@ def test_it_updates_by_itself_and_keeps_its_zoom_and_scroll(page, show, run):
     ) == pytest.approx([1.4, 4.6])
     assert page.locator("[data-chart=reward]").bounding_box() == pytest.approx(before, abs=1)
     assert page.evaluate("[scrollY >= 300, Bokeh.documents.length]") == [True, 6]
+
+
+def test_errors_show_while_their_step_is_open(page, show, root):
+    show(run := ScriptedRun(root / "open", steps=1), "&step=2")
+    bars = "chart.chart.layers[0]?.shapes.map(s => s.top)"
+    for failed, tag in (2, "train"), (4, "eval"):
+        run.generate(failing=2, tag=tag)
+        expect(page.locator(".rollout.failed")).to_have_count(failed)
+        eventually(lambda: chart(page, "errors", bars) == [failed])  # noqa: B023
+    expect(page.locator(".headline")).to_contain_text("step 2: 2 of 144 rollouts non-finite")
+    run.step()
+    expect(page.locator(".summary")).to_contain_text(
+        "2 steps · version 2 · 432 rollouts · 2 errors"
+    )
 
 
 def test_an_empty_run_says_so(page, show, root):

@@ -1,3 +1,4 @@
+import math
 import time
 
 import pytest
@@ -74,12 +75,74 @@ def test_a_fault_that_cost_no_rollout_is_still_told(tmp_path):
     )
 
 
-def test_errors_under_another_tag_are_told_apart(tmp_path):
-    verdict = judge(read(ScriptedRun(tmp_path).step(failing=3, tag="eval").folder))
-    assert (verdict.level, verdict.details) == (
-        "warning",
-        ["Under the tag eval, 3 rollouts failed, the first in step 1."],
+@pytest.mark.parametrize(
+    ("tag", "words"), [("eval", "held-out rollouts"), ("x", "rollouts tagged x")]
+)
+def test_errors_under_another_tag_get_the_same_verdict(tmp_path, tag, words):
+    run = ScriptedRun(tmp_path, steps=1).generate(failing=3, tag=tag).step()
+    assert judge(read(run.folder))[:3] == (
+        "bad",
+        f"step 2: 3 of 144 {words} non-finite (2.1%), all on rollout-0, "
+        "after the reload to version 1",
+        2,
     )
+
+
+def test_held_out_errors_are_told_beside_earlier_ones_in_training(run):
+    (detail,) = [d for d in judge(read(run.step(2, tag="eval").folder)).details if "Under" in d]
+    assert "step 6: 2 of 144 held-out rollouts non-finite (1.4%), all on rollout-0" in detail
+
+
+def test_failed_rewards_of_an_evaluation_are_told(tmp_path):
+    (run := ScriptedRun(tmp_path)).writer.log({"eval_reward_errors": 3})
+    expected = "step 1: 3 of 144 held-out rollouts failed in their reward (2.1%)"
+    assert judge(read(run.step(tag="eval").folder))[:2] == ("warning", expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "level"),
+    [("mismatch_kl", math.nan, "bad"), ("grad_norm", math.inf, "bad"), ("x", math.nan, "warning")],
+)
+def test_a_trainers_number_that_is_not_finite_is_named(tmp_path, name, value, level):
+    (run := ScriptedRun(tmp_path, steps=2)).writer.log({name: value})
+    assert judge(read(run.step().step().folder))[:3] == (
+        level,
+        f"step 3: the trainer's {name} is non-finite, on rollouts from rollout-0 and rollout-1, "
+        "after the reload to version 2",
+        3,
+    )
+
+
+def test_the_first_of_a_divergence_and_wrong_output_leads_and_the_other_follows(run, tmp_path):
+    run.writer.log({"grad_norm": math.nan})
+    verdict = judge(read(run.step().folder))
+    assert (verdict.headline, "At step 6: the trainer's grad" in verdict.details[-1]) == (
+        BEGAN,
+        True,
+    )
+    (run := ScriptedRun(tmp_path / "other")).writer.log({"grad_norm": math.nan})
+    verdict = judge(read(run.step().step(failing=1).folder))
+    assert (verdict.step, "failed at step 2: 1 of 144" in verdict.details[0]) == (1, True)
+
+
+def test_an_open_step_counts_once_however_often_it_is_read(tmp_path):
+    seen = read((run := ScriptedRun(tmp_path, steps=1)).folder)
+    for failed in (4, 8):
+        run.generate(failing=4).generate(failing=1, tag="eval").writer.save()
+        seen.update()
+        assert judge(seen).headline.startswith(f"step 2: {failed} of {36 * failed} rollouts non-")
+    run.step()
+    seen.update()
+    afresh = read(tmp_path)
+    assert (seen.open_step, seen.replicas["rollout-0"].errors) == (None, 8)
+    for name in ("rows", "failing", "totals", "tagged", "replicas"):
+        assert getattr(seen, name) == getattr(afresh, name)
+
+
+def test_a_planned_restart_is_no_fault(tmp_path):
+    run = ScriptedRun(tmp_path, steps=1)
+    run.event("replica_restarting", replica="rollout-0", reason="for an adapter", planned=True)
+    assert judge(read(tmp_path)).level == "good"
 
 
 @pytest.mark.parametrize("line", [b"garbage\n", b'{"step": "six"}\n', b'{"\xff": 1}\n'])

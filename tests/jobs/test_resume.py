@@ -4,9 +4,12 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 
+from fleet.dashboard.run import Run
+from fleet.dashboard.verdict import judge
 from fleet.runs.reader import read_events, read_steps
 from tests.support.live import descendants, eventually, running
 from tests.support.models import load
@@ -14,7 +17,7 @@ from tests.support.models import load
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1200)]
 
 
-def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path):
+def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path, monkeypatch):
     @contextmanager
     def attempt(*overrides):
         """Gives the driver once it has ended two more steps."""
@@ -36,7 +39,11 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path):
         assert (driver.returncode, "Traceback" in errors) == (1, False), errors
         return errors
 
-    command = [sys.executable, "-m", "fleet", "run", f"model={tiny_llama}", f"run_dir={tmp_path}"]
+    for name, value in {"MODEL": tiny_llama, "RUN": tmp_path, "SECRET": "hf_s3cr3t"}.items():
+        monkeypatch.setenv(name, str(value))
+    command = [sys.executable, "-m", "fleet", "run", "model=${oc.env:MODEL}"]
+    command += ["run_dir=${oc.env:RUN}", "engine.hf_token=${oc.env:SECRET}"]
+    command += ["engine.served_model_name=${engine.hf_token}"]  # which vLLM logs
     command += ["pools.rollout.replicas=1", "train.steps=100000", "resume=true"]
     command += ["train.checkpoint_every=1"]
 
@@ -50,6 +57,8 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path):
         (doomed := tmp_path / "checkpoints" / f".step-{len(steps()) + 5:06d}").mkdir()
         (doomed / "trainer.pt").symlink_to("/dev/full")
         assert "No space left on device" in error_of(driver)
+    (seen := Run(tmp_path)).update()
+    assert (judge(seen).level, "No space left" in str(judge(seen))) == ("bad", True)
     total = sum(step["published"] for step in steps()) + 2
     subprocess.run([*command, f"train.steps={total}"], check=True, timeout=300)
 
@@ -57,6 +66,8 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path):
     assert sum(step["published"] for step in steps()) == total
     versions = [e["version"] for e in read_events(tmp_path) if e["event"] == "published"]
     assert versions == list(range(1, len(versions) + 1))
+    rows = pq.read_table(tmp_path / "rollouts").to_pydict()
+    assert len(set(rows["seed"])) == len(rows["seed"]) == sum(step["rollouts"] for step in steps())
     assert [step["weight_version"] == 0 for step in steps()].count(True) == 1
     _, last = sorted((tmp_path / "checkpoints").iterdir())
     state = torch.load(last / "trainer.pt")
@@ -65,3 +76,10 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path):
 
     afresh = subprocess.run([*command, "resume=false"], capture_output=True, text=True, timeout=300)
     assert (afresh.returncode, "already holds a run" in afresh.stderr) == (2, True)
+    other = subprocess.run([*command, "seed=1"], capture_output=True, text=True, timeout=300)
+    assert (other.returncode, other.stderr.startswith("error: seed: ")) == (2, True)
+
+    assert len(list((tmp_path / "starts").iterdir())) == 3
+    assert "served_model_name=${oc.env:SECRET}" in (tmp_path / "logs/rollout-0.log").read_text()
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert [file for file in files if b"s3cr3t" in file.read_bytes()] == []

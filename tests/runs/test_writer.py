@@ -4,15 +4,10 @@ import math
 import pyarrow.parquet as pq
 import pytest
 
-from fleet import ConfigError, ErrorKind, FleetError, Rollout
-from fleet.runs import writer
+from fleet import ConfigError, FleetError
 from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
-
-GOOD = Rollout(prompt_ids=[1], token_ids=[2], logprobs=[-1.0], weight_versions=[0], replica="a-0")
-BAD = Rollout(
-    prompt_ids=[1], token_ids=[0], logprobs=[math.nan], replica="a-1", error=ErrorKind.NON_FINITE
-)
+from tests.support.runs import BAD, GOOD
 
 
 @pytest.fixture
@@ -20,8 +15,7 @@ def run(tmp_path):
     return RunWriter(tmp_path, "model: m\n")
 
 
-def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "ROW_GROUP", 2)
+def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path):
     for rollout in (GOOD, BAD, BAD):
         run.add(rollout, tag="train")
     run.add(BAD, tag="eval")
@@ -36,8 +30,9 @@ def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path, monke
     assert math.isnan(rows[1]["logprobs"][0])
 
 
-def test_records_are_strict_json(run, tmp_path):
-    run.log({"loss": math.nan, "reward": 0.5})
+def test_records_are_strict_json_and_a_later_value_hides_no_nan(run, tmp_path):
+    run.log({"loss": math.nan, "reward": 0.25})
+    run.log({"loss": 1.0, "reward": 0.5})
     run.close(0)
     step = json.loads((tmp_path / "steps.jsonl").read_text(), parse_constant=pytest.fail)
     assert step["metrics"] == {"loss": None, "reward": 0.5}
@@ -107,14 +102,8 @@ def test_resuming_drops_torn_lines_and_carries_on(run, tmp_path):
     assert (resumed.last_version, read_events(tmp_path)[-1]["event"]) == (1, "run_closed")
 
 
-def test_resuming_needs_the_same_model_and_readable_records(run, tmp_path):
-    run.log({"a": 1})
+def test_resuming_needs_readable_records(run, tmp_path):
     run.close(0)
-    with pytest.raises(ConfigError, match=r"model: the run in .* is of m, not other"):
-        RunWriter(tmp_path, "model: other", resume=True)
-    (tmp_path / "config.yaml").write_text("")
-    with pytest.raises(ConfigError, match="names no model"):
-        RunWriter(tmp_path, "model: m", resume=True)
     (tmp_path / "steps.jsonl").write_text("not JSON\n")
     with pytest.raises(ConfigError, match=r"run_dir: the records in .* are damaged"):
         RunWriter(tmp_path, "model: m", resume=True)

@@ -9,6 +9,10 @@ from fleet.runs.writer import RunWriter
 REPLICAS = ["rollout-0", "rollout-1"]
 KERNEL = {"method": "Nvfp4MoEMethod", "experts": "CPUExperts", "builds": 1, "conversions": 1}
 TOKENIZER = byte_tokenizer(320)
+GOOD = Rollout(prompt_ids=[1], token_ids=[2], logprobs=[-1.0], weight_versions=[0], replica="a-0")
+BAD = Rollout(
+    prompt_ids=[1], token_ids=[0], logprobs=[math.nan], replica="a-1", error=ErrorKind.NON_FINITE
+)
 
 
 class ScriptedRun:
@@ -24,7 +28,7 @@ class ScriptedRun:
         for _ in range(steps):
             self.step()
 
-    def step(self, failing=0, text="fine", error=ErrorKind.NON_FINITE, tag="train"):
+    def generate(self, failing=0, text="fine", error=ErrorKind.NON_FINITE, tag="train"):
         """144 rollouts. The last few fail, on rollout-0, from their third token."""
         ids, version = TOKENIZER(text).input_ids, self.writer.step - 1
         for index in range(144):
@@ -39,9 +43,11 @@ class ScriptedRun:
                 error=error if bad else None,
             )
             self.writer.add(rollout, tag=tag, call=0, prompt_index=index, sample_index=0, seed=0)
-        self.writer.log(
-            {"reward_mean": version / 10, "mismatch_kl": math.nan if failing else 0.002}
-        )
+        return self
+
+    def step(self, *arguments, **keywords):
+        version = self.generate(*arguments, **keywords).writer.step - 1
+        self.writer.log({"reward_mean": version / 10, "mismatch_kl": 0.002})
         figures = {"peer_gap": 0.0, "trainer_gap": 0.25, "builds": 1, "conversions": version + 2}
         self.event("verified", version=version + 1, replicas=dict.fromkeys(REPLICAS, figures))
         self.event("published", version=version + 1, replicas=REPLICAS)

@@ -34,13 +34,15 @@ function stacked(bins, parts, width, step) {
   return { y, layers: layers.length && bins.x.length ? [...layers, columns(bins, y, about, step)] : [] };
 }
 
+const errorsOf = (row) => [row, ...Object.values(row.tags)].map((counts) => counts.errors);
+
 function errorsChart(run, bins) {
-  const kinds = [...new Set(bins.rows.flat().flatMap((row) => Object.keys(row.errors)))];
+  const kinds = [...new Set(bins.rows.flat().flatMap(errorsOf).flatMap(Object.keys))];
   const parts = kinds.map((kind) => {
     const style = KINDS.indexOf(KINDS.includes(kind) ? kind : "engine_error");
-    return [kind, bins.total((row) => row.errors[kind] ?? 0), { color: HUES[style], hatch_pattern: HATCHES[style], hatch_color: color("panel"), hatch_scale: 8 }];
+    return [kind, bins.total((row) => sum(errorsOf(row).map((errors) => errors[kind] ?? 0))), { color: HUES[style], hatch_pattern: HATCHES[style], hatch_color: color("panel"), hatch_scale: 8 }];
   });
-  const firstFailing = (bin) => (bin.find((row) => Object.keys(row.errors).length) ?? bin[0]).step;
+  const firstFailing = (bin) => (bin.find((row) => errorsOf(row).flatMap(Object.keys).length) ?? bin[0]).step;
   return { ...stacked(bins, parts, 0.8 * bins.size, firstFailing), whole: true, empty: "No errors" };
 }
 
@@ -109,14 +111,15 @@ const lineChart = (...series) => (run, bins, beside) => {
 };
 
 function timeChart(run, bins) {
-  const part = (name) => (row) => row.seconds[name] ?? 0;
+  const part = (name) => (row) => (!row.open && row.seconds[name]) || 0;
   const rest = (row) => Math.max(0, part("step")(row) - sum(["generate", ...STAGES].map((name) => part(name)(row))));
   const parts = [["generate", part("generate"), 1], ["trainer", rest, 6], ...STAGES.map((name, i) => [name, part(name), [3, 4, 2, 5][i]])];
   const width = bins.size * (bins.rows.length > 60 ? 1 : 0.8);
   return { ...stacked(bins, parts.map(([name, value, hue]) => [name, bins.mean(value), { color: HUES[hue] }]), width), empty: "Nothing yet" };
 }
 
-const tokensPerSecond = (row) => sum([row, ...Object.values(row.tags)].map((one) => one.tokens)) / (row.seconds.generate || row.seconds.step) || null;
+// The time spent generating is known only once a step has ended.
+const tokensPerSecond = (row) => !row.open && sum([row, ...Object.values(row.tags)].map((one) => one.tokens)) / (row.seconds.generate || row.seconds.step) || null;
 
 const CHARTS = {
   errors: ["Errors per step", errorsChart],

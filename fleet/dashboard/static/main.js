@@ -22,10 +22,12 @@ async function ask(route, query = {}) {
 }
 
 async function fetchRun(name) {
-  const old = runs.get(name) ?? { epoch: "", steps: [], incidents: [] };
-  const run = await ask("run", { name, epoch: old.epoch, steps: old.steps.length, incidents: old.incidents.length });
+  const old = runs.get(name) ?? { epoch: "", ended: [], incidents: [] };
+  const run = await ask("run", { name, epoch: old.epoch, steps: old.ended.length, incidents: old.incidents.length });
   const grown = !report && run.epoch === old.epoch;
-  runs.set(name, grown ? { ...run, steps: old.steps.concat(run.steps), incidents: old.incidents.concat(run.incidents) } : run);
+  const [ended, incidents] = grown ? [old.ended.concat(run.steps), old.incidents.concat(run.incidents)] : [run.steps, run.incidents];
+  const steps = ended.concat(run.open_step ? { ...run.open_step, open: true } : []);
+  runs.set(name, { ...run, ended, steps, incidents, stamp: [run.epoch, ended.length, run.open_step?.time] });
 }
 
 function column() {
@@ -44,12 +46,14 @@ async function showStep(node, run, first) {
   node.place = `${step} ${page}`;
   node.hidden = !step;
   if (!step) return;
-  if (opened || node.epoch !== run.epoch || node.page.problem) {
-    const asking = step > run.step_count ? { problem: "This step has not ended." } : ask("rollouts", { name: run.name, step, page });
+  const stamp = JSON.stringify(step > run.step_count ? run.stamp : run.epoch);  // only the open step changes
+  const reading = node.querySelector("details[open]") && !node.page.problem;
+  if (opened || (node.stamp !== stamp && !reading) || node.page.problem) {
+    const asking = step > run.steps.length ? { problem: "This step has no rollouts yet." } : ask("rollouts", { name: run.name, step, page });
     node.page = await Promise.resolve(asking).catch((error) => ({ problem: error.message }));
-    node.epoch = run.epoch;
+    node.stamp = stamp;
   }
-  fill(node, [run.epoch, location.hash, node.page.problem], () => stepView(run, step, node.page));
+  fill(node, [node.stamp, location.hash, node.page.problem], () => stepView(run, step, node.page));
   if (opened && first) node.scrollIntoView({ block: "start" });
 }
 
@@ -60,7 +64,7 @@ function fillMain(data, build) {
 }
 
 async function showRuns(shown) {
-  const last = Math.max(1, ...shown.map((run) => (run.steps.at(-1)?.step ?? 0) + (run.incidents.at(-1)?.step > run.step_count)));
+  const last = Math.max(1, ...shown.map((run) => (run.steps.at(-1)?.step ?? 0) + (run.incidents.at(-1)?.step > run.steps.length)));
   const bound = (name, otherwise) => Number(place().get(name) ?? NaN) || otherwise;
   const range = [bound("from", 1) - 0.6, Math.max(bound("to", last), bound("from", 1)) + 0.6];
   fillMain(shown.map((run) => run.name), () => el("div", { class: shown.length > 1 ? "pair" : "" }, shown.map(column)));
@@ -68,15 +72,15 @@ async function showRuns(shown) {
   for (const [index, run] of shown.entries()) {
     const part = (name) => columns[index].querySelector(`.${name}`);
     const inView = run.incidents.filter((incident) => incident.step > range[0] && incident.step < range[1]);
-    fill(part("summary"), [run.verdict, run.state, run.step_count, run.version, location.hash], () => verdictView(run));
+    fill(part("summary"), [run.verdict, run.state, run.stamp, run.version, location.hash], () => verdictView(run));
     fill(part("replicas"), [run.replicas, run.state], () => replicasView(run));
-    fill(part("incidents"), [run.epoch, inView.length, run.step_count, location.hash], () => incidentsView(inView, run));
+    fill(part("incidents"), [run.epoch, inView.length, run.steps.length, location.hash], () => incidentsView(inView, run));
     await showStep(part("step"), run, index === 0);
   }
   for (const name of Object.keys(CHARTS)) {
     for (const [index, run] of shown.entries()) {
       const node = columns[index].querySelector(`[data-chart=${name}]`);
-      const key = JSON.stringify([run.epoch, ...shown.map((one) => one.steps.length), run.incidents.length, run.replicas.length, range, node.clientWidth, color("ink")]);
+      const key = JSON.stringify([...shown.flatMap((one) => one.stamp), run.incidents.length, run.replicas.length, range, node.clientWidth, color("ink")]);
       if (node.dataset.drawn === key || node.matches(":active")) continue;  // not in the middle of a drag
       await new Promise((painted) => setTimeout(painted));
       await drawChart(node, run, shown.filter((other) => other !== run), range, CHARTS[name][1]);

@@ -10,7 +10,9 @@ const stepLink = (step, ...words) => el("a", { href: address({ step, page: null 
 
 function verdictView(run) {
   const { level, headline, step, details } = run.verdict;
-  const totals = `${number(run.step_count)} steps · version ${run.version} · ${number(run.rollouts)} rollouts · ${number(run.errors)} errors`;
+  const steps = `${number(run.step_count)} steps${run.open_step ? " and one open" : ""}`;
+  const errors = `${number(run.errors)} errors${run.tagged_errors ? ` · ${number(run.tagged_errors)} under other tags` : ""}`;
+  const totals = `${steps} · version ${run.version} · ${number(run.rollouts)} rollouts · ${errors}`;
   return [
     el("div", { class: "title" }, el("h1", {}, run.name), badge(run.state, STATES[run.state]), el("span", { class: "muted" }, totals)),
     run.state === "silent" && el("p", { class: "notice" }, "This run has stopped reporting, and was never closed. ",
@@ -18,7 +20,7 @@ function verdictView(run) {
     el("div", { class: `verdict ${level}` }, sign(level), el("div", {},
       el("p", { class: "headline" }, headline),
       details.map((detail) => el("p", { class: "detail" }, detail)),
-      step && step <= run.step_count && el("p", { class: "detail" }, stepLink(step, `Open step ${step}`)))),
+      step && step <= run.steps.length && el("p", { class: "detail" }, stepLink(step, `Open step ${step}`)))),
   ];
 }
 
@@ -48,7 +50,7 @@ function replicasView(run) {
 
 function incidentsView(incidents, run) {
   if (!incidents.length) return el("p", { class: "muted" }, "None.");
-  const step = (i) => (i.step <= run.step_count ? stepLink(i.step, i.step) : i.step);
+  const step = (i) => (i.step <= run.steps.length ? stepLink(i.step, i.step) : i.step);
   return [
     table(["Step", "Time", "What happened"], incidents.slice(-INCIDENTS_SHOWN).map((i) => [step(i), moment(i.time), i.text])),
     incidents.length > INCIDENTS_SHOWN && el("p", { class: "muted" }, `These are the last ${INCIDENTS_SHOWN} of ${number(incidents.length)} in view. Zoom a chart for others.`),
@@ -76,8 +78,8 @@ function stepView(run, step, page) {
   const incidents = run.incidents.filter((incident) => incident.step === step);
   return [
     el("div", { class: "title" }, el("h2", {}, `Step ${step}`),
-      row && el("span", { class: "muted" }, `version ${row.version}`, page.rollouts && ` · ${number(page.failed)} of ${number(page.total)} rollouts failed`),
-      el("nav", {}, step > 1 && stepLink(step - 1, "← previous"), (step < run.step_count || run.state === "running") && stepLink(step + 1, "next →"),
+      row && el("span", { class: "muted" }, row.open && "not ended · ", `version ${row.version}`, page.rollouts && ` · ${number(page.failed)} of ${number(page.total)} rollouts failed`),
+      el("nav", {}, step > 1 && stepLink(step - 1, "← previous"), (step < run.steps.length || run.state === "running") && stepLink(step + 1, "next →"),
         el("a", { href: address({ step: null, page: null }) }, "close"))),
     Object.entries(row?.retried ?? {}).map(([kind, count]) => el("p", { class: "detail" }, `${number(count)} attempts were tried again: ${kind}`)),
     incidents.slice(0, INCIDENTS_SHOWN).map((incident) => el("p", { class: "detail" }, incident.text)),

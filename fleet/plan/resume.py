@@ -1,0 +1,252 @@
+"""Hold a resumed run to what it began as: the same model, data and way of sampling."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from copy import deepcopy
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import xxhash
+import yaml
+from omegaconf import MISSING
+
+from fleet.config import Config
+from fleet.config.environment import find, put
+from fleet.config.load import values_of
+from fleet.errors import ConfigError, describe
+from fleet.runs import reader, records
+from fleet.runs.claim import Progress, progress_of
+from fleet.runs.folder import run_folder
+
+# The other keys say where and how fast a run goes, or tune its optimizer.
+FIXED = ("model", "seed", "guards", "max_staleness")
+FIXED_IN_TRAIN = ("prompts", "samples", "max_tokens", "temperature", "layers", "workers")
+FIXED_IN_ENGINE = (
+    "disable_sliding_window",
+    "hf_config_path",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "logits_processors",
+    "tokenizer_mode",
+    "tokenizer_revision",
+)
+FREE_IN_TASK = ("eval_every", "workers")
+FREE_IN_OPTIONS = ("cache_dir", "keep_in_memory", "num_proc", "storage_options", "token")
+DATA = ("task.dataset", "task.held_out")
+FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "train": {
+        "steps": 20,
+        "prompts": 4,
+        "max_tokens": 12,
+        "learning_rate": 1e-5,
+        "micro_batch": 16,
+    },
+    "task": {"split": "position"},
+}
+"""Of earlier releases. A run that had one keeps it, unless the key is given."""
+SAMPLES, SAMPLE_BYTES = 16, 4096  # of each file of weights, which may be too large to read whole
+
+logger = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    values: dict[str, Any]
+    """Its saved config."""
+    event: dict[str, Any]
+
+
+def resumed(config: Config) -> tuple[Config, str | None]:
+    """The config to go on with, and the model's pinned revision. It refuses another meaning."""
+    if not (config.resume and (starts := _starts(run_folder(config.run_dir)))):
+        return config, None
+    config = _with_former_defaults(config, starts[-1].values)
+    now, contents = _meaning(values_of(config)), _contents(config)
+    for start in starts:  # each key is held to the first start that had it
+        now = _compare(start, now, contents)
+    if commit := next(filter(None, (s.event.get("dataset_revision") for s in starts)), None):
+        config.task.options["revision"] = commit
+    return config, starts[0].event.get("revision")
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """For the `run_opened` event: what a later start must match, and no saved config says."""
+    now, saved = (
+        _meaning(values := values_of(config)),
+        _meaning(config.environment.unresolve(values)),
+    )
+    return {
+        "dataset_revision": _dataset_revision(config),
+        "contents": _contents(config),
+        "digests": {key: _digest(key, now[key]) for key in now if now[key] != saved.get(key)},
+    }
+
+
+def forget_environment(config: Config, folder: Path) -> None:
+    """The first release saved the values of variables, and its config.yaml is kept."""
+    first = _starts(folder)[:1] if config.resume and config.environment.templates else []
+    for values, event in first:
+        if "config" not in event:
+            for key, template in config.environment.templates.items():
+                if isinstance(old := find(values, key), str | dict | list) and old != MISSING:
+                    put(values, key, template)
+            text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+            records.replace(folder / records.CONFIG, text.encode())
+
+
+def _starts(folder: Path) -> list[Start]:
+    """In order. There are none until the run has recorded something."""
+    if progress_of(folder) == Progress():
+        return []
+    events = reader.read_events(folder)
+    # config.yaml is that of the last start to find the directory unused.
+    early = takewhile(lambda e: e["step"] == 1 and e["event"] != "published", events)
+    opened = {
+        event.get("config", records.CONFIG): event
+        for event in (*early, *(e for e in events if "config" in e))
+        if event["event"] == "run_opened"
+    }
+    later = sorted((folder / records.STARTS).glob("config-*.yaml"), key=lambda f: f.stem.zfill(20))
+    return [
+        Start(_saved(file), opened.get(str(file.relative_to(folder)), {}))
+        for file in (folder / records.CONFIG, *later)
+    ]
+
+
+def _saved(file: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"run_dir: cannot read {file}: {describe(error)}") from None
+    if not (isinstance(values, dict) and "model" in values):
+        raise ConfigError(f"run_dir: {file} is damaged: it names no model")
+    if isinstance(task := values.get("task"), dict):
+        task.setdefault("split", FORMER_DEFAULTS["task"]["split"])
+    return values
+
+
+def _with_former_defaults(config: Config, saved: dict[str, Any]) -> Config:
+    config = deepcopy(config)
+    for name, defaults in FORMER_DEFAULTS.items():
+        for key, former in defaults.items():
+            section, path = getattr(config, name), f"{name}.{key}"
+            left_out = section and path not in config.given
+            if left_out and find(saved, (name, key)) == former != getattr(section, key):
+                logger.info("%s stays %s for this run, though its default changed", path, former)
+                setattr(section, key, former)
+    return config
+
+
+def _meaning(values: dict[str, Any]) -> dict[str, Any]:
+    """By key. A saved config may lack a key that is newer, or hold a template for a section."""
+
+    def section(holder: dict[str, Any], name: str) -> dict[str, Any]:
+        return found if isinstance(found := holder.get(name), dict) else {}
+
+    meaning = {key: values[key] for key in FIXED if key in values}
+    pools, train = section(values, "pools"), section(values, "train")
+    for name in pools:
+        pool = section(pools, name)
+        engine = section(values, "engine") | section(pool, "engine")
+        meaning[f"pools.{name}.profile"] = pool.get("profile")
+        meaning |= {f"pools.{name}.engine.{key}": engine.get(key) for key in FIXED_IN_ENGINE}
+    meaning["pools"] = sorted({str(section(pools, name).get("profile")) for name in pools})
+    for user in ("train", "serve"):
+        if len(meaning["pools"]) > 1 and (chosen := section(values, user).get("pool")):
+            meaning[f"{user}.pool"] = chosen
+    if train:
+        task = section(values, "task")
+        meaning |= {f"task.{key}": task[key] for key in task if key not in FREE_IN_TASK}
+        options = section(task, "options").items()
+        meaning["task.options"] = {k: v for k, v in options if k not in FREE_IN_OPTIONS}
+        meaning |= {f"train.{key}": train[key] for key in FIXED_IN_TRAIN if key in train}
+    return meaning
+
+
+def _compare(start: Start, now: dict[str, Any], contents: dict[str, str]) -> dict[str, Any]:
+    """Returns the keys on which this start has no word."""
+    before, unknown = _meaning(start.values), {}
+    earlier_contents, digests = (start.event.get(name, {}) for name in ("contents", "digests"))
+    for key, value in now.items():
+        if key in earlier_contents and key in contents:
+            if earlier_contents[key] != contents[key]:
+                _refuse(key, f"{value} does not hold what the run began with")
+            if key in DATA:  # which may have moved
+                continue
+        if key in digests:
+            if digests[key] != _digest(key, value):
+                _refuse(key, "the run began with another value, from the environment")
+        elif key not in before or (before[key] != value and "${" in str(before[key])):
+            unknown[key] = value
+        elif before[key] != value:
+            _refuse(key, f"the run began with {before[key]!r}, not {value!r}")
+        elif key in contents and key not in earlier_contents:  # the first release noted none
+            unknown[key] = value
+    return unknown
+
+
+def _refuse(key: str, difference: str) -> None:
+    raise ConfigError(f"{key}: {difference}. Put it back to resume, or choose another run_dir.")
+
+
+def _digest(key: str, value: Any) -> str:
+    """Slow, so that a value is hard to guess from it."""
+    text = json.dumps(value, sort_keys=True, default=str).encode()
+    return hashlib.scrypt(text, salt=key.encode(), n=1 << 14, r=8, p=1, dklen=16).hex()
+
+
+def _contents(config: Config) -> dict[str, str]:
+    """A digest for each key that names a local file or folder."""
+    named = {"model": config.model}
+    if config.train and config.task.dataset != "sums":
+        named["task.dataset"] = config.task.dataset
+        if os.path.isfile(os.path.expanduser(held_out := str(config.task.held_out))):
+            named["task.held_out"] = held_out
+    contents = {}
+    for key, name in named.items():
+        if os.path.exists(path := Path(os.path.expanduser(name))):
+            digest = xxhash.xxh3_128()
+            try:
+                for piece in _model_bytes(path) if key == "model" else _data_bytes(path):
+                    digest.update(piece)
+            except OSError as error:
+                raise ConfigError(f"{key}: cannot read {name}: {describe(error)}") from None
+            contents[key] = digest.hexdigest()
+    return contents
+
+
+def _model_bytes(folder: Path) -> Iterator[bytes]:
+    for file in sorted(folder.glob("*.safetensors")):
+        size = file.stat().st_size
+        with open(file, "rb", buffering=0) as weights:
+            for sample in range(SAMPLES):
+                yield os.pread(weights.fileno(), SAMPLE_BYTES, size * sample // SAMPLES)
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        yield from _data_bytes(folder / name)
+
+
+def _data_bytes(path: Path) -> Iterator[bytes]:
+    if path.is_dir():
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith("."):
+                yield from _data_bytes(child)
+    elif path.exists():
+        with open(path, "rb") as file:
+            while piece := file.read(1 << 20):
+                yield piece
+
+
+def _dataset_revision(config: Config) -> str | None:
+    """The hub commit that `datasets` has just loaded, which it notes in the hub's cache."""
+    name, revision = config.task.dataset, config.task.options.get("revision")
+    if not config.train or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or os.path.exists(name):
+        return None
+    card = huggingface_hub.try_to_load_from_cache(
+        name, "README.md", revision=revision and str(revision), repo_type="dataset"
+    )
+    return Path(card).parent.name if isinstance(card, str) else None

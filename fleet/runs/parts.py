@@ -1,0 +1,123 @@
+"""One step's Parquet files. Whenever the job is killed, they hold each saved rollout once.
+
+A Parquet file cannot be appended to, so each save replaces the step's latest part, until that is
+full. The first part has the step's own name, and most steps need no other. A larger step is also
+gathered in one hidden file, which takes the place of its parts when it ends.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fleet.runs import records
+
+PART_BYTES = 16 << 20
+WHOLE_BYTES = 8 << 30  # a larger step stays in parts, so that no more than this is stored twice
+ROWS_AT_ONCE = 256  # converting them holds the interpreter's lock, which the coordinator needs
+RECORD = b"fleet.step"
+
+
+class Parts:
+    def __init__(self, folder: Path, step: int) -> None:
+        rollouts, name = folder / records.ROLLOUTS, records.step_name(step)
+        self._file, self._others = rollouts / f"{name}.parquet", rollouts / f"{name}.parts"
+        # Parquet readers skip hidden files.
+        self._partial, self._whole = rollouts / ".partial", rollouts / ".whole"
+        self._replaced = rollouts / ".replaced"
+        self._latest = records.ROLLOUT_SCHEMA.empty_table()
+        self._full = self._full_bytes = 0
+        self._gathering: pq.ParquetWriter | None = None
+
+    def files(self) -> list[Path]:
+        """In the order in which they were written."""
+        first = [self._file] if self._file.is_file() else sorted(self._file.glob("*.parquet"))
+        return first + sorted(self._others.glob("*.parquet"))
+
+    def save(self, rows: Sequence[Mapping[str, Any]], record: Mapping[str, Any]) -> None:
+        """The step's record goes in the footer, so that the rows are never without their counts."""
+        self._take(rows)
+        self._write_latest(record)
+        if self._latest.nbytes < PART_BYTES:
+            return
+        self._full, self._full_bytes = self._full + 1, self._full_bytes + self._latest.nbytes
+        if self._full == 1:
+            self._gathering = _open(self._whole)
+        if self._gathering and self._full_bytes <= WHOLE_BYTES:
+            self._gathering.write_table(self._latest)
+            _sync(self._whole)  # a part at a time, or the publish would wait for them all
+        elif self._gathering:
+            self._gathering.close()
+            self._gathering = None
+            self._whole.unlink()
+        self._latest = records.ROLLOUT_SCHEMA.empty_table()
+
+    def end(self, rows: Sequence[Mapping[str, Any]], record: Mapping[str, Any]) -> None:
+        self._take(rows)
+        if self._gathering:
+            _finish(self._gathering, self._latest, record)
+            _sync(self._whole)
+            if self._others.exists():
+                self._others.rename(self._replaced)
+            self._whole.rename(self._file)
+        else:
+            self._write_latest(record)
+        if self._full:
+            self.settle()
+
+    def settle(self) -> None:
+        """Put all the rows under the step's name: a file, or else a folder of its parts."""
+        if self._replaced.exists():
+            with suppress(FileNotFoundError):  # it is there only if `end` was interrupted
+                self._whole.rename(self._file)
+            shutil.rmtree(self._replaced)
+        self._whole.unlink(missing_ok=True)
+        if self._others.exists():
+            with suppress(FileNotFoundError):  # an interrupted attempt has moved it
+                self._file.rename(self._others / _part_name(0))
+            self._others.rename(self._file)
+
+    def record(self) -> dict[str, Any] | None:
+        """As of the last rows that were saved."""
+        files = [self._whole] if self._replaced.exists() and self._whole.exists() else self.files()
+        footer = pq.read_metadata(files[-1]).metadata if files else {}
+        return json.loads(footer[RECORD]) if RECORD in footer else None
+
+    def _take(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        tables = (
+            pa.Table.from_pylist(rows[start : start + ROWS_AT_ONCE], records.ROLLOUT_SCHEMA)
+            for start in range(0, len(rows), ROWS_AT_ONCE)
+        )
+        self._latest = pa.concat_tables([self._latest, *tables]).combine_chunks()
+
+    def _write_latest(self, record: Mapping[str, Any]) -> None:
+        _finish(_open(self._partial), self._latest, record)
+        _sync(self._partial)
+        if self._full:
+            self._others.mkdir(exist_ok=True)
+        self._partial.rename(self._others / _part_name(self._full) if self._full else self._file)
+
+
+def _part_name(number: int) -> str:
+    return f"part-{number:08d}.parquet"
+
+
+def _open(file: Path) -> pq.ParquetWriter:
+    return pq.ParquetWriter(file, records.ROLLOUT_SCHEMA, compression="zstd")
+
+
+def _finish(writer: pq.ParquetWriter, table: pa.Table, record: Mapping[str, Any]) -> None:
+    with writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({RECORD: records.json_line(record)})
+
+
+def _sync(file: Path) -> None:
+    with open(file, "rb") as written:
+        os.fsync(written.fileno())
