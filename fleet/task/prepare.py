@@ -12,15 +12,16 @@ from fleet.task.load import LoadedTask, load_task
 from fleet.task.problems import opening
 from fleet.task.sources import Shuffled
 
+NO_TEMPLATE = " For a model without a chat template, set task.chat=false."
+
 
 def prepare_task(plan: Plan) -> tuple[LoadedTask, Dialogue | None]:
     task = load_task(plan.config.task, plan.config.seed)
     encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
     dialogue = Dialogue(encoder.tokenizer, task.schemas) if task.tools else None
     if task.settings.dataset != "sums":
-        trained = (
-            task.source.problems if isinstance(task.source, Shuffled) else task.source.draw(1, 1)
-        )
+        source = task.source
+        trained = source.problems if isinstance(source, Shuffled) else source.draw(1, 1)
         openings = ((one.place, opening(one, task.settings)) for one in trained + task.held_out)
         encode = dialogue.begin if dialogue else encoder.encode
         _check(openings, encode, encoder.template, context_of(plan))
@@ -52,9 +53,7 @@ def _check(
         except Exception as error:  # a chat template can raise anything
             raise ConfigError(f"{place}: cannot encode it: {describe(error)}") from None
         if isinstance(ids, Rollout):
-            hint = " For a model without a chat template, set task.chat=false." * (
-                not template.tokenizer.chat_template
-            )
+            hint = "" if template.tokenizer.chat_template else NO_TEMPLATE
             raise ConfigError(f"{place}: cannot encode it: {ids.error_detail}.{hint}")
         if len(ids) >= limit:
             raise ConfigError(

@@ -96,14 +96,14 @@ def test_the_loop_learns_and_an_evaluation_that_a_kill_cut_short_runs(tiny_llama
     command = [BIN / "fleet", "run", f"model={tiny_llama}", f"run_dir={run}", "resume=true"]
     command += [f"task.dataset={tmp_path}/train.jsonl", f"task.held_out={tmp_path}/held.jsonl"]
     command += ["task.reward=tests.support.task:letters", "task.workers=1", "task.eval_every=99"]
-    command += [ONE_REPLICA, "train.steps=20", "train.max_tokens=8", "train.learning_rate=3e-3"]
+    command += [ONE_REPLICA, "train.steps=10", "train.max_tokens=8", "train.learning_rate=3e-3"]
 
     stalling = os.environ | {"STALL": str(stall)}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=stalling) as driver:
         try:
             next(line for line in driver.stdout if line.startswith("held out"))
             stall.touch()
-            next(line for line in driver.stdout if line.startswith("step 20/20"))
+            next(line for line in driver.stdout if line.startswith("step 10/10"))
             processes = descendants(driver.pid)
         finally:
             driver.kill()
@@ -113,7 +113,7 @@ def test_the_loop_learns_and_an_evaluation_that_a_kill_cut_short_runs(tiny_llama
     metrics = [step["metrics"] for step in read_steps(run)]
     rewards = [one["reward_mean"] for one in metrics if "reward_mean" in one]
     before, after = (one["eval_reward_mean"] for one in metrics if "eval_reward_mean" in one)
-    assert len(rewards) == 20 and rewards[0] < 0.2 and min(rewards[-3:]) > 0.5, rewards
+    assert len(rewards) == 10 and rewards[0] < 0.2 and min(rewards[-3:]) > 0.5, rewards
     assert before < 0.5 < after
     decode = AutoTokenizer.from_pretrained(tiny_llama).decode
     given = set(map(decode, pq.read_table(run / "rollouts")["prompt_ids"].to_pylist()))
