@@ -171,11 +171,7 @@ class Fleet:
 
     def close(self) -> None:
         """Record the step in progress, and stop all that `start` started."""
-        try:
-            self._sender.close()
-            self._resources.close()
-        finally:
-            self._coordinator = None
+        self.__exit__(None, None, None)
 
     @property
     def tokenizer(self) -> Any:
@@ -185,8 +181,12 @@ class Fleet:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            self._sender.close()
+            self._resources.__exit__(*exception)  # which records why the run ended
+        finally:
+            self._coordinator = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._plan, self._coordinator, self.run_dir)

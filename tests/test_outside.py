@@ -154,6 +154,13 @@ def test_a_chat_is_the_same_streamed_or_whole(client, fleet):
     assert streamed.usage.completion_tokens == len(rollout.token_ids)
 
 
+def test_a_chat_continues_an_unfinished_message(http, fleet):
+    messages = [*CHAT, {"role": "assistant", "content": "Hel"}]
+    body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
+    given = http.post("/v1/chat/completions", json=body).json()["prompt_token_ids"]
+    assert fleet.tokenizer.decode(given) == "<user>Hi<assistant>Hel"
+
+
 def test_refusals_name_their_cause(client, http, fleet, root):
     with pytest.raises(openai.BadRequestError, match="frequency_penalty is not supported"):
         client.completions.create(model=fleet.model, prompt="a", frequency_penalty=1)
