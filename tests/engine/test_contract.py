@@ -73,7 +73,7 @@ def test_the_arguments_that_we_refuse_exist():
 def llm():
     """It takes only the calls that AsyncLLM's signatures take."""
 
-    async def stream(*_):
+    async def stream(*_, **__):
         logprobs = [{7: Logprob(-1.0)}]
         spans = [WeightVersionSpan(version="3", start=0, end=1)]
         completion = CompletionOutput(0, "", [7], None, logprobs, finish_reason="length")
