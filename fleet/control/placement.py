@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -23,7 +23,6 @@ from fleet.plan.planner import CPU_PER_RANK
 from fleet.profiles import vllm_objection
 
 Bundle = dict[str, float]
-T = TypeVar("T")
 
 LOCAL_SECONDS = 10  # a cluster of our own will not grow, and nobody else will leave it
 PROBE_SECONDS = 120
@@ -66,7 +65,8 @@ def fit(plan: Plan, *, outside_trainer: bool = False) -> Plan:
         return plan
     nodes = {node for node in gpus if gpus[node]}
     check_software(nodes, plan)
-    gpu_bytes = min(_ask(nodes, _gpu_bytes).values())
+    # A worker that has initialized CUDA must not be reused: it could not be confined to one GPU.
+    gpu_bytes: int = min(_ask(nodes, ray.remote(max_calls=1)(_gpu_bytes)).values())
     try:
         plan = sharing.share(plan, total, gpu_bytes, outside_trainer=outside_trainer)
     except FleetError as refusal:
@@ -83,7 +83,7 @@ def fit(plan: Plan, *, outside_trainer: bool = False) -> Plan:
 
 
 def _gpu_bytes() -> int:
-    """Of the smallest that this node's Ray may use. Asking makes no CUDA context."""
+    """Of the smallest that this node's Ray may use."""
     import torch
 
     devices = range(torch.cuda.device_count())
@@ -112,7 +112,7 @@ def reserve(
 def reserve_replicas(plan: Plan) -> Iterator[dict[str, Reservation]]:
     needs = {name: pool for pool in plan.pools for name in pool.replicas}
     with ExitStack() as meanwhile:
-        if plan.trainer_gpus == 1 and any(pool.budget for pool in plan.pools):
+        if plan.trainer and plan.trainer_gpus == 1 and any(pool.budget for pool in plan.pools):
             # Ray spreads fractions over the nodes, and would leave the trainer no whole GPU.
             whole: list[Bundle] = [{"GPU": 1}] * plan.trainer_workers
             meanwhile.enter_context(reserve({"the trainer": whole}, patience(plan)))
@@ -193,15 +193,14 @@ def _amount(kind: str, amount: float) -> str:
 
 def check_software(nodes: set[str], plan: Plan | None = None) -> None:
     """Every node needs the driver's fleet. With a plan, all need one vLLM that suits it."""
-    found = _ask(nodes, _versions)
+    found = _ask(nodes, ray.remote(_versions))
     profiles = [pool.profile for pool in plan.pools] if plan else []
     compare_software(found, installed.fleet_version(), plan.device if plan else None, profiles)
 
 
-def _ask(nodes: set[str], question: Callable[[], T]) -> dict[str, T]:
+def _ask(nodes: set[str], probe: Any) -> dict[str, Any]:
     """Each node's answer, under its name for messages."""
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-    probe = ray.remote(question)
     probes = {node: probe.options(num_cpus=0, **on_node(node)).remote() for node in nodes}
     found = {}
     for node, reference in probes.items():

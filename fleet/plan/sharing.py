@@ -25,7 +25,7 @@ class Demand:
 
 
 def is_needed(plan: Plan, gpus: int, *, outside_trainer: bool) -> bool:
-    """An outside trainer may be anywhere. It is given room only where there is a single GPU."""
+    """An outside trainer may be anywhere. For its sake replicas share only a single GPU."""
     if plan.device != "cuda" or _shared_gpus(plan, gpus) < 1:
         return False
     if outside_trainer and plan.ranks <= gpus:
@@ -37,7 +37,7 @@ def share(plan: Plan, gpus: int, gpu_bytes: int, *, outside_trainer: bool) -> Pl
     """Raises FleetError if it does not fit."""
     demands = [_demand(plan, pool, gpu_bytes) for pool in plan.pools if pool.ranks == 1]
     shared = _shared_gpus(plan, gpus)
-    if plan.trainer_gpus and plan.trainer_workers == 1:
+    if plan.trainer_gpus and plan.trainer_workers == 1 and (plan.trainer or gpus == 1):
         if shared == 1:
             return _share_with_trainer(plan, demands, gpu_bytes, outside_trainer)
         shared -= 1
@@ -45,8 +45,8 @@ def share(plan: Plan, gpus: int, gpu_bytes: int, *, outside_trainer: bool) -> Pl
 
 
 def smallest_gpu(plan: Plan) -> int | None:
-    """The memory of the smallest GPU that holds the whole plan. None if it must have several."""
-    if not is_needed(plan, 1, outside_trainer=False):
+    """The memory of the smallest GPU that replicas and the built-in trainer can share, if any."""
+    if not is_needed(plan, 1, outside_trainer=False) or plan.trainer is None:
         return None
     needs = _least([_demand(plan, pool, None) for pool in plan.pools])
     return math.ceil((needs + _trainer_needs(plan)[0]) / memory.GPU_UTILIZATION)

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleet import FleetError
+from fleet.cli.plan import print_plan
 from fleet.config import load_config
 from fleet.plan import make_plan, memory, sharing
 from fleet.plan.memory import GIB
@@ -91,6 +92,17 @@ def test_with_several_gpus_only_replicas_of_one_rank_share(plan, overrides, gpus
     shared = fit(plan(*overrides), gpus)
     assert fractions(shared) == pytest.approx(expected, abs=2e-4)
     assert (shared.trainer.resources["GPU"], shared.trainer.budget) == (1, None)
+
+
+def test_a_fleet_without_a_trainer_spreads_over_all_of_several_gpus(plan):
+    assert (
+        fractions(fit(plan("train=null", "pools.rollout.replicas=4"), 2, outside=True)) == [0.5] * 4
+    )
+
+
+def test_fleet_check_names_the_smallest_gpu(plan, capsys):
+    print_plan(plan())
+    assert f"One would need {sharing.smallest_gpu(plan()) / GIB:.1f} GiB" in capsys.readouterr().out
 
 
 def test_replicas_that_do_not_fit_side_by_side_are_refused(plan):
