@@ -95,7 +95,7 @@ def _share_with_trainer(plan: Plan, demands: list[Demand], gpu_bytes: int, outsi
     if (spare := spare - trainer) < 0:
         raise FleetError(_refusal(demands, trainer, 1, gpu_bytes))
     replicas = _count(demands)
-    if spare >= 2 * (another := max((demand.least for demand in demands), default=spare + 1)):
+    if spare >= 1.5 * (another := max((demand.least for demand in demands), default=spare + 1)):
         replicas, spare = replicas + 1, spare - another  # left free, for `scale`
     extra = spare // 2 // max(1, replicas)
     budgets = [min(demand.least + extra, demand.most) for demand in demands]

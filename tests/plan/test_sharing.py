@@ -52,6 +52,11 @@ def test_the_budgets_of_the_default_job_fit_any_gpu_from_16_gb(plan, size, repli
     assert pool.engine["gpu_memory_utilization"] * size * GB <= free
 
 
+def test_16_gb_leave_room_to_scale_by_one(plan):
+    shared = fit(plan())
+    assert 3 * fractions(shared)[0] + shared.trainer_gpus <= 1
+
+
 def test_the_smallest_gpu_is_the_smallest_that_fits(plan):
     smallest = sharing.smallest_gpu(plan())
     assert fit(plan(), gpu_bytes=smallest + 1).trainer.budget
