@@ -130,11 +130,12 @@ class Run:
                     found.pop()
 
     def _add_step(self, step: StepRecord) -> Row:
-        self._known(step.replicas)
         for tag, metric in REWARD_ERRORS.items():  # only the trainer knows of these
             if unrewarded := round(step.metrics.get(metric) or 0):
                 counts = step if tag == records.TRAIN_TAG else step.tags.setdefault(tag, Tagged())
                 counts.errors["reward_error"] = unrewarded
+        by_replica = _under_any_tag(step)
+        self._known(by_replica)
         row = Row(
             step=step.step,
             version=step.weight_version,
@@ -146,13 +147,13 @@ class Run:
             tags={tag: Counts(c.rollouts, c.tokens, c.errors) for tag, c in step.tags.items()},
             metrics=step.metrics,
             seconds=step.seconds,
-            failed=_failed(step),
-            served=self._flags({name for name, c in step.replicas.items() if c.rollouts}),
+            failed=_failed(by_replica),
+            served=self._flags({name for name, c in by_replica.items() if c.rollouts}),
             reloaded=self._flags(self._reloaded.get(step.step, ())),
         )
         tags: dict[str, StepRecord | Tagged] = {records.TRAIN_TAG: step, **step.tags}
         self.failing += (
-            Failure(step.step, step.weight_version, tag, c.rollouts, c.errors, _failed(c))
+            Failure(step.step, step.weight_version, tag, c.rollouts, c.errors, _failed(c.replicas))
             for tag, c in tags.items()
             if c.errors
         )
@@ -256,8 +257,18 @@ class Run:
             replica.state, replica.profile = live.state, live.profile
 
 
-def _failed(counts: StepRecord | Tagged) -> dict[str, Counts]:
-    return {name: replica for name, replica in counts.replicas.items() if replica.errors}
+def _under_any_tag(step: StepRecord) -> dict[str, Counts]:
+    replicas = dict(step.replicas)
+    for tagged in step.tags.values():
+        for name, more in tagged.replicas.items():
+            had = replicas.get(name, Counts())
+            errors = dict(Counter(had.errors) + Counter(more.errors)) if more.errors else had.errors
+            replicas[name] = Counts(had.rollouts + more.rollouts, had.tokens + more.tokens, errors)
+    return replicas
+
+
+def _failed(replicas: dict[str, Counts]) -> dict[str, Counts]:
+    return {name: counts for name, counts in replicas.items() if counts.errors}
 
 
 def _figures_of(verified: EventRecord) -> dict[str, Figures]:

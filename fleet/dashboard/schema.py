@@ -66,7 +66,7 @@ class Row(Struct, gc=False):
     metrics: dict[str, float | None]
     seconds: dict[str, float]
     failed: dict[str, Counts]
-    """The replicas that gave an error."""
+    """The replicas that gave an error, with their counts under all tags."""
     served: str
     """For each of the run's replicas in order, 1 if it gave a rollout."""
     reloaded: str

@@ -63,8 +63,9 @@ def test_no_message_quotes_one(key, tiny_llama, capsys):
 
 
 def test_nor_does_an_error_that_a_program_catches():
-    with pytest.raises(ConfigError, match=r"seed: .*'\$\{oc.env:SECRET\}'"):
+    with pytest.raises(ConfigError, match=r"seed: .*'\$\{oc.env:SECRET\}'") as caught:
         load_config(BASE, ["seed=${oc.env:SECRET}"])
+    assert "s3cr3t" not in str(caught.value)
 
 
 def test_check_prints_the_variables_name(tiny_llama, monkeypatch, capsys):

@@ -93,6 +93,15 @@ def test_held_out_errors_are_told_beside_earlier_ones_in_training(run):
     assert "step 6: 2 of 144 held-out rollouts non-finite (1.4%), all on rollout-0" in detail
 
 
+def test_the_heat_map_counts_every_tag(tmp_path):
+    (row,) = read(ScriptedRun(tmp_path).generate(2, tag="eval").step(failing=1).folder).rows
+    assert row.failed.keys() == {"rollout-0"}
+    assert (row.failed["rollout-0"].rollouts, row.failed["rollout-0"].errors) == (
+        144,
+        {"non_finite": 3},
+    )
+
+
 def test_failed_rewards_of_an_evaluation_are_told(tmp_path):
     (run := ScriptedRun(tmp_path)).writer.log({"eval_reward_errors": 3})
     expected = "step 1: 3 of 144 held-out rollouts failed in their reward (2.1%)"
