@@ -61,7 +61,8 @@ def test_a_generator_that_refills_its_buffers_publishes_the_right_weights(fleet)
 
 
 def test_adapters_and_whole_weights_follow_each_other(fleet):
-    for model in with_adapter(0), with_adapter(2, r=12, target_modules=["k_proj"]), version(2):
+    other = with_adapter(2, r=12, target_modules=["k_proj"])
+    for model in with_adapter(0), other, with_adapter(2), version(2):
         fleet.publish(model)
         assert_serves(fleet, model)
 

@@ -60,8 +60,12 @@ def unwrapped(model: torch.nn.Module) -> Iterator[None]:
 
 
 def remove_adapter(model: Any) -> None:
+    """vLLM leaves its values in place, and on a CPU goes on adding them to the output head."""
     if hasattr(model, "lora_manager"):
         model.lora_manager.remove_all_adapters()
+        for layer in model.lora_manager.modules.values():
+            for slot in range(model.lora_manager.lora_slots):
+                layer.reset_lora(slot)
 
 
 def install_adapter(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
