@@ -11,6 +11,7 @@ from fleet import Fleet, FleetError, PublishReport
 from fleet.control import placement
 from fleet.control.calls import result_of
 from fleet.errors import describe
+from fleet.masking import masked
 from fleet.plan import Plan
 from fleet.runs import records
 from fleet.train.grpo import Example
@@ -53,7 +54,7 @@ class TrainerGroup:
         except Exception as error:
             failure = f"the trainer failed: {describe(error)}"
             try:
-                self._log.write_text(str(error.__cause__))  # Ray's wrapper has the traceback
+                self._log.write_text(masked(str(error.__cause__)))  # Ray's has the traceback
             except OSError as unwritten:
                 raise FleetError(f"{failure}. Nor could it log: {unwritten.strerror}") from error
             raise FleetError(f"{failure}. See {self._log}") from error

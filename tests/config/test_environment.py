@@ -3,11 +3,12 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from fleet import ConfigError, main
+from fleet import ConfigError, FleetError, main
 from fleet.config import dump_config, load_config
 from tests.support.live import eventually
 
@@ -95,3 +96,17 @@ os.kill(os.getpid(), 9)
     eventually(lambda: log.read_bytes().endswith(b"\xff last words"))
     assert b"s3cr3t" not in log.read_bytes()
     assert b"${oc.env:SECRET}" in log.read_bytes() and b"from a child: ${" in log.read_bytes()
+
+
+def test_nor_does_the_trainers_traceback(tmp_path, monkeypatch):
+    from fleet.train import group
+
+    def fail(*_):
+        raise OSError("it failed") from ValueError(f"cannot log in with {SECRET}")
+
+    load_config(BASE, [FROM_THE_ENVIRONMENT])
+    monkeypatch.setattr(group, "result_of", fail)
+    (tmp_path / "logs").mkdir()
+    with pytest.raises(FleetError, match="the trainer failed"):
+        group.TrainerGroup([], 1).attach(SimpleNamespace(run_dir=tmp_path))
+    assert (tmp_path / "logs/trainer.log").read_text() == "cannot log in with ${oc.env:SECRET}"
