@@ -1,5 +1,5 @@
 # GRPO on one-digit sums, with two replicas of a small model. It fits two CPU cores.
-# The limit on replies and the learning rate follow from the task: see docs/training.md.
+# The steps, their size and the learning rate follow from the task: see docs/training.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 pools:
@@ -11,7 +11,4 @@ engine:
   block_size: 32  # short enough that these prompts share a cached prefix
 
 train:
-  steps: 20
-  prompts: 4
-  samples: 8
   checkpoint_every: 10

@@ -25,6 +25,7 @@ SYMBOLS = str.maketrans(
         "½": r"\frac{1}{2}",
         "¼": r"\frac{1}{4}",
         "¾": r"\frac{3}{4}",
+        **{chr(0xFF10 + digit): str(digit) for digit in range(10)},  # full-width
         **dict.fromkeys("€£¥", r"\$"),
     }
 )
@@ -69,6 +70,8 @@ PROSE = re.compile(rf"(?:^|\s){WORD}(?:[:,.!]?\s|[.!]?$)|[\u3040-\u9fff]")
 ONLY_WORDS = re.compile(r"[^\W\d]{3,}|[^\W\d]{2,}( [^\W\d]+)+")
 DELIMITER = re.compile(r"(?<!\\)(\\[()\[\]]|\$)")
 LATEX_TEXT = re.compile(r"\\(?:text\w*|mathrm|mbox|operatorname)\s*\{([^{}]*)\}")
+LABEL = re.compile(r"\A(?:[A-Za-z]+:\s|[A-Za-z]+['\N{RIGHT SINGLE QUOTATION MARK}]s\s|=)")
+MISSING = {"nan", "n/a", "#n/a", "null"}  # as tables export an empty cell
 DECIMAL = re.compile(r"\d*\.\d+")
 
 
@@ -80,16 +83,24 @@ class Reading(NamedTuple):
     """If it is only words."""
 
 
-def read_reply(text: str, *, marked: bool) -> Reading:
-    """`marked` says that it is a final answer, whose value comes first, and not the working."""
-    text = _respelled(text)
-    return _read(_without_remark(text)) if marked else _read(text, is_working="\n" in text)
+def read_marked(text: str, runs_on: bool) -> Reading:
+    """A final answer, whose value comes first unless it shows its working."""
+    return _read(_without_remark(_respelled(text), runs_on=runs_on))
+
+
+def read_unmarked(reply: str) -> Reading:
+    """The value that it concludes with."""
+    reading = _read(text := LABEL.sub("", _respelled(reply)), is_working="\n" in text)
+    texts = LATEX_TEXT.findall(text)
+    return reading if reading.words or not texts else reading._replace(words=_words(texts[-1]))
 
 
 def read_answer(text: str) -> Reading:
     """Raises ValueError unless it is one value, or words."""
     shown, text = text[:80], _without_remark(_respelled(text))
-    if re.fullmatch(r"-?\d{1,1000}(\.\d+)?", text):
+    if text.casefold() in MISSING:
+        raise ValueError(f"the answer {shown!r} stands for a missing value")
+    if re.fullmatch(r"-?\d{1,1000}(\.\d+)?", text, re.ASCII):
         from sympy import Number  # math-verify's parser would take minutes over a large dataset
 
         return Reading(text, [Number(re.sub(r"(?<![\d.])0+(?=\d)", "", text))])
@@ -125,10 +136,12 @@ def _shifted(mantissa: str, exponent: str | int) -> str:
     return format(Decimal(f"{mantissa.replace(',', '')}e{exponent}"), "f")
 
 
-def _without_remark(text: str) -> str:
+def _without_remark(text: str, *, runs_on: bool = False) -> str:
+    """Where the answer's end is marked, another number in the same sentence is part of it."""
     for remark in REMARK.finditer(text):
-        value = text[: remark.start()]
-        if value.count("{") == value.count("}") and not _is_prose(value):
+        value, rest = text[: remark.start()], text[remark.start() :]
+        ends = runs_on or not re.match(r"[^.!]*(?<![\^{])\d", rest)
+        if ends and value.count("{") == value.count("}") and not _is_prose(value):
             return value
     return text
 
@@ -140,13 +153,17 @@ def _is_prose(text: str) -> bool:
 def _read(text: str, *, is_working: bool = False) -> Reading:
     from math_verify import LatexExtractionConfig, parse
 
-    bare = LATEX_TEXT.sub(r"\1", text).strip("$. ").casefold()
-    words = "".join(bare.split()) if ONLY_WORDS.fullmatch(bare) else ""
+    words = _words(LATEX_TEXT.sub(r"\1", text))
     if is_working or _is_prose(text):
         return Reading(text, parse(text, fallback_mode="no_fallback"), words)
     inner = DELIMITER.sub("", text).rstrip(". ")  # all of it or nothing: a part is another value
     values = parse(f"\\boxed{{{inner}}}", [LatexExtractionConfig()], "no_fallback", "first_match")
     return Reading(text, values, words)
+
+
+def _words(text: str) -> str:
+    bare = text.strip("$. ").casefold()
+    return "".join(bare.split()) if ONLY_WORDS.fullmatch(bare) else ""
 
 
 def _leading_zeros(value: Any) -> int:

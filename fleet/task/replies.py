@@ -20,8 +20,12 @@ MARKERS = (*THINKING, *THINKING.values(), "<answer>", "</answer>")
 BOUNDARY = re.compile(f"({'|'.join(map(re.escape, [*THINKING, *THINKING.values()]))})")
 MARK = re.compile(r"<answer>|(?<!#)####(?!#)|\\(?:boxed|fbox)\b")
 OPEN_ANSWER = re.compile(r"(<answer>|####|\\boxed\{)\s*\Z")
-# Markdown's fourth level: a title, perhaps numbered, that is no sentence and has text under it.
-HEADING = re.compile(r"[ *]*(\d+[.)] [ *]*)?[^\W\d]{2}[^\n]*(?<![.!])\n\s*\S")
+# Markdown's fourth level: words with text under them, or a number and a title without another.
+WORDS = re.compile(r"[ *]*(?!(the )?(final )?answer\b[^\n]*\d)[^\W\d]{2}", re.IGNORECASE)
+HEADING = re.compile(
+    rf"({WORDS.pattern}[^\n]*|[ *]*\d+[.)] [ *]*[^\W\d]{{2}}[^\n\d]*(?<![.!]))\n\s*\S",
+    re.IGNORECASE,
+)
 AND = re.compile(r"(?:[\s$,]|\\[()]|\band\b|\bor\b)+")
 MAX_MARKS = 64  # that are looked at, from the end, so that a reply of nothing else is quick
 
@@ -71,20 +75,29 @@ class _Marked(NamedTuple):
     start: int
     end: int
     is_box: bool = False
+    is_line: bool = False
 
 
-def final_answer(reply: str) -> str | None:
+class Answer(NamedTuple):
+    text: str
+    runs_on: bool = False
+    """Whether nothing marks its end, so that a sentence may follow its value."""
+
+
+def final_answer(reply: str) -> Answer | None:
     """The last one that is marked. Boxes in a row are the parts of one answer."""
     marked = _marked(reply)
     if (last := next(marked, None)) is None:
         return None
+    if last.is_line and WORDS.match(last.text):  # it may be a closing heading
+        last = next(marked, last)
     parts = [last.text]
     for before in marked:
         joint = AND.fullmatch(reply, before.end, last.start)
         if not (last.is_box and before.is_box and joint and re.search(",|and|or", joint[0])):
             break
         parts.insert(0, (last := before).text)
-    return ", ".join(parts)
+    return Answer(", ".join(parts), last.is_line)
 
 
 def _marked(reply: str) -> Iterator[_Marked]:
@@ -95,7 +108,8 @@ def _marked(reply: str) -> Iterator[_Marked]:
             found = _Marked(rest.partition("</answer>")[0].strip(), *mark.span())
         elif mark[0] == "####":
             line = rest.lstrip().partition("\n")[0].partition("</answer>")[0]
-            found = _Marked("" if HEADING.match(rest) else line.strip(), *mark.span())
+            text = "" if HEADING.match(rest) else line.strip().removesuffix("####").strip()
+            found = _Marked(text, *mark.span(), is_line=True)
         else:
             text, length = _argument(rest)
             found = _Marked(text.strip(), mark.start(), mark.end() + length, is_box=True)

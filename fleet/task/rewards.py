@@ -8,26 +8,33 @@ from fleet.task import maths
 from fleet.task.replies import final_answer, without_thinking
 
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+# Only in these forms is a mark surely no part of the text itself, such as a row of a grid.
+MARKED_ROW = re.compile(r"(.*\s)?#### +[^\s#][^\n]*|\\boxed\{.*\}|<answer>.*</answer>", re.DOTALL)
 
 
 def exact(completion: str, answer: str) -> float:
     """But for the space around it, and how a number's value is written."""
     reply = without_thinking(completion)
-    given, expected = (final_answer(text) or text for text in (reply, answer))
-    if NUMBER.fullmatch(given) and NUMBER.fullmatch(expected):
+    expected = _value_of(answer) if MARKED_ROW.fullmatch(answer) else answer
+    tagged = reply.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+    if NUMBER.fullmatch(given := _value_of(reply)) and NUMBER.fullmatch(expected):
         return float(Decimal(given) == Decimal(expected))
-    return float(given == expected)
+    return float(expected == given or answer == tagged)  # whose own text may look like a mark
 
 
 def math(completion: str, answer: str) -> float:
     marked = final_answer(reply := without_thinking(completion))
-    given = maths.read_reply(marked or reply, marked=bool(marked))
+    given = maths.read_marked(*marked) if marked else maths.read_unmarked(reply)
     return float(maths.equivalent(expected_by_math(answer), given))
 
 
 def expected_by_math(answer: str) -> maths.Reading:
     """A dataset may give the working too, as GSM8K and MATH do."""
-    return maths.read_answer(final_answer(answer) or answer)
+    return maths.read_answer(_value_of(answer))
+
+
+def _value_of(text: str) -> str:
+    return marked.text if (marked := final_answer(text)) else text
 
 
 def last_number(completion: str, answer: str) -> float:

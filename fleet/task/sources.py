@@ -45,6 +45,10 @@ class Generated:
 
     def hold_out(self, count: int) -> list[Problem]:
         """The same whatever the seed, and no prompt twice."""
+        if self._settings.split == "position" and count:  # as the run began, repeats and all
+            problems = self._make(random.Random("held out"), count)
+            self._held = {fingerprint(problem, self._settings) for problem in problems}
+            return problems
         problems, fresh = [], self._fresh("held out", max(1, count), PATIENCE)
         for problem in islice(fresh, count):
             self._held.add(fingerprint(problem, self._settings))

@@ -167,6 +167,13 @@ def test_a_problems_side_follows_from_its_content():
         assert prompts_of(load(content=content, held_out=100).held_out) >= held - {dropped}
 
 
+def test_a_generated_task_that_held_out_by_position_keeps_its_repeats():
+    task = load_task(Task(held_out=100, split="position"), 0)
+    held = {problem.prompt for problem in task.held_out}
+    assert len(held) < len(task.held_out) == 100
+    assert held.isdisjoint(problem.prompt for problem in task.source.draw(1, 50))
+
+
 def test_a_run_that_held_out_by_position_keeps_its_problems_and_stops_training_on_them():
     task = load(content=rows_of([f"Q{i}" for i in range(10)] * 2), held_out=3, split="position")
     assert [problem.prompt for problem in task.held_out] == ["Q1", "Q2", "Q3"]
@@ -248,11 +255,12 @@ def test_no_value_of_the_toy_task_reaches_another():
     toy, real = (
         load_config(DEFAULT_CONFIG, [f"task.dataset={name}"]) for name in ("sums", "d.jsonl")
     )
-    values = attrgetter("max_tokens", "learning_rate", "micro_batch")
-    assert (values(toy.train), values(real.train)) == ((12, 1e-5, 16), (2048, 1e-6, None))
+    values = attrgetter("steps", "prompts", "max_tokens", "learning_rate", "micro_batch")
+    assert values(toy.train) == (20, 4, 12, 1e-5, 16)
+    assert values(real.train) == (100, 32, 2048, 1e-6, None)
     assert "max_model_len" not in real.engine
     bare = load_config({"model": "m", "pools": {"r": {}}}, ["task.dataset=d.jsonl"]).train
-    assert (bare.steps, bare.prompts, *values(bare)) == (100, 32, *values(real.train))
+    assert values(bare) == values(real.train)
 
 
 def test_a_prompt_that_is_too_long_is_named(tiny_llama):

@@ -31,6 +31,16 @@ FORMS = [
     "The final answer is: 5. I hope so.\n#### {}",
     "She has {} clips.",
     "4 + 5 = {}",
+    "<answer>16 - 3 - 4 = 9 eggs, so 9 * 2 = {} dollars</answer>",
+    "<answer>3 boxes hold {} eggs</answer>",
+    "#### Step 2: multiply by 2.\nThe answer is {}.",
+    "\\boxed{{{}}}\n\n#### Done!",
+    "#### {}. It took 4 steps\nBye",
+    "#### Final answer: {}\nIt took 4 steps",
+    "#### {} ####",
+    "A: {}",
+    "It's {}.",
+    "= {}",
 ]
 THOUGHTS = [
     "<think>that makes {0} in all, \\boxed{{{0}}}</think>",
@@ -120,6 +130,14 @@ def test_math_is_right_in_every_spelling(answer, right, wrong):
         (rewards.exact, "It is Paris", "Paris", 0),
         (rewards.exact, "It is <answer>Paris</answer>", "Paris", 1),
         (rewards.exact, r"\boxed{72}", "48 + 24\n#### 72", 1),
+        (rewards.exact, "....\n####\n#..#\n....", "#..#\n####\n#..#\n####", 0),
+        (rewards.exact, "<answer>#.\n####\n.#</answer>", "#.\n####\n.#", 1),
+        (rewards.exact, r"\boxed{a} x", r"\boxed{a} y", 0),
+        (rewards.exact, "It is a city.\n#### Paris", "Paris", 1),
+        (rewards.math, "<answer>4 + 5 = 9 eggs, so 9 * 2 = 18 dollars</answer>", "9", 0),
+        (rewards.math, "<answer>3, maybe 5</answer>", "3", 0),
+        (rewards.math, r"The answer is $\text{Evelyn}$.", r"\text{Evelyn}", 1),
+        (rewards.math, "18", "\uff11\uff18", 1),
         (rewards.exact, "7", "7.0", 1),
         (rewards.exact, "4.5e6", "4500000", 1),
         (rewards.exact, "0.0", "2e-8", 0),
@@ -136,6 +154,12 @@ def test_math_is_right_in_every_spelling(answer, right, wrong):
 )
 def test_the_built_in_rewards(reward, completion, answer, earned):
     assert reward(completion, answer) == earned
+
+
+@pytest.mark.parametrize("answer", ["NaN", "n/a", "2 hours 30 minutes"])
+def test_math_refuses_an_answer_that_is_not_one_value(answer):
+    with pytest.raises(ValueError, match=answer):
+        rewards.expected_by_math(answer)
 
 
 @pytest.mark.parametrize("piece", [r"\boxed{", "#### ", "<answer>", "</think>", "1", " ", "{"])
