@@ -1,6 +1,7 @@
 """Bring a fleet up, and take it down in the reverse order."""
 
 import logging
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 import ray
 
+from fleet import web
 from fleet.control import placement, standing
 from fleet.control.actors import CoordinatorActor
 from fleet.control.calls import while_responsive
@@ -63,6 +65,8 @@ def launch(
         wait(coordinator.launch.remote(plan, folder, reservations, patience, opened))
         logger.info("run directory: %s", folder)
         stack.push(close)
+        if os.environ.get(web.TOKEN):  # or the node's other users could read what it guards
+            folder.chmod(0o700)
         resume.forget_environment(plan.config, folder)
         on_open(folder)
         progress = _Progress(coordinator, list(reservations))

@@ -69,7 +69,8 @@ def resumed(config: Config) -> tuple[Config, str | None]:
     now, contents = _meaning(values_of(config)), _contents(config)
     for start in starts:  # each key is held to the first start that had it
         now = _compare(start, now, contents)
-    if commit := next(filter(None, (s.event.get("dataset_revision") for s in starts)), None):
+    commit = next(filter(None, (s.event.get("dataset_revision") for s in starts)), None)
+    if commit and "${" not in commit:  # or it came from the environment, and was compared above
         config.task.options["revision"] = commit
     return config, starts[0].event.get("revision")
 

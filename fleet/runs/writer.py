@@ -77,7 +77,9 @@ class RunWriter:
 
     def event(self, kind: str, /, **details: Any) -> None:
         """It never raises, so that no change of health is left half made. `check` tells."""
-        details = {name: masked(v) if isinstance(v, str) else v for name, v in details.items()}
+        for name, value in details.items():
+            if isinstance(value, str) and name not in ("replica", "pool"):  # as steps name them
+                details[name] = masked(value)
         with suppress(FleetError), self._writing():
             _append(
                 self._events, {"time": time.time(), "step": self.step, "event": kind, **details}

@@ -41,6 +41,8 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path, monkeypatch)
 
     for name, value in {"MODEL": tiny_llama, "RUN": tmp_path, "SECRET": "hf_s3cr3t"}.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("FLEET_TOKEN", "a token")
+    tmp_path.chmod(0o755)
     command = [sys.executable, "-m", "fleet", "run", "model=${oc.env:MODEL}"]
     command += ["run_dir=${oc.env:RUN}", "engine.hf_token=${oc.env:SECRET}"]
     command += ["engine.served_model_name=${engine.hf_token}"]  # which vLLM logs
@@ -49,6 +51,7 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path, monkeypatch)
 
     with attempt() as driver:
         driver.kill()
+    assert tmp_path.stat().st_mode & 0o777 == 0o700
     with attempt() as driver:
         names = {process.name()[:15]: process for process in running(descendants(driver.pid))}
         names["ray::Coordinato"].kill()
