@@ -115,6 +115,18 @@ def test_a_wrong_conversion_is_rejected_with_no_peer_and_no_trainer_to_tell(flee
     assert read_events(fleet.run_dir)[-1]["event"] == "publish_rejected"
 
 
+def test_new_weights_that_the_canary_cannot_see_are_proven_and_pass(fleet):
+    def conversions():
+        return fleet.status().replicas[0].kernel.conversions
+
+    fleet.publish(model := version(7))
+    before = conversions()
+    model.model.embed_tokens.weight.data[0] += 1  # of a token that no canary reads
+    fleet.publish(model.state_dict())
+    assert conversions() == before + 3
+    assert_serves(fleet, model)
+
+
 def test_a_fleet_whose_reloads_are_wrong_does_not_start(tmp_path):
     config = config_of(tmp_path, pools={"r": {}})
     config["engine"]["worker_cls"] = "tests.support.stale_worker.LateExpertsWorker"

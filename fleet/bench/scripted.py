@@ -25,7 +25,7 @@ class SleepingReplica:
     """A prompt's first token says how many milliseconds its rollout takes."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._version = capacity, 0
+        self._capacity, self._version, self._logprob = capacity, 0, -1.0
         self._slots = asyncio.Semaphore(capacity)
         self._sleeping: dict[asyncio.Timeout, int] = {}
 
@@ -62,11 +62,11 @@ class SleepingReplica:
                 sleep.reschedule(0)
 
     async def reload(self, version: int, image: Image | None) -> Findings:
-        self._version = version
+        self._version, self._logprob = version, -2.0 if image and image.scrambled else -1.0
         return Findings()
 
     async def probe(self) -> Probe:
-        return [Sample([1], [1], [{1: -1.0}], [self._version])]
+        return [Sample([1], [1], [{1: self._logprob}], [self._version])]
 
     async def score(self, token_ids: list[int]) -> list[float]:
         return [-1.0] * (len(token_ids) - 1)

@@ -37,6 +37,8 @@ class Health:
     restarts: int = 0
     planned: int = 0
     """Those of its restarts that no fault caused."""
+    reconfigured: bool = False
+    """Whether it is starting with new settings, whose failure would not be its own."""
     proven: bool = False
     """Whether it has ever started. One that never has would only fail again."""
     stranded: bool = False
@@ -62,7 +64,7 @@ class Health:
             case state, Event.DISMISSED:
                 return self._to(State.DRAINING if state is State.SERVING else State.REMOVED)
             case State.STARTING, Event.STARTED:
-                return replace(self, state=State.STALE, proven=True)
+                return replace(self, state=State.STALE, proven=True, reconfigured=False)
             case State.SERVING, Event.LOADING:  # it served its whole term, so its record is clean
                 return replace(self, state=State.RELOADING, strikes=0)
             case ((State.STALE | State.QUARANTINED), Event.LOADING):
@@ -78,12 +80,17 @@ class Health:
                     return self.after(Event.BROKEN, max_restarts)
                 return replace(self, state=State.QUARANTINED, strikes=self.strikes + 1)
             case State.RELOADING, Event.RECONFIGURED:
-                return Health(restarts=self.restarts + 1, planned=self.planned + 1, proven=True)
+                return replace(self._restarted(planned=True), reconfigured=True)
+            case State.STARTING, Event.BROKEN if self.reconfigured:
+                return self._restarted(planned=True)
             case _, Event.BROKEN if self.proven and self.restarts - self.planned < max_restarts:
-                return Health(restarts=self.restarts + 1, planned=self.planned, proven=True)
+                return self._restarted(planned=False)
             case _, Event.BROKEN:
                 return self._to(State.FAILED)
         return self
+
+    def _restarted(self, *, planned: bool) -> "Health":
+        return Health(restarts=self.restarts + 1, planned=self.planned + planned, proven=True)
 
     def _to(self, state: State) -> "Health":
         return replace(self, state=state, stranded=False)

@@ -26,8 +26,8 @@ class Keeper:
         self._run, self._limits = run, config.timeouts
         roster.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
         self._known_to_start = dict(roster.lora_ranks)
-        self._proven: set[tuple[str, int]] = set()
-        """Each pool and LoRA rank. A reload path is the same in all of their engines."""
+        self._begun: set[str] = set()
+        """Pools. The first engine's proof holds for the rest: if it fails, so does the start."""
 
     async def keep(self, member: Member) -> None:
         """Until it has failed for good or been removed."""
@@ -46,16 +46,14 @@ class Keeper:
     async def _start(self, member: Member) -> None:
         ranks, pool = self._roster.lora_ranks, member.pool
         rank = member.lora_rank = ranks[pool]
-        # Where guards only record, a failed proof would leave it serving what the proof spoiled.
-        prove = self._guards.enforced and (pool, rank) not in self._proven
-        self._proven.add((pool, rank))
+        unproven = pool not in self._begun or rank > self._known_to_start[pool]
+        self._begun.add(pool)
         try:
-            await self._start_engine(member, prove)
+            # Where guards only record, it would go on to serve what a failed proof had spoiled.
+            await self._start_engine(member, unproven and self._guards.enforced)
         except ReplicaLost:
             if rank > self._known_to_start[pool]:  # an adapter must not cost a pool its engines
                 ranks[pool] = self._known_to_start[pool]
-            if prove:
-                self._proven.remove((pool, rank))
         else:
             self._known_to_start[pool] = max(self._known_to_start[pool], rank)
             ranks[pool] = max(ranks[pool], rank)

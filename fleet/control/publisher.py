@@ -12,6 +12,7 @@ from fleet.control.drain import drain
 from fleet.control.healer import Healer
 from fleet.control.health import LOADABLE, Event
 from fleet.control.member import Member
+from fleet.control.proof import Proof
 from fleet.control.referee import Answer, Question, Referee
 from fleet.control.release import Release
 from fleet.control.router import Router
@@ -154,11 +155,9 @@ class Publisher:
         )
         for stage, seconds in trial.seconds.items():
             pending.seconds[stage] += seconds
-        if not trial.objection() and (pools := trial.jumps(in_service)):
+        if not (trial.objection() or trial.refereed):
             began = time.monotonic()
-            last = await self._healer.trial_of(in_service, trial.passing()) if in_service else None
-            for pool in pools:
-                await trial.prove(pool, last)
+            await Proof(self._court, self._healer, trial, pending.release).run()
             pending.seconds["verify"] += time.monotonic() - began
 
     async def _drain_the_rest(self, pending: Pending) -> None:

@@ -19,7 +19,7 @@ from fleet.control.release import Release, Standard
 from fleet.control.roster import ReplicaLost, Roster
 from fleet.engine import canary
 from fleet.engine.protocol import Image
-from fleet.errors import PublishRejected, RequestRefused
+from fleet.errors import RequestRefused
 from fleet.profiles import PROFILES
 from fleet.status import ReplicaState
 
@@ -35,6 +35,12 @@ class Court:
     guards: Guards
     event: Events
     deadline: float
+
+    def limit(self, pool: str, kind: str) -> float:
+        """A tolerance of the canary's."""
+        settings = self.config.pools[pool]
+        usual: float = getattr(PROFILES[settings.profile], kind)
+        return usual * settings.canary_slack
 
 
 class Trial:
@@ -88,12 +94,12 @@ class Trial:
         ends = dict.fromkeys(STAGES, began := time.monotonic())  # a stage ends with its slowest
         await asyncio.gather(*(self._load(member, ends) for member in members))
         if self._referee:
-            fresh = {m: self._probes[m] for m in self._judged() if not self._gaps[m]}
+            fresh = {m: self._probes[m] for m in self.judged() if not self._gaps[m]}
             await self._referee.scores(
                 probe
                 for member, probe in fresh.items()
                 if canary.gap_to_trainer(probe, self._referee.known)
-                > self._limit(member.pool, "trainer_gap")
+                > self._court.limit(member.pool, "trainer_gap")
             )
             for member, probe in fresh.items():
                 await self._hold_to_trainer(member, probe, self._referee)
@@ -104,47 +110,30 @@ class Trial:
 
     def compare(self) -> None:
         """The canary against like replicas. Call it once all are loaded."""
-        for pool in dict.fromkeys(member.pool for member in self._judged()):
+        for pool in dict.fromkeys(member.pool for member in self.judged()):
             if pool not in self._standards:
                 self._hold_to_another_pool(pool)
-            if members := self._judged(pool):
+            if members := self.judged(pool):
                 if standard := self._standards.get(pool) or self._elect(members):
                     self._hold_to(standard, members)
                 else:
                     self._split(members)
 
-    def jumps(self, last: Release | None) -> list[str]:
-        """The pools whose canary has moved far from the last version's, with no trainer to vouch.
+    def canaries(self) -> dict[str, canary.Probe]:
+        """By pool, the one that its replicas are held to."""
+        return {pool: standard.probe for pool, standard in self._standards.items()}
 
-        Replicas that all loaded wrongly look just the same, and agree with each other.
-        """
-        before = last.standards if last else {}
-        return [
-            pool
-            for pool, standard in self._standards.items()
-            if not self.refereed
-            and (
-                pool not in before
-                or canary.gap_between(standard.probe, before[pool].probe)
-                > self._limit(pool, "trainer_gap")
-            )
-        ]
-
-    async def prove(self, pool: str, last: "Trial | None") -> None:
-        """One replica loads the last version, and then this one again.
-
-        A lasting fault spoils the first of those loads, and a passing one is not in the second.
-        """
-        for member in self._judged(pool):
-            with suppress(ReplicaLost):  # then the next one tries
-                if last and last.reaches(member) and pool in last._standards:
-                    await last._load_again(member, last._standards[pool].probe)
-                await self._load_again(member, self._probes[member])
-                return
+    async def load_again(self, member: Member, *, scrambled: bool = False) -> canary.Probe:
+        """For a replica that another trial, or this one, has passing. Gives its canary."""
+        if member.state is ReplicaState.RELOADING:
+            await self._reload(member, scrambled=scrambled)
+        if member.state is not ReplicaState.RELOADING:
+            raise ReplicaLost(f"{member.name}: {member.reason}")
+        return await self._probe(member)
 
     def admit(self) -> None:
         version, self._release.standards = self._release.version, self._standards
-        if verified := {member.name: self._figures(member) for member in self._judged()}:
+        if verified := {member.name: self._figures(member) for member in self.judged()}:
             self._court.event("verified", version=version, replicas=verified)
         for member in self.passing():
             member.version, member.rollouts, member.non_finite = version, 0, 0
@@ -185,28 +174,15 @@ class Trial:
                 else:
                     self._probes[member] = probe
 
-    async def _load_again(self, member: Member, expected: canary.Probe) -> None:
-        if member.state is ReplicaState.RELOADING:
-            await self._reload(member)
-        if member.state is not ReplicaState.RELOADING:
-            raise ReplicaLost(f"{member.name}: {member.reason}")
-        version, limit = self._release.version, self._limit(member.pool, "peer_gap")
-        defect = canary.defect(probe := await self._probe(member), version)
-        if defect or (gap := canary.gap_between(probe, expected)) > limit:
-            detail = defect or _too_far(gap, "those of its earlier load", limit)
-            self._court.guards.fail(member, version, "reload", detail)
-            if self._court.guards.enforced:  # what it finds holds for all that agreed with it
-                raise PublishRejected(f"{member.name}: {member.reason}")
-
     async def _probe(self, member: Member) -> canary.Probe:
         court = self._court
         return await court.roster.call(member, "the canary", court.deadline, member.replica.probe)
 
-    async def _reload(self, member: Member) -> None:
+    async def _reload(self, member: Member, *, scrambled: bool = False) -> None:
         court, release, image = self._court, self._release, None
         if release.ticket:
             paths = {node: self._paths[node] for node in member.engine.nodes}
-            image = Image(paths, release.manifest, release.digests)
+            image = Image(paths, release.manifest, release.digests, scrambled)
         doing = f"loading version {release.version}"
         reload = partial(member.replica.reload, release.version, image)
         try:
@@ -216,12 +192,15 @@ class Trial:
         else:
             court.guards.examine(member, release.version, findings)
 
-    def _judged(self, pool: str | None = None) -> list[Member]:
+    def judged(self, pool: str | None = None) -> list[Member]:
         return [member for member in self.passing(pool) if member in self._probes]
 
     async def _hold_to_trainer(self, member: Member, probe: canary.Probe, referee: Referee) -> None:
         scores = referee.known
-        gap, limit = canary.gap_to_trainer(probe, scores), self._limit(member.pool, "trainer_gap")
+        gap, limit = (
+            canary.gap_to_trainer(probe, scores),
+            self._court.limit(member.pool, "trainer_gap"),
+        )
         if gap > limit:  # the trainer is asked, since a faulty replica would excuse itself
             jittered = await referee.scores([probe], jittered=True)
             noise = canary.trainer_noise(probe, scores, jittered)
@@ -231,7 +210,10 @@ class Trial:
 
     def _elect(self, members: list[Member]) -> Standard | None:
         """The canary that most of them match or, failing that, the one nearest the trainer."""
-        probes, limit = [self._probes[m] for m in members], self._limit(members[0].pool, "peer_gap")
+        probes, limit = (
+            [self._probes[m] for m in members],
+            self._court.limit(members[0].pool, "peer_gap"),
+        )
         if len(members) == 1 and not self._referee and self._release.ticket:
             return Standard(probes[0], witness=members[0])
         for probe in probes:
@@ -244,7 +226,7 @@ class Trial:
     def _hold_to(self, standard: Standard, members: list[Member]) -> None:
         pool, witness = members[0].pool, standard.witness
         gaps = {m: canary.gap_between(self._probes[m], standard.probe) for m in members}
-        agreeing = [m for m, gap in gaps.items() if gap <= self._limit(pool, "peer_gap")]
+        agreeing = [m for m, gap in gaps.items() if gap <= self._court.limit(pool, "peer_gap")]
         # One word against another, so all are loaded again. A witness cannot overrule itself.
         if witness and not agreeing and members != [witness]:
             del self._standards[pool]
@@ -252,17 +234,17 @@ class Trial:
             return
         self._standards[pool] = standard if agreeing == [witness] else Standard(standard.probe)
         for member, gap in gaps.items():
-            self._hold(member, "peer_gap", gap, self._limit(pool, "peer_gap"), "its pool's")
+            self._hold(member, "peer_gap", gap, self._court.limit(pool, "peer_gap"), "its pool's")
 
     def _hold_to_another_pool(self, pool: str) -> None:
         """For a pool that missed the publish. Other kernels may differ as much as a trainer's."""
         for other, standard in self._release.standards.items():
             if not standard.witness:
-                for member in self._judged(pool):
+                for member in self.judged(pool):
                     gap = canary.gap_between(self._probes[member], standard.probe)
-                    limit = max(self._limit(name, "trainer_gap") for name in (pool, other))
+                    limit = max(self._court.limit(name, "trainer_gap") for name in (pool, other))
                     if not gap <= limit:
-                        self._fail(member, _too_far(gap, f"those of pool {other}", limit))
+                        self._fail(member, too_far(gap, f"those of pool {other}", limit))
                 return
 
     def _split(self, members: list[Member]) -> None:
@@ -273,12 +255,7 @@ class Trial:
     def _hold(self, member: Member, kind: str, gap: float, limit: float, whose: str) -> None:
         self._gaps[member][kind] = gap
         if not gap <= limit:
-            self._fail(member, _too_far(gap, whose, limit))
-
-    def _limit(self, pool: str, kind: str) -> float:
-        settings = self._court.config.pools[pool]
-        usual: float = getattr(PROFILES[settings.profile], kind)
-        return usual * settings.canary_slack
+            self._fail(member, too_far(gap, whose, limit))
 
     def _fail(self, member: Member, detail: str) -> None:
         self._probes.pop(member, None)
@@ -286,5 +263,5 @@ class Trial:
             self._court.guards.fail(member, self._release.version, "canary", detail)
 
 
-def _too_far(gap: float, whose: str, limit: float) -> str:
+def too_far(gap: float, whose: str, limit: float) -> str:
     return f"its logprobs are {gap:.3g} from {whose}, and {limit:.3g} is allowed"

@@ -22,6 +22,7 @@ USUAL_NOISE = 0.1
 """The profiles' tolerances are for weights whose logprobs move by no more under rounding."""
 WIDEST_GAP = 4.0
 """However noisy the weights. Unrelated ones lie further apart than this."""
+UNMOVED = "loading other weights did not change its output"
 
 Scores = Mapping[tuple[int, ...], Sequence[float]]
 """The trainer's logprobs for each sequence, as `Fleet.score` gives them."""
@@ -74,6 +75,11 @@ def trainer_noise(probe: Probe, scores: Scores, jittered: Scores) -> float:
 def gap_between(first: Probe, second: Probe) -> float:
     pairs = zip(first, second, strict=True)  # a very short max_model_len cuts some prompts
     return _typical(_gaps(a, b) for a, b in pairs if a.prompt_ids == b.prompt_ids)
+
+
+def identical(first: Probe, second: Probe) -> bool:
+    """Rounding spreads almost any change in the weights to some of these logprobs."""
+    return [sample.candidates for sample in first] == [sample.candidates for sample in second]
 
 
 def _differences(sampled: Sequence[float], whole: Sequence[float]) -> list[float]:

@@ -53,10 +53,7 @@ class Engine:
     @classmethod
     async def start(cls, model: Path, pool: PoolPlan, lora_rank: int = 0) -> "Engine":
         plugin.register()
-        arguments = engine_arguments(pool)
-        if lora_rank:
-            room = min(rank for rank in adapter.RANKS if rank >= lora_rank)
-            arguments |= {"enable_lora": True, "max_lora_rank": room}
+        arguments = engine_arguments(pool) | (lora.engine_arguments(lora_rank) if lora_rank else {})
         llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(model), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
@@ -129,7 +126,7 @@ class Engine:
             raise RequestRefused("its node's weight store was lost")
         entries = {name: [*entry] for name, entry in image.manifest.items()}
         update = {"paths": image.paths, "manifest": entries, "digests": image.digests}
-        return await self._load(version, update)
+        return await self._load(version, update | {"scrambled": image.scrambled})
 
     async def scramble(self) -> Findings:
         """Load weights that differ from the checkpoint's in every tensor, and are no version."""

@@ -6,6 +6,8 @@ from itertools import chain
 from typing import Any
 
 import torch
+from vllm import AsyncEngineArgs
+from vllm.lora import layers
 from vllm.lora.layers import BaseLayerWithLoRA, FusedMoE3DWithLoRA, FusedMoEWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
@@ -15,10 +17,18 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.models import supports_lora
 from vllm.model_executor.utils import get_packed_modules_mapping
 
-from fleet.weights.adapter import factor_names, module_of
+from fleet.weights.adapter import RANKS, factor_names, module_of
 
 # A worker that lacked the adapter would look for it at this path, and fail rather than go without.
 REQUEST = LoRARequest("fleet", 1, "/dev/null")
+
+
+def engine_arguments(rank: int) -> dict[str, Any]:
+    """For an engine with room for an adapter of this rank."""
+    arguments = {"enable_lora": True, "max_lora_rank": min(r for r in RANKS if r >= rank)}
+    if hasattr(AsyncEngineArgs, "enable_lora_embedding_modules"):  # 0.35, where it is off
+        arguments["enable_lora_embedding_modules"] = True
+    return arguments
 
 
 def leave_experts_alone() -> None:
@@ -37,8 +47,14 @@ def adaptable(model: torch.nn.Module) -> list[str]:
         return []
     packed = get_packed_modules_mapping(model)
     with unwrapped(model):
-        names = set(get_supported_lora_modules(model)) - {"experts"}
-    return sorted({*names, *chain.from_iterable(packed.get(name, ()) for name in names)})
+        names = set(get_supported_lora_modules(model))
+    names |= set(chain.from_iterable(packed.get(name, ()) for name in names))
+    # vLLM would take adapters on these, and apply them wrongly.
+    if any(hasattr(part, "permute_qk_weight_for_rotary") for part in model.modules()):
+        names -= {"q_proj", "k_proj", "qkv_proj"}  # it reorders their rows, and not an adapter's
+    if not hasattr(layers, "MLAKVBProjWithLoRA"):
+        names -= {"kv_b_proj"}  # before 0.35, decoding reads a copy that leaves the adapter out
+    return sorted(names - {"experts"})
 
 
 @contextmanager
@@ -70,7 +86,7 @@ def remove_adapter(model: Any) -> None:
 
 def install_adapter(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     """vLLM would pass over a module that it does not have. Left unread, the ledger reports it."""
-    factors, manager, layers = dict(tensors), model.lora_manager, {}
+    factors, manager, weights = dict(tensors), model.lora_manager, {}
     served = {*manager.modules, *chain.from_iterable(manager.packed_modules.values())}
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     mapper = mapper and mapper.get_rename_mapper()
@@ -78,11 +94,11 @@ def install_adapter(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
         name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", mapper)
         a, b = map(factors.get, factor_names(module))
         if name in served and a is not None and b is not None:
-            layers[name] = LoRALayerWeights(name, len(a), len(a), a, b, scaling=1)
+            weights[name] = LoRALayerWeights(name, len(a), len(a), a, b, scaling=1)
     rank = manager.lora_config.max_lora_rank
-    if not layers:  # vLLM takes no empty adapter, and requests will ask for one
+    if not weights:  # vLLM takes no empty adapter, and requests will ask for one
         adapter = manager.create_dummy_lora(REQUEST.lora_int_id, rank, model.embedding_modules)
     else:
-        adapter = LoRAModel(REQUEST.lora_int_id, rank, layers)
+        adapter = LoRAModel(REQUEST.lora_int_id, rank, weights)
     manager.add_adapter(adapter)
     manager.activate_adapter(adapter.id)

@@ -23,14 +23,16 @@ async def prove_reload(engine: Engine, pool: Pool) -> Findings | None:
     cold, again = await engine.probe(), await engine.probe()
     if canary.defect(cold, 0):
         return None
-    limit = pool.canary_slack * (SAME if cold == again else PROFILES[pool.profile].peer_gap)
+    limit = pool.canary_slack * (
+        SAME if canary.identical(cold, again) else PROFILES[pool.profile].peer_gap
+    )
     if (findings := await engine.scramble()).violations:
         return findings
     scrambled = await engine.probe()
     findings = await engine.reload(0, None)
     restored = await engine.probe()
     if canary.gap_between(scrambled, cold) <= SAME:
-        fault = "loading other weights did not change its output"
+        fault = canary.UNMOVED
     elif defect := canary.defect(restored, 0):
         fault = f"with the checkpoint loaded again, {defect}"
     elif (gap := canary.gap_between(restored, cold)) > limit:

@@ -33,6 +33,8 @@ class Image:
     """By node, the actor's first."""
     manifest: Manifest
     digests: Digests
+    scrambled: bool = False
+    """Whether to change every tensor on its way in, to see that a load has any effect."""
 
 
 @dataclass(frozen=True)

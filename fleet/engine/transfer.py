@@ -39,7 +39,6 @@ class StoreUpdateInfo(WeightTransferUpdateInfo):
     manifest: Manifest
     digests: Digests
     scrambled: bool = False
-    """Whether to change every tensor of the checkpoint."""
 
 
 class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
@@ -57,10 +56,9 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
     def receive_weights(self, update_info: StoreUpdateInfo) -> None:
         self._ledger = Ledger(update_info.digests)
         self._factors: list[tuple[str, torch.Tensor]] = []
-        if update_info.paths:
-            tensors = self._from_store(update_info)
-        else:
-            tensors = self._from_checkpoint(scrambled=update_info.scrambled)
+        tensors = self._from_store(update_info) if update_info.paths else self._from_checkpoint()
+        if update_info.scrambled:
+            tensors = ((name, _scrambled(tensor)) for name, tensor in tensors)
         with self._ledger, recycling(self.device):
             self.model.load_weights(tensors)
 
@@ -94,13 +92,12 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
             else:
                 yield name, tensor
 
-    def _from_checkpoint(self, *, scrambled: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    def _from_checkpoint(self) -> Iterator[tuple[str, torch.Tensor]]:
         """In the order and the dtypes of a publish, so that it proves what a publish would do."""
         stored = dict(read_checkpoint(Path(self.model_config.model)))
         for name in sorted(stored, key=layer_order):
             tensor = stored.pop(name)
-            tensor = tensor.to(wire_dtype(tensor.dtype, tensor.shape))
-            yield name, _scrambled(tensor) if scrambled else tensor
+            yield name, tensor.to(wire_dtype(tensor.dtype, tensor.shape))
 
     def _left_out(self, names: list[str]) -> set[str]:
         """Those of parts that vLLM did not build, as a vision tower under language_model_only."""

@@ -17,6 +17,8 @@ from fleet.weights.adapter import RANKS, factor_names
 WRAPPERS = re.compile(
     r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module|base_model\.model)\."
 )
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Those that leave the base weights alone, unlike PiSSA or OLoRA."""
 
 
 def tensors_of(weights: Any) -> Any:
@@ -103,11 +105,19 @@ class Adapted(Mapping[str, torch.Tensor]):
 def _adapted_layers(module: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Each outermost one, with its path."""
     from peft import PeftModel
-    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
     if isinstance(module, PeftModel) and module.active_peft_config.is_prompt_learning:
         raise PublishRejected("replicas cannot serve learned prompts")
+    for name in module.active_adapters if isinstance(module, BaseTuner) else ():
+        if (
+            init := getattr(module.peft_config[name], "init_lora_weights", True)
+        ) not in PLAIN_INITS:
+            raise PublishRejected(
+                f"replicas cannot serve an adapter with init_lora_weights={init!r}: it holds a "
+                "part of the base weights, so BF16 would round its steps away"
+            )
     if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
         yield path, module
     else:

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from fleet import PublishRejected
+from fleet.engine.protocol import Findings
 from tests.support.scripted import crash, settle
 
 pytestmark = pytest.mark.anyio
@@ -57,12 +58,29 @@ def failing_with_lora(times):
 
 
 async def test_engines_that_cannot_start_with_lora_go_back_to_the_last_version(start):
-    rig = await start(prepare=failing_with_lora(iter([True] * 100)))
+    rig = await start("recovery.max_restarts=0", prepare=failing_with_lora(iter([True] * 100)))
     await rig.publish(7)
-    with pytest.raises(PublishRejected, match=r"did not start with LoRA.*planted crash"):
-        await rig.publish(9, adapter=(Q_PROJ, 16))
+    for _ in range(2):
+        with pytest.raises(PublishRejected, match=r"did not start with LoRA.*planted crash"):
+            await rig.publish(9, adapter=(Q_PROJ, 16))
     assert {tuple(rollout.token_ids) for rollout in await rig.generate(n=20)} == {(7, 7)}
     assert (rig.states(), ranks(rig)) == (["serving"] * 2, [0, 0])
+
+
+async def test_no_replica_serves_an_adapter_where_the_proof_fails_with_lora(start):
+    def prepare(name, replica):
+        start = replica.start
+
+        async def proving(rank, prove):
+            replica.findings = Findings(faults={"reload": "it differs"} if rank and prove else {})
+            return await start(rank, prove)
+
+        replica.start = proving
+
+    rig = await start(prepare=prepare)
+    with pytest.raises(PublishRejected, match="failed the reload: it differs"):
+        await rig.publish(adapter=(Q_PROJ, 16))
+    assert ranks(rig) == [0, 0]
 
 
 async def test_one_start_that_fails_by_chance_does_not_cost_the_publish(start):

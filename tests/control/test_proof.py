@@ -45,6 +45,21 @@ async def test_a_wrong_load_that_every_replica_shares_is_rejected(start, replica
     assert {tuple(rollout.token_ids) for rollout in await rig.generate(n=20)} == {(7, 7)}
 
 
+@pytest.mark.parametrize("earlier", [[], [7]])
+async def test_loads_that_change_nothing_on_any_replica_are_rejected(rig, earlier):
+    for weights in earlier:
+        await rig.publish(weights)
+    for replica in rig.replicas:
+        replica.skips = 1000
+    with pytest.raises(PublishRejected, match="did not change its output"):
+        await rig.publish(90)
+
+
+async def test_the_checkpoints_own_weights_pass(rig):
+    assert (await rig.publish(0)).replicas == ["r-0", "r-1"]
+    assert [replica.loads for replica in rig.replicas] == [[0, 200, 0], [0]]
+
+
 async def test_only_a_jump_that_no_trainer_vouches_for_costs_more_loads(rig):
     await rig.publish(7, trainer=7)
     await rig.publish(7)

@@ -100,7 +100,14 @@ async def test_a_pool_that_missed_the_publish_is_held_to_another(start):
 
 
 async def test_a_lone_replicas_word_does_not_outweigh_a_later_one(rig):
-    rig.replicas[0].skips, rig.replicas[1].reload = 1, crash
+    async def like_a_small_step(*arguments):  # which calls for no proof
+        del lone.reload
+        findings = await lone.reload(*arguments)
+        lone.weights = 0.1
+        return findings
+
+    lone = rig.replicas[0]
+    lone.reload, rig.replicas[1].reload = like_a_small_step, crash
     assert (await rig.publish(9)).replicas == ["r-0"]
     await settle()
     assert await served(rig) == {("r-0", 1, 9), ("r-1", 1, 9)}

@@ -11,11 +11,14 @@ from unittest.mock import create_autospec
 
 import pytest
 import torch
+import vllm
+from packaging.version import Version
 from vllm import AsyncEngineArgs, CompletionOutput, RequestOutput, envs
 from vllm.config import AttentionConfig, CompilationConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.logprobs import Logprob
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER as LOADERS
 from vllm.model_executor.model_loader import get_model
@@ -169,11 +172,13 @@ def test_an_adapter_goes_into_vllms_lora_layers_and_the_experts_keep_their_kerne
 ):
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     exporter, modules = Exporter(tiny_moe), ["model.layers.1.self_attn.k_proj", "model.nowhere"]
-    shapes = [(4, 128), (128, 4)]
-    factors = {
-        n: torch.ones(s) for m in modules for n, s in zip(factor_names(m), shapes, strict=True)
-    }
-    options = {"enforce_eager": True, "enable_lora": True, **EVERY_PROFILE}
+    modules += ["model.embed_tokens", "lm_head"]
+    sides = [(128, 128), (128, 128), (320, 128), (128, 320)]
+    factors = {}
+    for module, (inputs, outputs) in zip(modules, sides, strict=True):
+        a, b = factor_names(module)
+        factors |= {a: torch.ones(4, inputs), b: torch.ones(outputs, 4)}
+    options = {"enforce_eager": True, **lora.engine_arguments(4), **EVERY_PROFILE}
     with worker_context(AsyncEngineArgs(str(tiny_moe), **options).create_engine_config()) as config:
         model = get_model(vllm_config=config)
         manager = LRUCacheWorkerLoRAManager(config, CPU, model.embedding_modules)
@@ -191,6 +196,18 @@ def test_an_adapter_goes_into_vllms_lora_layers_and_the_experts_keep_their_kerne
     assert [slot.sum() for slot in slots] == [0, 512, 0]
     lost = "lora.model.nowhere.A was never consumed (and 1 more)"
     assert transfer.report()["faults"] == [("ledger", lost)]
+
+
+@pytest.mark.engine
+def test_modules_whose_adapters_vllm_would_misapply_are_not_offered(_process_groups, tmp_path):
+    folder = save(tiny_model("llama4_text"), tmp_path)
+    arguments = AsyncEngineArgs(str(folder), enforce_eager=True, **EVERY_PROFILE)
+    with worker_context(arguments.create_engine_config()) as config:
+        model = get_model(vllm_config=config)
+        model.kv_b_proj = ReplicatedLinear(8, 8)
+    offered = set(lora.adaptable(model))
+    assert offered & {"q_proj", "k_proj", "v_proj"} == {"v_proj"}
+    assert ("kv_b_proj" in offered) == (Version(vllm.__version__).release >= (0, 35))
 
 
 def test_vllm_prepares_for_the_ranks_that_we_ask_for():

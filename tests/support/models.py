@@ -23,6 +23,7 @@ SIZES = {
 EXTRA = {
     "llama": {"tie_word_embeddings": True},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {"num_local_experts": 2, "head_dim": 32, "intermediate_size_mlp": 128},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64},
     "glm4_moe": {

@@ -122,6 +122,7 @@ class ScriptedReplica:
         if image and not Path(image.paths[self.node]).exists():
             raise RequestRefused("its node's weight store was lost")
         weights = Path(image.paths[self.node]).read_bytes()[0] if image else 0
+        weights = 200 if image and image.scrambled else weights
         self.loads.append(weights)
         await (crash() if weights == LETHAL else asyncio.sleep(1))
         self.version = version

@@ -45,7 +45,6 @@ def assert_computes_as(arrived, model):
         {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head"]},
         {"target_modules": ["v_proj"], "use_rslora": True, "trainable_token_indices": [3]},
         {"target_modules": ["q_proj", "o_proj"], "rank_pattern": {"o_proj": 2}, "lora_alpha": 24},
-        {"target_modules": ["q_proj"], "init_lora_weights": "pissa"},  # it changes the base
     ],
 )
 def test_an_adapter_arrives_beside_its_base_and_the_trainer_is_left_as_it_was(exporter, options):
@@ -92,6 +91,7 @@ def test_disabled_adapters_are_left_out_and_merged_ones_count_once(exporter):
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "learned prompts"),
         (peft.LoraConfig(target_modules=["v_proj"], use_dora=True), r"0\.self_attn\.v_proj.*Dora"),
         (peft.LoraConfig(target_modules=["v_proj"], lora_bias=True), "lora_bias"),
+        (peft.LoraConfig(target_modules=["v_proj"], init_lora_weights="pissa"), "pissa"),
         (peft.LoraConfig(target_modules=["v_proj"], r=513), "rank 513"),
         (peft.LoraConfig(target_modules=[], target_parameters=EXPERTS), "routed experts"),
         (peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]), "ia3"),
