@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from vllm.compilation.decorators import support_torch_compile
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode
 from vllm.forward_context import set_forward_context
 
@@ -76,6 +77,7 @@ def test_the_audit_keeps_out_of_the_state_of_vllms_compiler(worker, monkeypatch,
             return self.linear(x)
 
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # for CUDA's kernels
     compilation = worker.compilation_config
     compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "inductor"
     compilation.splitting_ops, compilation.compile_sizes = [], []
