@@ -18,13 +18,20 @@ R = TypeVar("R")
 def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """In order. Unlike an executor's `map`, it takes only a few items beyond those it has given."""
     coming: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(THREADS) as threads:
+    threads, abandoned = ThreadPoolExecutor(THREADS), False
+    try:
         for item in items:
             coming.append(threads.submit(function, item))
             if len(coming) > AHEAD:
                 yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()
+    except GeneratorExit:
+        # The garbage collector may close it under one of threading's locks, which a join needs.
+        abandoned = True
+        raise
+    finally:
+        threads.shutdown(wait=not abandoned, cancel_futures=True)
 
 
 def map_in_runs(

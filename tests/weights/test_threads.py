@@ -1,3 +1,4 @@
+import threading
 from itertools import count, islice
 
 import pytest
@@ -21,3 +22,10 @@ def test_runs_take_ahead_by_bytes(nbytes, together):
     items = count()
     next(map_in_runs(str, islice(items, 1000), lambda _: nbytes))
     assert next(items) == (1 + AHEAD) * together
+
+
+def test_an_abandoned_map_joins_no_thread(monkeypatch):
+    results = map_ahead(abs, range(1000))
+    next(results)
+    monkeypatch.setattr(threading.Thread, "join", lambda *_: pytest.fail("it could deadlock"))
+    results.close()
