@@ -42,6 +42,7 @@ def test_a_submitted_job_trains_its_own_task_ahead_on_two_workers(cluster, tiny_
     (data := tmp_path / "rows.csv").write_text(rows, encoding="utf-8-sig")
     overrides = [f"model={tiny_llama}", "run_dir=kept", "train.steps=3", "train.workers=2"]
     overrides += ["max_staleness=1", ONE_REPLICA, "task.prompt_column=question", "task.workers=1"]
+    overrides += ["train.prompts=4"]
     (held := tmp_path / "held.csv").write_text(rows.replace("\n", "\nNot ", 4))
     overrides += [f"task.dataset={data}", f"task.held_out={held}", "train.max_tokens=12"]
     result = cluster.submit("jobs/grpo.py", *overrides, "task.reward=tests.support.task:by_row")
