@@ -197,10 +197,8 @@ class Trial:
 
     async def _hold_to_trainer(self, member: Member, probe: canary.Probe, referee: Referee) -> None:
         scores = referee.known
-        gap, limit = (
-            canary.gap_to_trainer(probe, scores),
-            self._court.limit(member.pool, "trainer_gap"),
-        )
+        gap = canary.gap_to_trainer(probe, scores)
+        limit = self._court.limit(member.pool, "trainer_gap")
         if gap > limit:  # the trainer is asked, since a faulty replica would excuse itself
             jittered = await referee.scores([probe], jittered=True)
             noise = canary.trainer_noise(probe, scores, jittered)
@@ -210,10 +208,8 @@ class Trial:
 
     def _elect(self, members: list[Member]) -> Standard | None:
         """The canary that most of them match or, failing that, the one nearest the trainer."""
-        probes, limit = (
-            [self._probes[m] for m in members],
-            self._court.limit(members[0].pool, "peer_gap"),
-        )
+        probes = [self._probes[member] for member in members]
+        limit = self._court.limit(members[0].pool, "peer_gap")
         if len(members) == 1 and not self._referee and self._release.ticket:
             return Standard(probes[0], witness=members[0])
         for probe in probes:
