@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-from fleet.weights.checklist import Checklist
-from fleet.weights.export import Exporter
+from fleet.sync.checklist import Checklist
+from fleet.sync.export import Exporter
 
 TENSORS, SHARDS = 497_220, 96
 EXPERT = {

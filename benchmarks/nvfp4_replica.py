@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from fleet import Fleet, Sampling
 from fleet.bench.results import compare, paired, timed
-from fleet.fetch import fetch
-from fleet.model import Model
+from fleet.models.model import Model, fetch
 from fleet.runs.reader import read_events
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -10,16 +10,19 @@ if TYPE_CHECKING:
     from fleet.cli import main
     from fleet.client import Fleet, PendingBatch
     from fleet.errors import ConfigError, FleetError, PublishRejected
-    from fleet.rollout import Batch, ErrorKind, Rollout, Sampling
-    from fleet.status import (
+    from fleet.integrations.trl import attach_trl
+    from fleet.types import (
+        Batch,
         DeferralStatus,
+        ErrorKind,
         KernelStatus,
         PublishReport,
         ReplicaState,
         ReplicaStatus,
+        Rollout,
+        Sampling,
         Status,
     )
-    from fleet.trl import attach_trl
 
 __version__ = "0.1.0"
 
@@ -46,7 +49,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("errors", "rollout", "status", "cli", "client", "trl"):  # lightest first
+        for home in ("errors", "types", "cli", "client", "integrations.trl"):  # lightest first
             if hasattr(module := import_module(f"fleet.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'fleet' has no attribute {name!r}")

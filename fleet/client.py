@@ -12,24 +12,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, cast
 
 import ray
 
+from fleet.cluster import connection, placement
+from fleet.cluster.actors import stream_while_responsive, while_responsive
+from fleet.cluster.launch import find, launch
 from fleet.config.load import Source, load_config
-from fleet.control import cluster, placement, standing
-from fleet.control.calls import stream_while_responsive, while_responsive
-from fleet.control.launch import launch
-from fleet.control.sender import Sender
 from fleet.errors import FleetError, PublishRejected, describe
-from fleet.fetch import fetch
+from fleet.models.model import fetch
+from fleet.models.prompts import Prompt, PromptEncoder
 from fleet.plan import Plan, make_plan
-from fleet.prompts import Prompt, PromptEncoder
-from fleet.rollout import MAX_ROLLOUTS, Batch, Rollout, Sampling
 from fleet.runs.records import TRAIN_TAG
-from fleet.status import PublishReport, Status
-from fleet.weights.adapter import Shapes, with_adapter
-from fleet.weights.digests import Digests
+from fleet.sync.adapter import Shapes, with_adapter
+from fleet.sync.digests import Digests
+from fleet.sync.sender import Sender
+from fleet.types import MAX_ROLLOUTS, Batch, PublishReport, Rollout, Sampling, Status
 
 if TYPE_CHECKING:
-    from fleet.reference import Reference, Scorer
-    from fleet.weights.export import Exporter, Weights
+    from fleet.sync.export import Exporter, Weights
+    from fleet.sync.reference import Reference, Scorer
 
 
 class Fleet:
@@ -49,7 +48,7 @@ class Fleet:
         """Start the fleet of a YAML file, or of a mapping of the same shape, and wait for it."""
         plan = make_plan(load_config(config, overrides))
         with ExitStack() as resources:
-            resources.enter_context(cluster.connect(plan))
+            resources.enter_context(connection.connect(plan))
             plan = placement.fit(plan, outside_trainer=True)
             reservations = resources.enter_context(placement.reserve_replicas(plan))
             fleet = cls(*resources.enter_context(launch(plan, reservations)))
@@ -65,8 +64,8 @@ class Fleet:
         Where there are several, give one's run directory, or the last parts of its path.
         """
         with ExitStack() as resources:
-            resources.enter_context(cluster.connect(None))
-            coordinator, folder = standing.find(run_dir)
+            resources.enter_context(connection.connect(None))
+            coordinator, folder = find(run_dir)
             plan = while_responsive(coordinator.attach.remote(), coordinator)
             fleet = cls(plan, coordinator, folder)
             fleet._resources = resources.pop_all()
@@ -137,9 +136,9 @@ class Fleet:
         `reference` scores token-id lists on the trainer, for the canary. A module is its own,
         unless this is False. Raises PublishRejected if the fleet stays on the previous version.
         """
-        from fleet import sharded  # only a process that publishes needs torch
-        from fleet.reference import ask, of_weights
-        from fleet.weights.modules import Adapted, tensors_of
+        from fleet.sync import sharded
+        from fleet.sync.modules import Adapted, tensors_of
+        from fleet.sync.reference import ask, of_weights
 
         if not (reference is None or reference is False or callable(reference)):
             raise TypeError(f"reference must be a function or False, not {reference!r}")
@@ -193,7 +192,7 @@ class Fleet:
 
     @cached_property
     def _exporter(self) -> "Exporter":
-        from fleet.weights.export import Exporter
+        from fleet.sync.export import Exporter
 
         return Exporter(fetch(self._plan.model))
 

@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from fleet.status import DeferralStatus
+from fleet.types import DeferralStatus
 
 TRTLLM_MXFP4 = "TrtLlmMxfp4ExpertsMonolithic"
 MINIATURE = "MiniatureExpertsMonolithic"

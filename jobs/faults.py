@@ -13,8 +13,8 @@ import psutil
 import ray
 import torch
 
-from fleet.control.remote import actor_name
-from fleet.control.sender import Sender
+from fleet.cluster.actors import actor_name
+from fleet.sync.sender import Sender
 
 TENSOR = "model.layers.1.self_attn.o_proj.weight"
 

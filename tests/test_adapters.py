@@ -5,7 +5,7 @@ import torch
 
 from fleet import Fleet, FleetError, PublishRejected, Sampling
 from fleet.runs.reader import read_events
-from fleet.weights.adapter import factor_names
+from fleet.sync.adapter import factor_names
 from jobs import faults
 from tests.support.models import adapted, distance, logprobs_of, save, tiny_model
 from tests.support.weights import through_shared_buffers

@@ -23,12 +23,12 @@ from datasets import Dataset
 
 from fleet import Fleet, FleetError, Sampling, attach_trl
 from fleet.config import Task, Timeouts
+from fleet.recipes.episodes import Player
+from fleet.recipes.sandbox import Job, Sandbox
+from fleet.recipes.task.dialogue import Dialogue
+from fleet.recipes.task.functions import Function
+from fleet.recipes.task.load import load_task
 from fleet.runs.reader import read_events, read_steps
-from fleet.task.dialogue import Dialogue
-from fleet.task.functions import Function
-from fleet.task.load import load_task
-from fleet.train.episodes import Player
-from fleet.train.sandbox import Job, Sandbox
 from jobs.faults import actor_of, plant_a_nan
 from tests.support.cluster import BIN, joined, start_cluster
 from tests.support.live import descendants, eventually, listening_addresses, running

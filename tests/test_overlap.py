@@ -9,7 +9,7 @@ import pytest
 import ray
 
 from fleet import Fleet, Sampling
-from fleet.weights.transports.object_store import ObjectStoreTransport
+from fleet.sync.transports.object_store import ObjectStoreTransport
 from jobs import faults
 from tests.support.live import eventually, in_workers
 from tests.support.models import distance, logprobs_of, save, tiny_model

@@ -38,8 +38,8 @@ async def reload(llm: Any, folder: Path, keep: bool, recycle: bool) -> None:
 
         from fleet.engine import compat, cpu_linears
         from fleet.engine.cpu_memory import recycling
-        from fleet.weights.checkpoint import read_checkpoint
-        from fleet.weights.manifest import layer_order
+        from fleet.sync.checkpoint import read_checkpoint
+        from fleet.sync.manifest import layer_order
 
         tensors = keep and getattr(worker, "kept_tensors", None)
         tensors = tensors or sorted(read_checkpoint(folder), key=lambda item: layer_order(item[0]))

@@ -14,8 +14,8 @@ from fleet import Fleet, Rollout, Sampling
 from fleet.bench import bare
 from fleet.bench.models import folder_of, publish, step
 from fleet.bench.results import Result, compare, paired, timed
-from fleet.control.remote import actor_name
-from fleet.train.policy import load_model
+from fleet.cluster.actors import actor_name
+from fleet.recipes.policy import load_model
 
 SECONDS = 1800
 PROMPTS, SAMPLES, PROMPT_TOKENS, TOKENS = 4, 8, 32, 24

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fleet.control.cluster import private_environment
+from fleet.cluster.connection import private_environment
 from fleet.errors import FleetError
 
 PORT = 6379

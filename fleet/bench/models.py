@@ -6,8 +6,7 @@ from time import perf_counter
 import torch
 
 from fleet import Fleet
-from fleet.fetch import fetch
-from fleet.model import Model
+from fleet.models.model import Model, fetch
 
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -12,11 +12,11 @@ from fleet import PublishReport, Rollout
 from fleet.config import dump_config, load_config
 from fleet.control.coordinator import Coordinator
 from fleet.control.protocol import Store
-from fleet.control.stores import Sent
 from fleet.engine.canary import Probe, Sample
 from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Request
 from fleet.runs.writer import RunWriter
-from fleet.weights.manifest import lay_out
+from fleet.sync.manifest import lay_out
+from fleet.sync.staging import Sent
 
 NODE = "scripted"
 

@@ -13,15 +13,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from fleet.bench.memory import trim_heap, watching_memory
 from fleet.bench.models import folder_of, step
 from fleet.bench.results import Result, compare, paired, timed
+from fleet.cluster import connection
 from fleet.config import load_config
-from fleet.control import cluster
-from fleet.control.sender import Sender
-from fleet.control.stores import Staging
 from fleet.plan import Plan, make_plan
-from fleet.weights.digests import Digests, fingerprint
-from fleet.weights.export import Exporter
-from fleet.weights.manifest import image_bytes
-from fleet.weights.store import WeightStore
+from fleet.sync.digests import Digests, fingerprint
+from fleet.sync.export import Exporter
+from fleet.sync.manifest import image_bytes
+from fleet.sync.sender import Sender
+from fleet.sync.staging import Staging
+from fleet.sync.store import WeightStore
 
 LAYERS = {"1x": 30, "10x": 372}  # SmolLM2, and as deep as makes it ten times the size
 SECONDS = 600
@@ -29,7 +29,7 @@ SECONDS = 600
 
 def measure() -> Iterator[Result]:
     plan = make_plan(load_config({"model": folder_of("smollm2"), "pools": {"a": {}}}))
-    with TemporaryDirectory(prefix="fleet-bench-") as scratch, cluster.connect(plan):
+    with TemporaryDirectory(prefix="fleet-bench-") as scratch, connection.connect(plan):
         senders = {size: _Publisher(plan, Path(scratch, size), n) for size, n in LAYERS.items()}
 
         def one_round() -> dict[str, float]:

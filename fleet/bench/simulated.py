@@ -14,10 +14,10 @@ from fleet.bench.scripted import SleepingReplica, publish, scripted_fleet
 from fleet.config import Task, Train
 from fleet.control.garbage import collect_less_often
 from fleet.engine.protocol import Request
-from fleet.task.load import load_task
-from fleet.train.episodes import Player
-from fleet.train.grpo import Trainer, grpo
-from fleet.train.sandbox import Job
+from fleet.recipes.episodes import Player
+from fleet.recipes.grpo import Trainer, grpo
+from fleet.recipes.sandbox import Job
+from fleet.recipes.task.load import load_task
 
 ROLLOUTS, SAMPLES = 16_384, 8
 LEAST_ROLLOUTS_PER_SECOND = 5000

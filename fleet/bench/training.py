@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 from fleet.bench.results import Result, compare
 from fleet.config import DEFAULT_CONFIG, load_config
 from fleet.plan import make_plan
-from fleet.train.grpo import Step
-from fleet.train.job import run_job
+from fleet.recipes.grpo import Step
+from fleet.recipes.job import run_job
 
 LEAST_GAIN = 0.15
 

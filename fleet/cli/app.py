@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleet import web
-from fleet.errors import ConfigError, FleetError
-from fleet.masking import masked
+from fleet.errors import ConfigError, FleetError, masked
+from fleet.server import web
 
 if TYPE_CHECKING:
     from fleet.plan import Plan
@@ -54,7 +53,7 @@ def run(
     """Run the RL loop."""
     plan = _plan(config, overrides)
     from fleet.cli.steps import print_progress
-    from fleet.train.job import run_job
+    from fleet.recipes.job import run_job
 
     run_job(plan, partial(print_progress, of=plan.config.train.steps if plan.config.train else 0))
 
@@ -66,7 +65,7 @@ def check(
     """Validate a config and its task, and print the plan, starting nothing."""
     plan = _plan(config, overrides, to_start=False)
     from fleet.cli.plan import print_plan, print_task
-    from fleet.task.prepare import prepare_task
+    from fleet.recipes.task.prepare import prepare_task
 
     task = prepare_task(plan)[0] if plan.trainer else None
     with redirect_stdout(io.StringIO()) as text:

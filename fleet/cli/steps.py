@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from fleet.train.grpo import Evaluation, Step
+from fleet.recipes.grpo import Evaluation, Step
 
 
 def print_progress(progress: Step | Evaluation, *, of: int) -> None:

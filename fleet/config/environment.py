@@ -12,7 +12,7 @@ from typing import Any
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fleet.masking import mask
+from fleet.errors import mask
 
 RESOLVER = "oc.env"
 VARIABLE = r"oc\.env\s*:\s*['\"]?([\w.-]+)"

@@ -17,7 +17,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from fleet.config.environment import Environment, find, leaves
 from fleet.config.schema import Config
 from fleet.errors import ConfigError, suggest
-from fleet.rollout import MAX_ROLLOUTS
+from fleet.types import MAX_ROLLOUTS
 
 DEFAULT_CONFIG = Path(__file__).with_name("local.yaml")
 MAX_FILE_BYTES = 1 << 20

@@ -9,9 +9,9 @@ from fleet.control.release import Release
 from fleet.control.roster import Roster
 from fleet.control.trial import Court
 from fleet.errors import PublishRejected
-from fleet.status import ReplicaState
-from fleet.weights.adapter import ranks_of
-from fleet.weights.manifest import Manifest
+from fleet.sync.adapter import ranks_of
+from fleet.sync.manifest import Manifest
+from fleet.types import ReplicaState
 
 
 def check_adapter(roster: Roster, manifest: Manifest) -> None:

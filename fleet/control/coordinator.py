@@ -18,12 +18,11 @@ from fleet.control.release import Release
 from fleet.control.requests import Requests, known_pool
 from fleet.control.roster import Roster
 from fleet.control.router import Router
-from fleet.control.stores import Stores
 from fleet.control.trial import Court
 from fleet.errors import FleetError, describe
-from fleet.rollout import Batch, Rollout, Sampling
 from fleet.runs.writer import RunWriter
-from fleet.status import ReplicaState, Status
+from fleet.sync.staging import Stores
+from fleet.types import Batch, ReplicaState, Rollout, Sampling, Status
 
 SECONDS_PER_GB = 10
 POLL_SECONDS = 0.5

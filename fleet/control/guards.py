@@ -8,8 +8,7 @@ from fleet.control.member import Member
 from fleet.control.protocol import Events
 from fleet.control.roster import Roster
 from fleet.engine.protocol import Findings
-from fleet.rollout import ErrorKind, Rollout
-from fleet.status import KernelStatus, ReplicaState
+from fleet.types import ErrorKind, KernelStatus, ReplicaState, Rollout
 
 VIOLATIONS_RECORDED = 20
 

@@ -5,8 +5,8 @@ import asyncio
 from fleet.control.health import Event
 from fleet.control.member import Member
 from fleet.control.release import Release
-from fleet.control.stores import Stores
 from fleet.control.trial import Court, Trial
+from fleet.sync.staging import Stores
 
 
 class Healer:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from fleet.status import ReplicaState as State
+from fleet.types import ReplicaState as State
 
 STRIKES = 3
 """Failed checks between two publishes, after which a reload is no longer expected to help."""

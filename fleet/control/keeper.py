@@ -11,7 +11,7 @@ from fleet.control.member import Member
 from fleet.control.protocol import Hardware
 from fleet.control.roster import ReplicaLost, Roster
 from fleet.runs.writer import RunWriter
-from fleet.status import ReplicaState
+from fleet.types import ReplicaState
 
 BEAT_SECONDS = 2.0
 # A reload has a deadline of its own, and a ping would only queue behind it.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fleet.control.health import Health
 from fleet.engine.protocol import EngineInfo, Replica
-from fleet.status import KernelStatus, ReplicaState, ReplicaStatus
+from fleet.types import KernelStatus, ReplicaState, ReplicaStatus
 
 
 @dataclass(eq=False)

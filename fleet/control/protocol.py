@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 from fleet.engine.protocol import Replica
-from fleet.weights.digests import Digests
-from fleet.weights.manifest import Manifest
-from fleet.weights.transports import Parcel
+from fleet.sync.digests import Digests
+from fleet.sync.manifest import Manifest
+from fleet.sync.transports import Parcel
 
 
 class Store(Protocol):

@@ -16,15 +16,15 @@ from fleet.control.proof import Proof
 from fleet.control.referee import Answer, Question, Referee
 from fleet.control.release import Release
 from fleet.control.router import Router
-from fleet.control.stores import Sent, Staging, Stores
 from fleet.control.trial import Court, Trial
 from fleet.control.waves import load_in_waves
 from fleet.errors import PublishRejected
 from fleet.runs.writer import RunWriter
-from fleet.status import PublishReport, ReplicaState
-from fleet.weights.digests import Digests
-from fleet.weights.manifest import Manifest
-from fleet.weights.transports import Parcel
+from fleet.sync.digests import Digests
+from fleet.sync.manifest import Manifest
+from fleet.sync.staging import Sent, Staging, Stores
+from fleet.sync.transports import Parcel
+from fleet.types import PublishReport, ReplicaState
 
 
 @dataclass

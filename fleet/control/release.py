@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fleet.control.member import Member
 from fleet.control.protocol import Store
 from fleet.engine.canary import Probe
-from fleet.weights.digests import Digests
-from fleet.weights.manifest import Manifest
+from fleet.sync.digests import Digests
+from fleet.sync.manifest import Manifest
 
 
 class Standard(NamedTuple):

@@ -16,8 +16,8 @@ from fleet.control.router import Pools, Router
 from fleet.control.trial import Court
 from fleet.engine.protocol import INTERRUPTED, Request
 from fleet.errors import FleetError, suggest
-from fleet.rollout import ErrorKind, Rollout, Sampling
 from fleet.runs.writer import RunWriter
+from fleet.types import ErrorKind, Rollout, Sampling
 
 # A replica times its own requests out. One that cannot even do that is frozen.
 GRACE_SECONDS = 30.0

@@ -9,7 +9,7 @@ from fleet.control.health import GONE, Event
 from fleet.control.member import Member
 from fleet.control.protocol import Events
 from fleet.errors import FleetError, RequestRefused, describe
-from fleet.status import ReplicaState
+from fleet.types import ReplicaState
 
 T = TypeVar("T")
 

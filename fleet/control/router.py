@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from fleet.control.member import Member
 from fleet.control.roster import Roster
-from fleet.status import ReplicaState
+from fleet.types import ReplicaState
 
 Pools = frozenset[str]
 Slot = asyncio.Future[Member | None]

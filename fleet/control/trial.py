@@ -21,7 +21,7 @@ from fleet.engine import canary
 from fleet.engine.protocol import Image
 from fleet.errors import RequestRefused
 from fleet.profiles import PROFILES
-from fleet.status import ReplicaState
+from fleet.types import ReplicaState
 
 STAGES = ("drain", "load", "verify")
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fleet import web
 from fleet.config import Dashboard
 from fleet.errors import FleetError, describe
 from fleet.runs import records
+from fleet.server import web
 
 STOP_SECONDS = 70  # for the sinks to send their last steps
 

@@ -8,8 +8,8 @@ from prometheus_client.registry import Collector
 from fleet.dashboard.incidents import WORDS
 from fleet.dashboard.library import Library
 from fleet.dashboard.run import Run
-from fleet.rollout import ErrorKind
 from fleet.runs.records import EVAL_TAG
+from fleet.types import ErrorKind
 
 FAMILIES = {
     "rollouts": ("counter", "Training rollouts returned."),

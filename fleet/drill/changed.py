@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from fleet.weights.checklist import is_plain_float
-from fleet.weights.digests import digest
-from fleet.weights.kimi_k3 import PACKED, SCALE
+from fleet.sync.checklist import is_plain_float
+from fleet.sync.digests import digest
+from fleet.sync.kimi_k3 import PACKED, SCALE
 
 NOISE = 0.3
 

@@ -13,12 +13,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fleet import Fleet, PublishRejected, Rollout, Sampling
+from fleet.cluster import connection
 from fleet.config import Config, Recovery
-from fleet.control import cluster
 from fleet.drill.changed import write_changed
 from fleet.engine.canary import PROMPTS
 from fleet.errors import FleetError
-from fleet.fetch import fetch
+from fleet.models.model import fetch
 from fleet.plan import make_plan
 from fleet.runs.folder import run_folder
 from fleet.runs.reader import read_events
@@ -52,7 +52,7 @@ def drill(config: Config) -> list[Verdict]:
         config, pools=pools, guards="record", recovery=Recovery(), train=None, resume=False
     )
     plan = make_plan(config)
-    with cluster.connect(plan):
+    with connection.connect(plan):
         folder, original = run_folder(config.run_dir), fetch(plan.model)
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from fleet import matmul
+from fleet.models import matmul
 
 
 def mend_after_load(model: torch.nn.Module, device: torch.device) -> None:

@@ -24,8 +24,8 @@ from fleet.engine.protocol import Findings, Image, Request
 from fleet.errors import RequestRefused, describe
 from fleet.plan import PoolPlan
 from fleet.profiles import PROFILES
-from fleet.rollout import MAX_TOP_LOGPROBS, ErrorKind, Rollout
-from fleet.weights import adapter
+from fleet.sync import adapter
+from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Rollout
 
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 CHECKPOINT: dict[str, Any] = {"paths": {}, "manifest": {}, "digests": {}}

@@ -9,7 +9,7 @@ import ray
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.installed import threads_each
 from fleet.profiles import PROFILES
-from fleet.web import LOOPBACK
+from fleet.server.web import LOOPBACK
 
 
 def required_variables(plan: Plan) -> dict[str, str]:

@@ -11,8 +11,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from fleet.weights.digests import Digests, digest
-from fleet.weights.threads import map_in_runs
+from fleet.sync.digests import Digests, digest
+from fleet.sync.threads import map_in_runs
 
 _READS_INTO_PYTHON = {torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__setitem__}
 

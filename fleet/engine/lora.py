@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.models import supports_lora
 from vllm.model_executor.utils import get_packed_modules_mapping
 
-from fleet.weights.adapter import RANKS, factor_names, module_of
+from fleet.sync.adapter import RANKS, factor_names, module_of
 
 # A worker that lacked the adapter would look for it at this path, and fail rather than go without.
 REQUEST = LoRARequest("fleet", 1, "/dev/null")

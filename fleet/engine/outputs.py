@@ -11,7 +11,7 @@ from vllm import RequestOutput
 
 from fleet.engine import canary
 from fleet.engine.protocol import INTERRUPTED
-from fleet.rollout import ErrorKind, Rollout, Sampling
+from fleet.types import ErrorKind, Rollout, Sampling
 
 
 def to_rollout(

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from fleet.engine.canary import Probe
-from fleet.rollout import Rollout, Sampling
-from fleet.status import DeferralStatus, KernelStatus
-from fleet.weights.digests import Digests
-from fleet.weights.manifest import Manifest
+from fleet.sync.digests import Digests
+from fleet.sync.manifest import Manifest
+from fleet.types import DeferralStatus, KernelStatus, Rollout, Sampling
 
 INTERRUPTED = "interrupted"
 """The finish_reason of a rollout that is to be continued. No caller sees it."""

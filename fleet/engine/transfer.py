@@ -19,12 +19,12 @@ from fleet.engine import compat, lora
 from fleet.engine.cpu_linears import mend_after_load, speed_up_fallbacks
 from fleet.engine.cpu_memory import recycling
 from fleet.engine.ledger import Ledger
-from fleet.weights.adapter import is_factor
-from fleet.weights.checklist import is_plain_float, wire_dtype
-from fleet.weights.checkpoint import read_checkpoint
-from fleet.weights.digests import Digests
-from fleet.weights.image import read_image
-from fleet.weights.manifest import Manifest, layer_order
+from fleet.sync.adapter import is_factor
+from fleet.sync.checklist import is_plain_float, wire_dtype
+from fleet.sync.checkpoint import read_checkpoint
+from fleet.sync.digests import Digests
+from fleet.sync.image import read_image
+from fleet.sync.manifest import Manifest, layer_order
 
 
 @dataclass

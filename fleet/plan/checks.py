@@ -7,9 +7,9 @@ from typing import Any
 
 from fleet.config import Config, Pool
 from fleet.errors import ConfigError, suggest
+from fleet.models.shape import Shape
 from fleet.plan import installed, kimi_k3
 from fleet.profiles import PROFILES, REFUSED_ENGINE_KEYS, vllm_objection
-from fleet.shape import Shape
 
 NVFP4_BLOCK = 16
 ROUTED_EXPERTS = "enable_return_routed_experts"

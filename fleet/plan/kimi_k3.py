@@ -5,8 +5,8 @@ from typing import Any
 
 from fleet import deferral, miniature
 from fleet.errors import ConfigError
-from fleet.shape import PACKED_MXFP4, Shape
-from fleet.status import DeferralStatus
+from fleet.models.shape import PACKED_MXFP4, Shape
+from fleet.types import DeferralStatus
 
 MXFP4_BLOCK = 32
 TRTLLM_HIDDEN_TILE = 256

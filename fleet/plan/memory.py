@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleet.config.schema import TOKENS_PER_PASS, Train
-from fleet.shape import PACKED_MXFP4, Shape
+from fleet.models.shape import PACKED_MXFP4, Shape
 
 GIB = 1 << 30
 

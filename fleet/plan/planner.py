@@ -8,7 +8,8 @@ from omegaconf import OmegaConf
 from fleet import miniature
 from fleet.config import Config, Train
 from fleet.errors import ConfigError
-from fleet.model import Model
+from fleet.models.model import Model
+from fleet.models.shape import Shape
 from fleet.plan import installed, memory
 from fleet.plan.checks import (
     ROUTED_EXPERTS,
@@ -21,7 +22,6 @@ from fleet.plan.checks import (
 )
 from fleet.plan.resume import resumed
 from fleet.profiles import EVERY_PROFILE, PROFILES
-from fleet.shape import Shape
 
 # GPUs and memory are what runs out. A whole CPU per rank would keep the fleet off small machines.
 CPU_PER_RANK = 0.1

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fleet.rollout import ErrorKind, Rollout
+from fleet.types import ErrorKind, Rollout
 
 FORMAT = 1
 

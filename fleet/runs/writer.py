@@ -10,12 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fleet.errors import ConfigError, FleetError, describe
-from fleet.masking import masked
-from fleet.rollout import Rollout
+from fleet.errors import ConfigError, FleetError, describe, masked
 from fleet.runs import records
 from fleet.runs.claim import Progress, claim
 from fleet.runs.parts import Parts
+from fleet.types import Rollout
 
 SAVE_SECONDS = 2.0
 BEHIND_SECONDS = 4.0  # rollouts wait for a disk that has fallen so far behind

@@ -4,10 +4,11 @@ import socket
 from contextlib import ExitStack
 from pathlib import Path
 
-from fleet import ConfigError, Fleet, web
+from fleet import ConfigError, Fleet
 from fleet.config import Config
 from fleet.dashboard.companion import accompany
-from fleet.masking import masked
+from fleet.errors import masked
+from fleet.server import web
 
 
 def serve_fleet(config: Config, listener: socket.socket) -> None:

@@ -8,9 +8,9 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from fleet import Sampling
-from fleet.prompts import is_unfinished
-from fleet.rollout import MAX_TOKENS
+from fleet.models.prompts import is_unfinished
 from fleet.server.refusals import Refusal, unsupported
+from fleet.types import MAX_TOKENS
 
 MAX_CHOICES = 16_384
 CONTINUING = "a last message is continued if it is the assistant's, and otherwise answered"

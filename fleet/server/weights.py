@@ -5,7 +5,7 @@ from typing import Any
 
 from fleet.errors import describe
 from fleet.server.refusals import Refusal
-from fleet.weights.checkpoint import shards
+from fleet.sync.checkpoint import shards
 
 
 def admit(weight_dir: Any, root: Path | None) -> Path:

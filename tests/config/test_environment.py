@@ -19,7 +19,7 @@ FROM_THE_ENVIRONMENT = "engine.hf_token=${oc.env:SECRET}"
 
 @pytest.fixture(autouse=True)
 def variables(monkeypatch):
-    monkeypatch.setattr("fleet.masking.MASKS", {})
+    monkeypatch.setattr("fleet.errors.MASKS", {})
     monkeypatch.setenv("SECRET", SECRET)
     monkeypatch.setenv("OPTIONS", "{token: an0ther-s3cr3t, retries: 3}")
     monkeypatch.setenv("COUNT", "4")
@@ -99,7 +99,7 @@ os.kill(os.getpid(), 9)
 
 
 def test_nor_does_the_trainers_traceback(tmp_path, monkeypatch):
-    from fleet.train import group
+    from fleet.recipes import group
 
     def fail(*_):
         raise OSError("it failed") from ValueError(f"cannot log in with {SECRET}")

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from fleet import FleetError, PublishRejected
-from fleet.weights.transports import Undelivered
+from fleet.sync.transports import Undelivered
 from tests.support.scripted import POISON, bucket_of, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]

@@ -2,8 +2,8 @@ import pytest
 
 from fleet.drill.changed import write_changed
 from fleet.miniature import checkpoint
-from fleet.weights.checkpoint import read_checkpoint
-from fleet.weights.export import Exporter
+from fleet.sync.checkpoint import read_checkpoint
+from fleet.sync.export import Exporter
 from tests.support.weights import received
 
 

@@ -38,8 +38,8 @@ from fleet.engine.transfer import StoreTransferEngine
 from fleet.engine.worker import WorkerExtension
 from fleet.plan import make_plan
 from fleet.profiles import EVERY_PROFILE, PROFILES, REFUSED_ENGINE_KEYS
-from fleet.weights.adapter import RANKS, factor_names
-from fleet.weights.export import Exporter
+from fleet.sync.adapter import RANKS, factor_names
+from fleet.sync.export import Exporter
 from tests.support.layers import CPU, worker_context
 from tests.support.models import load, save, tiny_model
 from tests.support.weights import staged

@@ -7,9 +7,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
-from fleet import matmul
 from fleet.engine import compat
 from fleet.engine.cpu_linears import refresh_tied_heads, speed_up_fallbacks
+from fleet.models import matmul
 from tests.support.layers import CPU
 
 

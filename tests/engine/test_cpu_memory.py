@@ -2,7 +2,7 @@ import torch
 
 from fleet.engine.cpu_memory import LARGE_BYTES, Recycler
 from fleet.engine.ledger import Ledger
-from fleet.weights.digests import digest
+from fleet.sync.digests import digest
 
 
 def large():

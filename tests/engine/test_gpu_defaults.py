@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from fleet import Fleet, FleetError, Sampling
-from fleet.control import placement
+from fleet.cluster import placement
 from fleet.runs.reader import read_events
 from jobs.faults import actor_of, on_workers
 from tests.support import gpu_defaults

@@ -3,7 +3,7 @@ import torch
 
 from fleet.engine.ledger import Ledger
 from fleet.engine.protocol import Findings
-from fleet.weights.digests import digest
+from fleet.sync.digests import digest
 
 
 def faults_after(load, sent=b"\1\2\3\4"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fleet.weights.export import Exporter
+from fleet.sync.export import Exporter
 from tests.support.models import adapted, save, tiny_model
 from tests.support.weights import assert_same, received, through_shared_buffers
 

@@ -10,10 +10,10 @@ from vllm.forward_context import set_forward_context
 from fleet import Fleet, Sampling
 from fleet.config import Train
 from fleet.miniature import checkpoint
+from fleet.recipes.grpo import Example, advantages
+from fleet.recipes.policy import Policy, load_model
 from fleet.runs.reader import read_events, read_steps
-from fleet.train.grpo import Example, advantages
-from fleet.train.policy import Policy, load_model
-from fleet.weights.export import Exporter
+from fleet.sync.export import Exporter
 from jobs.faults import on_workers
 from tests.support.live import in_workers
 from tests.support.models import logprobs_of, nudged

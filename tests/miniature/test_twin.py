@@ -1,9 +1,8 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from fleet.fetch import fetch
 from fleet.miniature import checkpoint
-from fleet.model import Model
+from fleet.models.model import Model, fetch
 from tests.support.models import logprobs_of
 
 SEQUENCE = list(range(10, 300, 7))

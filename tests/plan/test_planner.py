@@ -6,10 +6,10 @@ import torch
 
 from fleet import ConfigError
 from fleet.config import load_config
+from fleet.models.shape import Shape
 from fleet.plan import make_plan, memory
-from fleet.shape import Shape
-from fleet.weights.export import Exporter
-from fleet.weights.manifest import image_bytes
+from fleet.sync.export import Exporter
+from fleet.sync.manifest import image_bytes
 from tests.support.models import save, tiny_model
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from fleet import FleetError
 from fleet.cli.plan import print_plan
 from fleet.config import load_config
+from fleet.models.shape import Shape
 from fleet.plan import make_plan, memory, sharing
 from fleet.plan.memory import GIB
-from fleet.shape import Shape
 from tests.support.models import tiny_model
 from tests.support.sizes import DEFAULT_SIZES
 

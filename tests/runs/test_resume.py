@@ -45,7 +45,7 @@ def push(tiny_llama, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("fleet.masking.MASKS", {})
+    monkeypatch.setattr("fleet.errors.MASKS", {})
     monkeypatch.setenv("HUB_TOKEN", "an-example-token")
     Path("problems.jsonl").write_text(json.dumps({"prompt": "a", "answer": "b"}))
     push(FIRST)

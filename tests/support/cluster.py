@@ -13,8 +13,8 @@ from unittest.mock import patch
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
-from fleet.control import placement
-from fleet.control.cluster import private_environment
+from fleet.cluster import placement
+from fleet.cluster.connection import private_environment
 from fleet.plan import installed
 from tests.support.live import descendants, eventually, running
 

@@ -3,8 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fleet.matmul import fast_products
 from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.models.matmul import fast_products
 
 VOCABULARY = 320
 SIZES = {

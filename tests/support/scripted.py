@@ -14,17 +14,17 @@ import numpy as np
 from fleet import ErrorKind, PublishRejected, Sampling
 from fleet.config import dump_config, load_config
 from fleet.control.coordinator import Coordinator
-from fleet.control.stores import Sent
 from fleet.engine.canary import Sample
 from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings
 from fleet.errors import RequestRefused
 from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
-from fleet.weights.adapter import factor_names, with_adapter
-from fleet.weights.buckets import Bucket
-from fleet.weights.digests import digest
-from fleet.weights.manifest import lay_out
-from fleet.weights.store import WeightStore
+from fleet.sync.adapter import factor_names, with_adapter
+from fleet.sync.buckets import Bucket
+from fleet.sync.digests import digest
+from fleet.sync.manifest import lay_out
+from fleet.sync.staging import Sent
+from fleet.sync.store import WeightStore
 
 MANIFEST = lay_out([("w", "uint8", 1, (1,))])
 MAX_MODEL_LEN = 16

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 import torch
 
 from fleet.engine.protocol import Image
-from fleet.weights.adapter import is_factor, with_adapter
-from fleet.weights.buckets import pack
-from fleet.weights.image import read_image
-from fleet.weights.manifest import image_bytes
-from fleet.weights.modules import Adapted, tensors_of
-from fleet.weights.store import WeightStore
+from fleet.sync.adapter import is_factor, with_adapter
+from fleet.sync.buckets import pack
+from fleet.sync.image import read_image
+from fleet.sync.manifest import image_bytes
+from fleet.sync.modules import Adapted, tensors_of
+from fleet.sync.store import WeightStore
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 from fleet.engine.lifecycle.addresses import AddressWatch
 from fleet.engine.lifecycle.deferral import audit_deferral, is_latent_runner
 from fleet.engine.lifecycle.experts import ExpertsWatch, is_experts_layer
-from fleet.status import DeferralStatus
+from fleet.types import DeferralStatus
 
 
 class Audit:

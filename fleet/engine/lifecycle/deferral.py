@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fleet.deferral import Conditions
-from fleet.status import DeferralStatus
+from fleet.types import DeferralStatus
 
 DECISION = "moe_config.use_deferred_moe_finalize"
 

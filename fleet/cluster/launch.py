@@ -1,0 +1,140 @@
+"""Bring a fleet up, and take it down in the reverse order."""
+
+import logging
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from fleet.cluster import placement
+from fleet.cluster.actors import UNLIMITED_CALLS, CoordinatorActor, while_responsive
+from fleet.errors import FleetError, describe
+from fleet.models.model import fetch
+from fleet.plan import Plan, resume
+from fleet.runs import records
+from fleet.runs.folder import run_folder
+from fleet.server import web
+from fleet.types import DeferralStatus, ReplicaStatus
+
+PROGRESS_EVERY_SECONDS = 15
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def launch(
+    plan: Plan,
+    reservations: dict[str, placement.Reservation],
+    on_open: Callable[[Path], object] = lambda _: None,
+) -> Iterator[tuple[Plan, Any, Path]]:
+    """The run's plan, the coordinator's handle and the run directory, once every replica is up.
+
+    `on_open` is given the directory as soon as it exists.
+    """
+    with ExitStack() as stack:
+        folder = run_folder(plan.config.run_dir)
+        opened = resume.identity(plan.config)
+        environment = plan.config.environment  # a template in run_dir now stands for the whole path
+        environment = replace(environment, values=environment.values | {("run_dir",): str(folder)})
+        config = replace(plan.config, run_dir=str(folder), environment=environment)
+        plan = replace(plan, config=config)
+
+        here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
+        actor = ray.remote(CoordinatorActor)
+        coordinator: Any = actor.options(
+            name=name_for(folder), num_cpus=0, max_concurrency=UNLIMITED_CALLS, **here
+        ).remote()
+        stack.callback(ray.kill, coordinator)
+
+        def wait(reference: Any) -> Any:
+            return while_responsive(reference, coordinator)
+
+        def close(_: object, error: BaseException | None, __: object) -> None:
+            failure = describe(error) if isinstance(error, Exception) else None  # not Ctrl-C
+            wait(coordinator.call.remote("close", failure))
+
+        patience = placement.patience(plan)
+        wait(coordinator.launch.remote(plan, folder, reservations, patience, opened))
+        logger.info("run directory: %s", folder)
+        stack.push(close)
+        if os.environ.get(web.TOKEN):  # or the node's other users could read what it guards
+            folder.chmod(0o700)
+        resume.forget_environment(plan.config, folder)
+        on_open(folder)
+        progress = _Progress(coordinator, list(reservations))
+        while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
+        progress.report()
+        _keep_vocabulary(plan, folder)
+        yield plan, coordinator, folder
+
+
+def _keep_vocabulary(plan: Plan, folder: Path) -> None:
+    """With it, the dashboard shows tokens as text on a machine that lacks the model."""
+    try:
+        if (tokenizer := fetch(plan.model, weights=False) / records.TOKENIZER).exists():
+            shutil.copyfile(tokenizer, partial := folder / f".{records.TOKENIZER}")
+            partial.rename(folder / records.TOKENIZER)
+    except Exception as error:  # of the hub or the disk, and no reason to stop a run
+        logger.warning("the dashboard will show tokens as ids: %s", describe(error))
+
+
+class _Progress:
+    def __init__(self, coordinator: Any, replicas: list[str]) -> None:
+        self._coordinator = coordinator
+        self._starting = replicas
+        self._deferrals: set[tuple[str, DeferralStatus]] = set()
+        self._began = self._reported = time.monotonic()
+        logger.info("starting %d engine(s); their logs are in its logs/", len(replicas))
+
+    def report(self) -> None:
+        status = while_responsive(self._coordinator.call.remote("status"), self._coordinator)
+        now = time.monotonic()
+        for replica in status.replicas:
+            if replica.name in self._starting and replica.pid:
+                self._starting.remove(replica.name)
+                logger.info("%s has started (%.0f s)", replica.name, now - self._began)
+                self._report_deferral(replica)
+        if self._starting and now - self._reported >= PROGRESS_EVERY_SECONDS:
+            self._reported = now
+            logger.info("%d still starting (%.0f s)", len(self._starting), now - self._began)
+
+    def _report_deferral(self, replica: ReplicaStatus) -> None:
+        deferral = replica.kernel.deferral if replica.kernel else None
+        if deferral and (replica.pool, deferral) not in self._deferrals:
+            self._deferrals.add((replica.pool, deferral))
+            logger.info("%s: deferred finalization is %s", replica.pool, deferral)
+
+
+PREFIX = "fleet-coordinator"
+
+
+def name_for(folder: Path) -> str:
+    """Never taken, so that it is the run directory that refuses a second writer, and says why."""
+    return f"{PREFIX}:{secrets.token_hex(4)}:{folder}"
+
+
+def find(run_dir: str | os.PathLike[str] | None) -> tuple[Any, Path]:
+    """The coordinator's handle, and its run directory."""
+    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+    fleets = [
+        (actor, Path(actor["name"].split(":", 2)[2]))
+        for actor in actors
+        if actor["name"].startswith(f"{PREFIX}:")
+    ]
+    ending = Path(run_dir or "").expanduser().parts
+    matches = [
+        (a, folder) for a, folder in fleets if folder.parts[::-1][: len(ending)] == ending[::-1]
+    ]
+    if len(matches) != 1:
+        running = ", ".join(sorted(str(folder) for _, folder in fleets)) or "none"
+        problem = "several fleets fit, so name one's run_dir" if matches else "no such fleet"
+        raise FleetError(f"{problem}. Running on this Ray cluster: {running}")
+    ((actor, folder),) = matches
+    return ray.get_actor(**actor), folder

@@ -1,0 +1,235 @@
+"""Reserve the cluster's resources by a deadline, on nodes that run the same software."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from fleet.cluster import connection
+from fleet.errors import FleetError, describe
+from fleet.plan import Plan, PoolPlan, installed, sharing
+from fleet.plan.memory import GIB, usable
+from fleet.plan.planner import CPU_PER_RANK
+from fleet.profiles import vllm_objection
+
+Bundle = dict[str, float]
+
+LOCAL_SECONDS = 10  # a cluster of our own will not grow, and nobody else will leave it
+PROBE_SECONDS = 120
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reservation:
+    group: PlacementGroup
+    index: int
+    bundle: Bundle
+    nodes: tuple[str, ...]
+    """Its own, and then the others of its group."""
+
+    def options(self) -> dict[str, Any]:
+        """For the actor that fills it."""
+        return {
+            "num_cpus": self.bundle["CPU"],
+            "num_gpus": self.bundle.get("GPU", 0),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.index),
+        }
+
+
+def on_node(node: str) -> dict[str, Any]:
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+def patience(plan: Plan) -> float:
+    """How long to wait for room. Only the driver knows whose cluster it is."""
+    seconds = plan.config.timeouts.placement
+    return min(seconds, LOCAL_SECONDS) if connection.is_ours() else seconds
+
+
+def fit(plan: Plan, *, outside_trainer: bool = False) -> Plan:
+    """The plan for this cluster: as it is if there are enough GPUs, or else sharing them."""
+    gpus = {n["NodeID"]: int(n["Resources"].get("GPU", 0)) for n in ray.nodes() if n["Alive"]}
+    total = sum(gpus.values())
+    if not sharing.is_needed(plan, total, outside_trainer=outside_trainer):
+        return plan
+    nodes = {node for node in gpus if gpus[node]}
+    check_software(nodes, plan)
+    # A worker that has initialized CUDA must not be reused: it could not be confined to one GPU.
+    gpu_bytes: int = min(_ask(nodes, ray.remote(max_calls=1)(_gpu_bytes)).values())
+    try:
+        plan = sharing.share(plan, total, gpu_bytes, outside_trainer=outside_trainer)
+    except FleetError as refusal:
+        if connection.is_ours():
+            raise
+        logger.warning("waiting for the cluster to grow, since %s", refusal)
+        return plan
+    shares = [f"{p.budget / GIB:.1f} for each replica of {p.name}" for p in plan.pools if p.budget]
+    if 0 < plan.trainer_gpus < 1:
+        shares.append(f"{plan.trainer_gpus * usable(gpu_bytes) / GIB:.1f} for the trainer")
+    if shares:
+        logger.info("sharing %d GPU(s) of %.1f GiB: %s", total, gpu_bytes / GIB, ", ".join(shares))
+    return plan
+
+
+def _gpu_bytes() -> int:
+    """Of the smallest that this node's Ray may use."""
+    import torch
+
+    devices = range(torch.cuda.device_count())
+    if not devices:
+        raise FleetError("Ray counts a GPU there, and torch finds none")
+    return min(int(torch.cuda.get_device_properties(device).total_memory) for device in devices)
+
+
+@contextmanager
+def reserve_trainer(plan: Plan) -> Iterator[dict[str, Any]]:
+    """The Ray options of one process of an outside trainer."""
+    bundle = {"CPU": CPU_PER_RANK} | ({"GPU": plan.trainer_gpus} if plan.trainer_gpus else {})
+    with reserve({"the trainer": [bundle]}, patience(plan)) as reservations:
+        yield reservations["the trainer"][0].options()
+
+
+@contextmanager
+def reserve(
+    needs: Mapping[str, list[Bundle]], deadline: float
+) -> Iterator[dict[str, list[Reservation]]]:
+    with ExitStack() as held:
+        yield _place(needs, deadline, held)
+
+
+@contextmanager
+def reserve_replicas(plan: Plan) -> Iterator[dict[str, Reservation]]:
+    needs = {name: pool for pool in plan.pools for name in pool.replicas}
+    with ExitStack() as meanwhile:
+        if plan.trainer and plan.trainer_gpus == 1 and any(pool.budget for pool in plan.pools):
+            # Ray spreads fractions over the nodes, and would leave the trainer no whole GPU.
+            whole: list[Bundle] = [{"GPU": 1}] * plan.trainer_workers
+            meanwhile.enter_context(reserve({"the trainer": whole}, patience(plan)))
+        reservations = place_replicas(plan, needs, patience(plan), beside=set())
+    try:
+        yield reservations
+    finally:
+        for reservation in reservations.values():
+            remove_placement_group(reservation.group)
+
+
+def place_replicas(
+    plan: Plan, replicas: Mapping[str, PoolPlan], deadline: float, beside: set[str]
+) -> dict[str, Reservation]:
+    """All or none. The widest go first, before narrower ones can break up the nodes."""
+    widest_first = sorted(replicas, key=lambda name: -replicas[name].ranks)
+    with ExitStack() as held:
+        groups = _place({name: replicas[name].bundles for name in widest_first}, deadline, held)
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        nodes = {node for first, *_ in groups.values() for node in first.nodes}
+        check_software(nodes | beside & alive, plan)
+        held.pop_all()
+    return {name: groups[name][0] for name in replicas}
+
+
+def _place(
+    needs: Mapping[str, list[Bundle]], deadline: float, held: ExitStack
+) -> dict[str, list[Reservation]]:
+    """One placement group per name. A bundle lies on one node, and a group on as few as can be."""
+    groups = {name: placement_group(needs[name], "PACK") for name in needs}
+    for group in groups.values():
+        held.callback(remove_placement_group, group)
+    ready = {group.ready(): name for name, group in groups.items()}
+    _, pending = ray.wait(list(ready), num_returns=len(ready), timeout=deadline)
+    if pending:
+        unplaced = {name: needs[name] for ref, name in ready.items() if ref in pending}
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        raise FleetError(
+            f"after {deadline:g} s, " + shortfall(unplaced, nodes, ray.available_resources())
+        )
+    return {name: _reservations(group, needs[name]) for name, group in groups.items()}
+
+
+def _reservations(group: PlacementGroup, bundles: list[Bundle]) -> list[Reservation]:
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    return [
+        Reservation(group, index, bundle, tuple(dict.fromkeys([nodes[index], *nodes.values()])))
+        for index, bundle in enumerate(bundles)
+    ]
+
+
+def shortfall(unplaced: Mapping[str, list[Bundle]], nodes: list[Bundle], free: Bundle) -> str:
+    """Say what the cluster lacks."""
+    bundles = [bundle for group in unplaced.values() for bundle in group]
+    wanted: Counter[str] = Counter()
+    for bundle in bundles:
+        wanted.update(bundle)
+    causes = []
+    for kind, total in wanted.items():
+        together = max(bundle.get(kind, 0) for bundle in bundles)
+        largest = max(node.get(kind, 0) for node in nodes)
+        if together > largest:
+            causes.append(
+                f"{_amount(kind, together)} must be on one node, "
+                f"and the largest has {_amount(kind, largest)}"
+            )
+        elif total > free.get(kind, 0):
+            causes.append(f"{_amount(kind, total)} needed, {_amount(kind, free.get(kind, 0))} free")
+    names = list(unplaced)
+    who = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    why = "; ".join(causes) or "enough is free, but not together on one node"
+    return f"the cluster has no room for {who}: {why}"
+
+
+def _amount(kind: str, amount: float) -> str:
+    return f"{amount / GIB:.1f} GiB of memory" if kind == "memory" else f"{amount:g} {kind}"
+
+
+def check_software(nodes: set[str], plan: Plan | None = None) -> None:
+    """Every node needs the driver's fleet. With a plan, all need one vLLM that suits it."""
+    found = _ask(nodes, ray.remote(_versions))
+    profiles = [pool.profile for pool in plan.pools] if plan else []
+    compare_software(found, installed.fleet_version(), plan.device if plan else None, profiles)
+
+
+def _ask(nodes: set[str], probe: Any) -> dict[str, Any]:
+    """Each node's answer, under its name for messages."""
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    probes = {node: probe.options(num_cpus=0, **on_node(node)).remote() for node in nodes}
+    found = {}
+    for node, reference in probes.items():
+        label = f"node {addresses[node]} ({node[:8]})"
+        try:
+            found[label] = ray.get(reference, timeout=PROBE_SECONDS)
+        except RayError as error:
+            cause = describe(getattr(error, "cause", error))
+            raise FleetError(f"{label} cannot run fleet: {cause}") from error
+    return found
+
+
+def _versions() -> tuple[str, str | None]:
+    return installed.fleet_version(), installed.vllm_version()
+
+
+def compare_software(
+    found: Mapping[str, tuple[str, str | None]], ours: str, device: str | None, profiles: list[str]
+) -> None:
+    first, (_, first_vllm) = next(iter(found.items()))
+    for node, (fleet, vllm) in found.items():
+        if fleet != ours:
+            raise FleetError(f"{node} has fleet {fleet}, but the driver has {ours}")
+        if device is None:
+            continue
+        if vllm is None or installed.device_of(vllm) != device:
+            raise FleetError(f"{node} needs a {device} build of vLLM, and has {vllm or 'none'}")
+        if vllm != first_vllm:
+            raise FleetError(f"{node} has vLLM {vllm}, but {first} has {first_vllm}")
+        for profile in profiles:
+            if objection := vllm_objection(profile, vllm):
+                raise FleetError(f"{node}: {objection}")

@@ -1,0 +1,142 @@
+"""Lets TRL's GRPOTrainer draw its rollouts from a fleet, and publish to it at each step."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from fleet import Fleet, FleetError, Rollout, Sampling
+from fleet.models.prompts import Template, is_unfinished
+from fleet.sync.modules import tensors_of
+from fleet.sync.sharded import is_sharded
+
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "min_p": (None, 0),
+    "repetition_penalty": (1,),
+    "generation_kwargs": (None, {}),
+    "vllm_structured_outputs_regex": (None,),
+}
+
+
+def attach_trl(trainer: Any, fleet: Fleet, *, pool: str | None = None) -> None:
+    """Call it before `trainer.train()`, on every rank."""
+    for name, neutral in NEUTRAL.items():
+        if getattr(trainer.args, name) not in neutral:
+            raise ValueError(f"a fleet cannot sample with GRPOConfig's {name}")
+    for name in ("use_vllm", "rollout_func", "tools", "environment_factories"):
+        if getattr(trainer, name):
+            raise ValueError(f"a trainer with {name} cannot be attached to a fleet")
+    if trainer.vllm_importance_sampling_correction:
+        # The trainer's logprobs cover the whole vocabulary, and the fleet's only what was kept.
+        if trainer.top_p < 1 or (trainer.top_k or 0) > 0:
+            raise ValueError("top_p and top_k need vllm_importance_sampling_correction=False")
+        if trainer.loss_type == "vespo" and "token" not in trainer.vllm_importance_sampling_mode:
+            raise ValueError("the vespo loss needs a vllm_importance_sampling_mode of tokens")
+    adapter = Adapter(trainer, fleet, pool)
+    trainer.add_callback(adapter)
+    trainer.rollout_func, trainer._calculate_rewards = adapter.rollouts, adapter.rewards
+    # As with a vLLM of its own, TRL then corrects for the engine's logprobs by importance sampling.
+    trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, adapter, -1
+
+
+class Adapter(TrainerCallback):
+    def __init__(self, trainer: Any, fleet: Fleet, pool: str | None) -> None:
+        self._trainer, self._fleet, self._pool = trainer, fleet, pool
+        self._calculate_rewards = trainer._calculate_rewards
+        self._sampling = Sampling(
+            max_tokens=trainer.max_completion_length or fleet.status().max_model_len(pool),
+            temperature=trainer.temperature,
+            top_p=trainer.top_p,
+            top_k=max(0, trainer.top_k or 0),
+            stop_token_ids=trainer.eos_token_ids,
+        )
+        self._published: int | None = None
+        """The trainer's step whose weights the fleet serves. At first it may have any others."""
+        self._version = 0
+        self._rollouts: list[Rollout] = []
+        self._template = Template(
+            trainer._tokenizer, chat_template=trainer.chat_template, **trainer.chat_template_kwargs
+        )
+        self._totals: defaultdict[str, Any] = defaultdict(Counter)
+        """Of the step or the evaluation in progress, which may take several batches."""
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.sync_weights()
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._totals.pop("eval_", None)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._published = None  # the best checkpoint may have been loaded
+
+    def sync_weights(self) -> None:
+        trainer = self._trainer
+        if self._published != trainer.state.global_step:
+            if trainer.accelerator.is_main_process or is_sharded(tensors_of(trainer.model)):
+                self._fleet.publish(trainer.model)
+            trainer.accelerator.wait_for_everyone()
+            self._totals.clear()
+            self._published, self._version = trainer.state.global_step, self._fleet.status().version
+
+    def rollouts(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        """TRL repeats each prompt itself. It needs a completion even where one failed: one token,
+        masked out of the loss."""
+        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        if images:
+            raise ValueError("a fleet takes no images")
+        prompt_ids = list(map(self._encoded, prompts, prompt_ids))
+        self.sync_weights()
+        tag = "train" if trainer.model.training else "eval"
+        batch = self._fleet.generate(prompt_ids, self._sampling, pool=self._pool, tag=tag)
+        self._rollouts = rollouts = batch.rollouts
+        if all(rollout.error for rollout in rollouts):
+            first = rollouts[0]
+            raise FleetError(
+                f"every rollout failed, the first with {first.error}: {first.error_detail}"
+            )
+        versions = {v for r in rollouts if not r.error for v in r.weight_versions}
+        if others := versions - {self._version}:
+            raise FleetError(f"another client has published version {max(others)} to this fleet")
+        end = trainer.eos_token_ids[:1]
+        return {
+            "prompt_ids": [end if r.error else r.prompt_ids for r in rollouts],
+            "completion_ids": [end if r.error else r.token_ids for r in rollouts],
+            "logprobs": [[None] if r.error else r.logprobs for r in rollouts],
+            "env_mask": [[0] if r.error else [1] * len(r.token_ids) for r in rollouts],
+        }
+
+    def rewards(self, *args: Any) -> torch.Tensor:
+        """One column for each reward function. TRL leaves a row of NaN out of its group."""
+        trainer, rewards = self._trainer, self._calculate_rewards(*args)
+        training, weights = trainer.model.training, trainer.reward_weights.to(rewards.device)
+        failed = rewards.new_tensor([bool(r.error) for r in self._rollouts], dtype=torch.bool)
+        failed = trainer.accelerator.gather(failed)
+        unscored = (rewards.isnan().all(dim=1) | rewards.isinf().any(dim=1)) & ~failed
+        rewards[failed | unscored] = torch.nan
+        least = _least(rewards, weights, trainer.num_generations if training else len(rewards))
+        earned = torch.where((failed | unscored)[:, None], least, rewards)
+        if trainer.accelerator.is_main_process:
+            counted = (weights * earned).nansum(dim=1)[~failed if training else ...]
+            self._log("" if training else "eval_", counted, int(unscored.sum()))
+        rewards[unscored] = earned[unscored]
+        return torch.as_tensor(rewards)
+
+    def _encoded(self, prompt: Any, by_trl: list[int]) -> list[int]:
+        """TRL would add a second BOS, close an unfinished message, or template text twice."""
+        template = self._template
+        if isinstance(prompt, str) or is_unfinished(prompt) or template.applied_in(prompt):
+            return template.encode(prompt)
+        return by_trl
+
+    def _log(self, prefix: str, rewards: torch.Tensor, errors: int) -> None:
+        totals = self._totals[prefix]
+        totals.update(sum=rewards.sum().item(), count=len(rewards), errors=errors)
+        mean = totals["sum"] / totals["count"]
+        self._fleet.log({f"{prefix}reward_mean": mean, f"{prefix}reward_errors": totals["errors"]})
+
+
+def _least(rewards: torch.Tensor, weights: torch.Tensor, size: int) -> torch.Tensor:
+    """For each row and function: 0, or the worst in its group of `size` if that is worse."""
+    signed = (rewards * weights.sign()).nan_to_num(0).view(-1, size, len(weights))
+    return signed.amin(dim=1).clamp(max=0).repeat_interleave(size, dim=0) * weights.sign()

@@ -1,0 +1,186 @@
+"""From the three forms of a prompt to token ids, so that a bad prompt fails alone."""
+
+import operator
+import re
+from collections.abc import Collection, Mapping, Sequence, Set
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from fleet.errors import describe
+from fleet.models.model import Model, fetch
+from fleet.types import MAX_PROMPT_CHARS, MAX_TOKENS, ErrorKind, Rollout
+
+Chat = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Chat
+
+SLOT = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for a message's text in a template
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+THINK = "<think>"
+
+
+class _TooLong(ValueError):
+    pass
+
+
+class PromptEncoder:
+    def __init__(self, model: Model, *, trust_remote_code: bool = False) -> None:
+        self._model, self._trust_remote_code = model, trust_remote_code
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer  # slow to import, and token ids do not need it
+
+        folder = fetch(self._model, weights=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
+
+    @cached_property
+    def template(self) -> "Template":
+        return Template(self.tokenizer)
+
+    def encode(self, prompt: Prompt) -> list[int] | Rollout:
+        """Its token ids, or the failed rollout that stands for each of its samples."""
+        is_chat = isinstance(prompt, Collection) and isinstance(_first(prompt), Mapping)
+        # Loaded outside the `try`: a missing tokenizer is not this prompt's fault.
+        template: Any = self.template if is_chat or isinstance(prompt, str) else None
+        try:
+            return self.token_ids(template.encode(prompt) if template else prompt)
+        except Exception as error:  # a chat template can raise anything
+            too_long = isinstance(error, _TooLong)
+            kind = ErrorKind.PROMPT_TOO_LONG if too_long else ErrorKind.INVALID_PROMPT
+            detail = str(error) if too_long else describe(error)
+            return Rollout(prompt_ids=[], error=kind, error_detail=ascii(detail)[1:-1])
+
+    def token_ids(self, values: Any) -> list[int]:
+        if isinstance(values, str | bytes | bytearray | Mapping | Set) or not hasattr(
+            values, "__len__"
+        ):
+            raise TypeError(f"expected a list of token ids, not {type(values).__name__}")
+        if len(values) > MAX_TOKENS:
+            raise _TooLong(f"more than {MAX_TOKENS:,} tokens")
+        ids = list(map(operator.index, values))
+        if not ids:
+            raise ValueError("it has no tokens")
+        if min(ids) < 0 or max(ids) >= self._model.shape.vocabulary:
+            raise ValueError(f"token ids must be from 0 to {self._model.shape.vocabulary - 1}")
+        return ids
+
+
+def _first(items: Collection[Any]) -> Any:
+    """A scalar array or tensor passes for a collection, and has no items."""
+    return next(iter(items), None) if getattr(items, "ndim", 1) else None
+
+
+def is_unfinished(chat: Chat) -> bool:
+    """Whether it ends in the beginning of the reply, which the model is to continue."""
+    return chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
+
+
+class _Markup(NamedTuple):
+    """What a chat template writes around messages."""
+
+    bos: str = ""
+    """If it writes one."""
+    openings: tuple[str, ...] = ()
+    """That, and the first tag or word after it."""
+    user: tuple[str, ...] = ()
+    """The tag before the user's text, if there is one."""
+    handover: str = ""
+    """Between the user's text and the assistant's."""
+    generation: str = ""
+    """The same, and whatever else it writes for the model to go on from."""
+
+
+class Template:
+    """Tokenizes text and chats. What a prompt already has, it is not given again."""
+
+    def __init__(self, tokenizer: Any, **options: Any) -> None:
+        self.tokenizer, self._options = tokenizer, options
+        self._markup = self._probe()
+        self._added: str = tokenizer.decode(tokenizer("").input_ids[:1])
+        """What the tokenizer puts before text: BOS, or nothing."""
+
+    def encode(self, prompt: str | Chat, **options: Any) -> list[int]:
+        """`options` go to the chat template."""
+        if isinstance(prompt, str):
+            as_chat = not self._markup.bos and self.is_applied(prompt)
+            has_bos = prompt.lstrip().startswith(self._added)
+            return self._tokenize(prompt, add_special_tokens=not (as_chat or has_bos))
+        if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
+            raise ValueError("each chat message is a mapping with a 'role'")
+        if (text := self.applied_in(prompt)) is None:
+            return self._tokenize(self._render(prompt, **options), add_special_tokens=False)
+        if len(prompt) > 1 or options:
+            raise ValueError(
+                "its text already has the chat template, so it takes no system message, "
+                "other message or tools"
+            )
+        return self.encode(text)
+
+    def is_applied(self, text: str) -> bool:
+        """Only its ends count, since a prompt may quote a conversation."""
+        _, openings, user, handover, generation = self._markup
+        begins = (text := text.strip()).startswith(openings)
+        if not (closing := TAG.search(handover)):  # a word such as "Answer:" proves less than a tag
+            return begins and bool(handover) and handover in text
+        goes_on = any(tag in text[1:] for tag in (closing[0], *user))
+        return (begins and goes_on) or text.endswith((handover, generation))
+
+    def applied_in(self, chat: Chat) -> str | None:
+        """The user's first message, if that is a whole templated prompt."""
+        text = next((m.get("content") for m in chat if m["role"] == "user"), None)
+        return text if isinstance(text, str) and self.is_applied(text) else None
+
+    def reply_begun(self, text: str) -> str | None:
+        """What a templated prompt holds of the assistant's turn. None if it has no such turn."""
+        handover = self._markup.handover
+        return text.rpartition(handover)[2] if handover and handover in text else None
+
+    def _render(self, chat: Chat, **options: Any) -> str:
+        chat = list(map(self._without_bos, chat))
+        if not is_unfinished(chat):
+            return self._apply(chat, add_generation_prompt=True, **options)
+        begun = chat[-1].get("content")
+        if not (isinstance(begun, str) and begun.lstrip().startswith(THINK)):
+            return self._apply(chat, continue_final_message=True, **options)
+        # Templates drop or close the thinking in a message, so this is added as if it were sampled.
+        before = self._apply(chat[:-1], add_generation_prompt=True, **options)
+        return re.sub(r"(<think>\s*)?(</think>\s*)?\Z", "", before) + begun.lstrip()
+
+    def _without_bos(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        if isinstance(text := message.get("content"), str):
+            return {**message, "content": text.removeprefix(self._markup.bos)}
+        return message
+
+    def _apply(self, chat: Chat, **options: Any) -> str:
+        options = self._options | options
+        return str(self.tokenizer.apply_chat_template([*chat], tokenize=False, **options))
+
+    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > MAX_PROMPT_CHARS:
+            raise _TooLong(f"more than {MAX_PROMPT_CHARS:,} characters")
+        encoded = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(encoded.input_ids)
+
+    def _probe(self) -> _Markup:
+        def around(*roles: str) -> list[str]:
+            chat = [{"role": role, "content": SLOT} for role in roles]
+            try:
+                return self._apply(chat, add_generation_prompt=True).split(SLOT)
+            except Exception:  # there is no template, or it refuses these roles
+                return []
+
+        if len(asked := around("user")) != 2:
+            return _Markup()
+        bos = self.tokenizer.bos_token or ""
+        bos = bos if asked[0].lstrip().startswith(bos) else ""
+        heads = (
+            text.strip().removeprefix(bos) for text in asked[:1] + around("system", "user")[:1]
+        )
+        firsts = (re.match(rf"\s*({TAG.pattern}|\S+)", head) for head in heads)
+        columns = zip(asked[1], *around("user", "assistant", "user")[1:2], strict=False)
+        handover = "".join(one[0] for one in takewhile(lambda one: len(set(one)) == 1, columns))
+        handover = re.sub(r"<[^<>]*\Z", "", handover.partition(THINK)[0])  # no half of a tag
+        openings = tuple(filter(None, [bos, *(first[1] for first in firsts if first)]))
+        user = tuple(TAG.findall(asked[0].removeprefix(bos))[-1:])
+        return _Markup(bos, openings, user, handover.strip(), asked[1].strip())

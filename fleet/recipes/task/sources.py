@@ -1,0 +1,108 @@
+"""Where problems come from. A step draws the same ones whether or not the run was resumed."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from itertools import islice
+from typing import Any, Protocol
+
+from fleet.config import Task
+from fleet.errors import ConfigError, describe, suggest
+from fleet.recipes.task.problems import Problem, fingerprint
+
+PATIENCE = 2000
+"""Problems in a row that are held out already, after which a generator has run out."""
+
+Maker = Callable[[random.Random, int], list[Problem]]
+
+
+class Source(Protocol):
+    def draw(self, step: int, count: int) -> list[Problem]:
+        """Steps count from 1."""
+
+
+class Shuffled:
+    """Every row once, and then again in another order."""
+
+    def __init__(self, problems: list[Problem], seed: int) -> None:
+        self.problems, self._seed = problems, seed
+        self._epoch = lru_cache(1)(self._shuffled)
+
+    def draw(self, step: int, count: int) -> list[Problem]:
+        places = (divmod(i, len(self.problems)) for i in range((step - 1) * count, step * count))
+        return [self._epoch(epoch)[index] for epoch, index in places]
+
+    def _shuffled(self, epoch: int) -> list[Problem]:
+        return random.Random(f"{self._seed},{epoch}").sample(self.problems, len(self.problems))
+
+
+class Generated:
+    """Problems that are made as they are needed. It passes over those that are held out."""
+
+    def __init__(self, make: Maker, settings: Task, seed: int) -> None:
+        self._make, self._settings, self._seed = make, settings, seed
+        self._held: set[bytes] = set()
+
+    def hold_out(self, count: int) -> list[Problem]:
+        """The same whatever the seed, and no prompt twice."""
+        if self._settings.split == "position" and count:  # as the run began, repeats and all
+            problems = self._make(random.Random("held out"), count)
+            self._held = {fingerprint(problem, self._settings) for problem in problems}
+            return problems
+        problems, fresh = [], self._fresh("held out", max(1, count), PATIENCE)
+        for problem in islice(fresh, count):
+            self._held.add(fingerprint(problem, self._settings))
+            problems.append(problem)
+        if count and next(fresh, None) is None:
+            raise ConfigError(
+                f"task.held_out: {self._settings.dataset} has only about {len(problems):,} "
+                "different problems, and some must be left to train on"
+            )
+        return problems
+
+    def draw(self, step: int, count: int) -> list[Problem]:
+        problems = list(islice(self._fresh(f"{self._seed},{step}", count, 100 * PATIENCE), count))
+        if len(problems) < count:
+            raise ConfigError("task.held_out: leaves too few problems to train on")
+        return problems
+
+    def _fresh(self, seed: str, batch: int, patience: int) -> Iterator[Problem]:
+        chance, repeats = random.Random(seed), 0
+        while repeats < patience:
+            for problem in self._make(chance, batch):
+                if fingerprint(problem, self._settings) in self._held:
+                    repeats += 1
+                else:
+                    repeats = 0
+                    yield problem
+
+
+def sums(chance: random.Random, count: int) -> list[Problem]:
+    pairs = [(chance.randrange(10), chance.randrange(10)) for _ in range(count)]
+    return [Problem(f"What is {a} + {b}?", str(a + b), {}) for a, b in pairs]
+
+
+class Gym:
+    """One of reasoning-gym's generators."""
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        try:
+            from reasoning_gym.factory import DATASETS
+        except ImportError:
+            raise ConfigError("task.dataset: install reasoning-gym, or the `gym` extra") from None
+        if name not in DATASETS:
+            raise ConfigError(
+                f"task.dataset: reasoning-gym has no {name!r}.{suggest(name, DATASETS)}"
+            )
+        self._name, self._options = name, options
+        try:
+            self(random.Random(0), 1)
+        except Exception as error:
+            raise ConfigError(f"task.options: {name} refuses them: {describe(error)}") from None
+
+    def __call__(self, chance: random.Random, count: int) -> list[Problem]:
+        from reasoning_gym import create_dataset
+
+        seed, place = chance.getrandbits(31), f"a problem of {self._name}"
+        entries = create_dataset(self._name, **self._options, seed=seed, size=count)
+        return [Problem(entry["question"], entry["answer"], entry, place) for entry in entries]

@@ -1,0 +1,112 @@
+"""One of the trainer's processes: a thin shell around a Policy."""
+
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from fleet import ConfigError, Fleet, FleetError, PublishReport
+from fleet.config import Train
+from fleet.models.model import Model, fetch
+from fleet.plan.installed import threads_each
+from fleet.plan.memory import CUDA_CONTEXT, GIB
+from fleet.recipes.grpo import Example
+
+
+class TrainerWorker:
+    """torch is imported inside the methods, so that the driver never pays for it."""
+
+    def __init__(self, model: Model, settings: Train, rank: int, budget: int | None = None) -> None:
+        """`budget` is its bytes of a GPU that it shares."""
+        self._model, self._settings, self._rank, self._budget = model, settings, rank, budget
+        self._device = "cuda" if ray.get_gpu_ids() else "cpu"
+        self._state_file = f"trainer-{rank}.pt" if rank else "trainer.pt"
+
+    def call(self, method: str, *args: Any) -> Any:
+        import torch
+
+        try:
+            return getattr(self, method)(*args)
+        except torch.OutOfMemoryError as error:
+            if not self._budget:
+                raise
+            raise FleetError(
+                f"the trainer has outgrown its {self._budget / GIB:.1f} GiB of the shared GPU. "
+                "Lower train.micro_batch, train.max_tokens or train.layers"
+            ) from error
+
+    def load(self) -> None:
+        import torch
+        from transformers import AutoTokenizer
+
+        from fleet.recipes.policy import load_model
+
+        torch.set_num_threads(threads_each(self._settings.workers))
+        self._loaded = load_model(folder := fetch(self._model))
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def listen(self) -> tuple[str, int]:
+        """Open the workers' rendezvous, on a port that stays held."""
+        host = ray.util.get_node_ip_address()
+        self._listener = socket.create_server((host, 0))
+        return host, self._listener.getsockname()[1]
+
+    def join(self, host: str, port: int, seconds: float) -> None:
+        import torch.distributed as dist
+
+        if host == "127.0.0.1":
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        size, timeout, first = self._settings.workers, timedelta(seconds=seconds), self._rank == 0
+        listener = self._listener.detach() if first else None
+        store = dist.TCPStore(host, port, size, first, timeout, master_listen_fd=listener)
+        backend = "nccl" if self._device == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=self._rank, world_size=size, timeout=timeout
+        )
+
+    def attach(self, fleet: Fleet) -> None:
+        import torch
+
+        from fleet.recipes.policy import Policy
+
+        if self._budget:  # or torch's cache would grow into the room of a replica that restarts
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction((self._budget - CUDA_CONTEXT) / total)
+        self._fleet, self._policy = fleet, Policy(self._loaded, self._settings, self._device)
+
+    def update(self, examples: Sequence[Example]) -> dict[str, float]:
+        return self._policy.update(examples)
+
+    def publish(self) -> PublishReport:
+        return self._fleet.publish(self._policy.model)
+
+    def save(self, folder: Path, updates: int) -> None:
+        """In a form that transformers loads, with each worker's part of the optimizer beside it."""
+        import torch
+
+        weights = self._policy.whole_weights()
+        folder.mkdir(exist_ok=True)
+        if not self._rank:
+            self._policy.model.save_pretrained(folder, state_dict=weights)
+            self._tokenizer.save_pretrained(folder)
+        about = {"updates": updates, "workers": self._settings.workers}
+        with open(folder / self._state_file, "wb") as state:  # a path would hide why a write failed
+            torch.save(self._policy.state() | about, state)
+        for file in [folder / self._state_file] if self._rank else folder.iterdir():
+            with open(file, "rb") as written:
+                os.fsync(written.fileno())
+
+    def restore(self, folder: Path) -> int:
+        """The number of updates that the checkpoint has had."""
+        import torch
+
+        workers = torch.load(folder / "trainer.pt", "cpu", mmap=True).get("workers", 1)
+        if workers != self._settings.workers:
+            raise ConfigError(f"train.workers: the run being resumed had {workers}")
+        state = torch.load(folder / self._state_file, "cpu")
+        self._policy.restore(state)
+        return int(state["updates"])

@@ -1,0 +1,143 @@
+"""The trainer's side of staging: weights become buckets or deltas, and travel to every store."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import ray
+
+from fleet.errors import PublishRejected
+from fleet.plan import Plan
+from fleet.runs import records
+from fleet.sync import deltas
+from fleet.sync.buckets import Bucket, Bytes, pack
+from fleet.sync.staging import Sent, Staging
+from fleet.sync.transports import Parcel, Transport, Undelivered
+from fleet.sync.transports.directory import DirectoryTransport
+from fleet.sync.transports.object_store import ObjectStoreTransport
+
+BUCKETS_IN_FLIGHT = 2
+
+Deliver = Callable[[dict[str, Parcel]], Callable[[], int]]
+"""Has each store collect its parcel. What it returns waits, and says how many still take part."""
+
+
+class Sender:
+    def __init__(self, plan: Plan, run_dir: Path) -> None:
+        self._plan, self._run_dir = plan, run_dir
+        self._seconds = plan.config.timeouts.reload / 2  # within the coordinator's wait
+        self._far: dict[str, int] = {}
+        self._transport: Transport | None = None
+        self._failed_for: dict[str, int] | None = None
+
+    def send(self, staging: Staging, pieces: Iterable[tuple[int, Bytes]], deliver: Deliver) -> Sent:
+        """The sender's own node always takes its buckets from shared memory."""
+        far = {node: store for node, store in staging.stores.items() if node != staging.sender}
+        sent, near = Sent(transport=self._choose(far)), staging.stores.keys() - far.keys()
+        everywhere = ObjectStoreTransport(staging.stores, self._seconds)
+        route: list[Transport] = [everywhere]
+        if sent.transport != "object_store":
+            route = [ObjectStoreTransport(near, self._seconds), self._open(sent.transport, far)]
+        buckets = self._buckets(staging, pieces, sent)
+        unconfirmed: deque[Bucket] = deque()
+        try:
+            try:
+                _pipe(buckets, route, deliver, unconfirmed)
+            except Undelivered as failure:
+                self.close()
+                sent.failure, self._failed_for = str(failure), far
+                for rest in unconfirmed, buckets:  # writing a bucket twice does no harm
+                    _pipe(rest, [everywhere], deliver, deque())
+        except BaseException as error:
+            self.close()  # a group that was left in mid-bucket is out of step
+            if isinstance(error, Undelivered):
+                raise PublishRejected(str(error)) from error
+            raise
+        return sent
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+        self._transport = None
+
+    def _choose(self, far: dict[str, int]) -> str:
+        wanted = self._plan.config.weights.transport
+        if not far or far == self._failed_for:
+            return "object_store"
+        if wanted == "auto":  # with several nodes to reach, a broadcast spares the sender's link
+            return "collective" if len(far) > 1 else "object_store"
+        return wanted
+
+    def _open(self, name: str, far: dict[str, int]) -> Transport:
+        if self._transport and far == self._far:
+            return self._transport
+        self.close()
+        self._far = far
+        if name == "directory":
+            self._transport = DirectoryTransport(far, self._run_dir / records.OUTBOX)
+        else:
+            import torch
+
+            from fleet.sync.transports.collective import CollectiveTransport
+
+            asked = self._plan.config.weights.transport == "collective"  # NCCL is unproven
+            nccl = asked and self._plan.device == "cuda" and torch.cuda.is_available()
+            host = ray.util.get_node_ip_address()
+            self._transport = CollectiveTransport(far, host, self._seconds, nccl=nccl)
+        return self._transport
+
+    def _buckets(
+        self, staging: Staging, pieces: Iterable[tuple[int, Bytes]], sent: Sent
+    ) -> Iterator[Bucket]:
+        settings = self._plan.config.weights
+        with _opened(staging.base_path if settings.deltas else None) as base:
+            size = settings.bucket_mib << 20
+            for bucket in (
+                pack(pieces, size)
+                if base is None
+                else deltas.encode(pieces, size, base, staging.base)
+            ):
+                sent.bytes += len(bucket.data)
+                yield bucket
+
+
+def _pipe(
+    buckets: Iterable[Bucket], route: list[Transport], deliver: Deliver, unconfirmed: deque[Bucket]
+) -> None:
+    """The next bucket is made while the last ones travel."""
+    flights: deque[tuple[ExitStack, Callable[[], int], int]] = deque()
+
+    def land() -> None:
+        posted, wait, stores = flights.popleft()
+        with posted:
+            if wait() < stores and len(route) > 1:  # the others would wait for it in a broadcast
+                raise Undelivered("a store dropped out")
+        unconfirmed.popleft()
+
+    try:
+        for bucket in buckets:
+            unconfirmed.append(bucket)
+            if len(flights) == BUCKETS_IN_FLIGHT:
+                land()
+            with ExitStack() as posted:
+                parcels = [posted.enter_context(transport.post(bucket)) for transport in route]
+                wait = deliver({node: parcel for some in parcels for node, parcel in some.items()})
+                flights.append((posted.pop_all(), wait, sum(map(len, parcels))))
+        while flights:
+            land()
+    finally:
+        for posted, wait, _ in flights:  # or one might be written after the image is sealed
+            with suppress(Undelivered, PublishRejected), posted:  # the first failure is on its way
+                wait()
+
+
+@contextmanager
+def _opened(path: str | None) -> Iterator[int | None]:
+    """None if the store that held the base has gone meanwhile."""
+    if not (path and os.path.exists(path)):
+        yield None
+        return
+    with open(path, "rb") as image:
+        yield image.fileno()

@@ -1,0 +1,51 @@
+"""Through safetensors files in a folder that the nodes share. Each lasts until all have read it."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from fleet.errors import describe
+from fleet.sync.buckets import Bucket
+from fleet.sync.transports import Inbox, Parcel, Undelivered
+
+
+class DirectoryParcel(NamedTuple):
+    file: Path
+
+    def collect(self, inbox: Inbox) -> Bucket:
+        with _reporting(self.file):
+            arrays = load_file(self.file)
+        return Bucket.of(arrays["header"].tolist(), arrays["data"])
+
+
+class DirectoryTransport:
+    def __init__(self, nodes: Iterable[str], folder: Path) -> None:
+        self._nodes, self._folder = list(nodes), folder
+
+    @contextmanager
+    def post(self, bucket: Bucket) -> Iterator[dict[str, Parcel]]:
+        file = self._folder / f"bucket-{secrets.token_hex(8)}.safetensors"
+        with _reporting(file):
+            self._folder.mkdir(exist_ok=True)
+        try:
+            with _reporting(file):
+                save_file({"header": bucket.header(), "data": bucket.data}, file)
+            yield dict.fromkeys(self._nodes, DirectoryParcel(file))
+        finally:
+            file.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        pass
+
+
+@contextmanager
+def _reporting(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise Undelivered(f"cannot share {file.parent}: {describe(error)}") from error

@@ -1,0 +1,233 @@
+"""What a trainer asks for, what it gets back, and what the fleet reports about itself."""
+
+import operator
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAX_SAMPLES = 4096
+MAX_ROLLOUTS = 1 << 20
+MAX_TOKENS = 1 << 22
+MAX_PROMPT_CHARS = 1 << 24
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # an engine searches for each after every token
+MAX_TOP_LOGPROBS = 20  # vLLM's default limit
+
+
+class ErrorKind(StrEnum):
+    """Why a rollout must not be trained on. Later releases may add kinds."""
+
+    NON_FINITE = "non_finite"
+    PROMPT_TOO_LONG = "prompt_too_long"
+    INVALID_PROMPT = "invalid_prompt"
+    TIMEOUT = "timeout"
+    REPLICA_LOST = "replica_lost"
+    WRONG_VERSION = "wrong_version"
+    ENGINE_ERROR = "engine_error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to sample. The checkpoint's own generation defaults never apply."""
+
+    n: int = 1
+    """Samples per prompt."""
+    max_tokens: int = 256
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    seed: int | None = None
+    """Fixes the call: the same prompts then draw the same samples."""
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position."""
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("n", 1, MAX_SAMPLES),
+            ("max_tokens", 1, MAX_TOKENS),
+            ("top_k", 0, 2**31 - 1),
+            ("top_logprobs", 0, MAX_TOP_LOGPROBS),
+        ):
+            value = getattr(self, name)
+            self._require(
+                name,
+                isinstance(value, Integral) and low <= int(value) <= high,
+                f"an integer from {low} to {high:,}",
+            )
+        # vLLM refuses more than 2, and silently samples at 0.01 when asked for less.
+        self._require(
+            "temperature",
+            _is_number(self.temperature)
+            and (self.temperature == 0 or 0.01 <= self.temperature <= 2),
+            "0, or from 0.01 to 2",
+        )
+        self._require("top_p", _is_number(self.top_p) and 0 < self.top_p <= 1, "in (0, 1]")
+        self._require("seed", self.seed is None or _is_integer(self.seed), "an integer")
+        stop = (self.stop,) if isinstance(self.stop, str) else self.stop
+        self._require(
+            "stop",
+            _is_list(stop, MAX_STOPS) and all(map(_is_text, stop)),
+            f"up to {MAX_STOPS} Unicode strings of 1 to {MAX_STOP_LENGTH:,} characters",
+        )
+        object.__setattr__(self, "stop", tuple(stop))
+        self._require(
+            "stop_token_ids",
+            _is_list(ids := self.stop_token_ids, MAX_STOP_LENGTH)
+            and all(hasattr(token, "__index__") and 0 <= token < 2**31 for token in ids),
+            f"up to {MAX_STOP_LENGTH:,} token ids",
+        )
+        object.__setattr__(self, "stop_token_ids", tuple(map(operator.index, ids)))
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ValueError(
+                f"Sampling.{name} must be {expected}, not {getattr(self, name)!r:.100}"
+            )
+
+
+def _is_text(value: object) -> bool:
+    """A lone surrogate cannot be sent to an engine."""
+    return isinstance(value, str) and bool(
+        re.fullmatch(f"[^\ud800-\udfff]{{1,{MAX_STOP_LENGTH}}}", value)
+    )
+
+
+def _is_list(value: object, longest: int) -> bool:
+    return (
+        isinstance(value, Collection) and not isinstance(value, Mapping) and len(value) <= longest
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """One sample of one prompt. Train on it only if `error` is None."""
+
+    prompt_ids: list[int]
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """Per token, under the distribution that was sampled: after temperature, top-k and top-p."""
+    text: str = ""
+    finish_reason: str | None = None
+    weight_versions: list[int] = field(default_factory=list)
+    """Per token, the version of the weights that sampled it."""
+    replica: str | None = None
+    """None if the request never reached one."""
+    error: ErrorKind | None = None
+    error_detail: str | None = None
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    """Per token, if they were asked for: the likeliest ones that could have been sampled."""
+    routed_experts: "NDArray[Any] | None" = field(default=None, compare=False)
+    """[position, layer, choice], for the prompt and every sampled token but the last."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """The answer to one `generate` call."""
+
+    rollouts: list[Rollout]
+    """Prompt-major, and always `len(prompts) * n` long."""
+
+
+class ReplicaState(StrEnum):
+    """Later releases may add states."""
+
+    STARTING = "starting"
+    STALE = "stale"
+    RELOADING = "reloading"
+    SERVING = "serving"
+    QUARANTINED = "quarantined"
+    DRAINING = "draining"
+    FAILED = "failed"
+    REMOVED = "removed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeferralStatus:
+    """Whether Kimi K3's tail finalizes the experts' output, and why."""
+
+    on: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{'on' if self.on else 'off'} ({self.reason})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelStatus:
+    """What computes a replica's experts. The counts include the cold start."""
+
+    method: str
+    experts: str
+    builds: int
+    """The most in any rank and layer."""
+    conversions: int
+    """The fewest in any rank and layer."""
+    deferral: DeferralStatus | None = None
+    """On only if it is on in every rank and layer. None for a model without K3's tail."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaStatus:
+    name: str
+    pool: str
+    profile: str
+    state: ReplicaState = ReplicaState.STARTING
+    version: int | None = None
+    """The version that it holds. None while that is in doubt."""
+    pid: int | None = None
+    """Of the replica's actor, on its node."""
+    node: str | None = None
+    kernel: KernelStatus | None = None
+    """None for a model without experts."""
+    max_model_len: int | None = None
+    """None until it has started once."""
+    restarts: int = 0
+    reason: str | None = None
+    """Why it is out of service."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    version: int
+    step: int
+    """The step in progress."""
+    replicas: list[ReplicaStatus]
+    halted: str | None = None
+    """Why the fleet does no more work."""
+
+    def max_model_len(self, pool: str | None = None) -> int:
+        """The longest sequence that every replica of a pool, or of the fleet, takes."""
+        lengths = (r.max_model_len for r in self.replicas if pool in (None, r.pool))
+        return min(filter(None, lengths), default=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishReport:
+    version: int
+    step: int
+    """The step that this publish ended. The first of a resumed run begins it instead."""
+    replicas: list[str]
+    """Those that now serve the version."""
+    bytes: int
+    """Sent to each node."""
+    transport: str
+    seconds: dict[str, float]
+    """By stage: stage, drain, load, verify."""

@@ -1,0 +1,129 @@
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
+
+from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.models.model import Model
+from fleet.models.prompts import PromptEncoder
+from fleet.types import MAX_PROMPT_CHARS, MAX_TOKENS
+
+
+@pytest.fixture(scope="module")
+def encoder(tiny_llama):
+    return PromptEncoder(Model.find(str(tiny_llama)))
+
+
+@pytest.mark.parametrize("container", [list, tuple, deque, np.array, torch.tensor])
+def test_token_ids_pass_through(encoder, container):
+    assert encoder.encode(container([5, 6])) == [5, 6]
+
+
+def test_text_and_chat_are_tokenized(encoder, tiny_llama):
+    decode = AutoTokenizer.from_pretrained(tiny_llama).decode
+    assert decode(encoder.encode("héllo")) == "héllo"
+    chat = [{"role": "user", "content": "hi"}]
+    assert decode(encoder.encode(chat)) == "<user>hi<assistant>"
+    assert encoder.encode(np.array(chat)) == encoder.encode(chat)  # as pandas reads Parquet
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        [],
+        "",
+        None,
+        5,
+        [1.5],
+        [-1],
+        [320],
+        [[1]],
+        b"ab",
+        bytearray(b"ab"),
+        frozenset([1]),
+        np.array(3),
+        "\ud800",
+        [{}],
+        [{"role": "user"}],
+        {"a": 1},
+    ],
+    ids=ascii,
+)
+def test_a_bad_prompt_becomes_a_failed_rollout(encoder, prompt):
+    rollout = encoder.encode(prompt)
+    assert rollout.error == "invalid_prompt"
+    assert rollout.error_detail.encode()
+
+
+TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<eos>\n{% endfor %}"
+REPLY = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+LLAMA = "{{ bos_token }}" + TURNS + REPLY
+THINKER = LLAMA.replace("m.content", "m.content.split('</think>')[-1]").replace(
+    "assistant\n", "assistant\n<think>\n"
+)
+PLAIN = (
+    "{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}A:{% endif %}"
+)
+HI = {"role": "user", "content": "hi"}
+ASKED = "<s><|turn|>user\nhi<eos>\n<|turn|>assistant\n"
+
+
+@pytest.fixture
+def given(tiny_llama):
+    """What the model is given for a prompt, by a tokenizer that puts BOS before text."""
+
+    def given(prompt, template=LLAMA):
+        encoder = PromptEncoder(Model.find(str(tiny_llama)))
+        encoder.tokenizer = tokenizer = byte_tokenizer(300)
+        tokenizer.add_special_tokens({"bos_token": "<s>"})
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
+        )
+        tokenizer.chat_template = template
+        ids = encoder.encode(prompt)
+        return tokenizer.decode(ids) if isinstance(ids, list) else ids.error_detail
+
+    return given
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_a_prompt_has_one_bos(given):
+    assert given("hi") == given("<s>hi") == given("<s>hi", None) == "<s>hi"
+    assert given([HI]) == given(user("<s>hi")) == ASKED
+    assert given(ASKED) == given(ASKED.removeprefix("<s>")) == ASKED
+
+
+@pytest.mark.parametrize(
+    ("template", "begun"),
+    [(LLAMA, "It is "), (LLAMA, ""), (LLAMA, "<think>So"), (THINKER, "<think>a</think>It is")],
+)
+def test_an_unfinished_message_is_continued(given, template, begun):
+    assert given([HI, {"role": "assistant", "content": begun}], template) == ASKED + begun
+
+
+@pytest.mark.parametrize("template", [LLAMA, THINKER, TURNS + REPLY, PLAIN])
+def test_text_that_is_already_templated_is_used_as_it_is_or_refused(given, template):
+    text = given([HI], template)
+    for whole in (text, text + " Let me see"):
+        assert given(whole, template) == given(user(whole), template) == whole
+    system = {"role": "system", "content": "Be brief."}
+    assert "already has the chat template" in given([system, *user(text)], template)
+
+
+@pytest.mark.parametrize("template", [LLAMA, PLAIN])
+def test_a_question_that_quotes_a_conversation_is_templated(given, template):
+    asked = given([HI], template)
+    for question in (f"Is this polite? {asked}No.", "<|turn|> is a token?", "Pick B: or A:"):
+        assert given(user(question), template) == asked.replace("hi", question)
+
+
+def test_a_prompt_past_the_limit_is_not_tokenized(encoder):
+    for prompt in ("x" * (MAX_PROMPT_CHARS + 1), range(MAX_TOKENS + 1)):
+        assert encoder.encode(prompt).error == "prompt_too_long"

@@ -1,0 +1,64 @@
+"""Between threads, on loopback. tests/nodes has them between hosts."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from fleet.sync.buckets import Bucket
+from fleet.sync.transports import Inbox, Undelivered
+from fleet.sync.transports.collective import CollectiveParcel, CollectiveTransport, Meeting
+from fleet.sync.transports.directory import DirectoryTransport
+
+NODES = ["a", "b"]
+BUCKETS = [
+    Bucket([(64, 3), (0, 2)], np.arange(5, dtype=np.uint8)),
+    Bucket([(1 << 41, 9000)], np.frombuffer(b"delta", np.uint8), base=2**63 - 1),
+]
+
+
+def carry(transport, bucket, inboxes):
+    with ThreadPoolExecutor() as threads, transport.post(bucket) as parcels:
+        received = list(threads.map(lambda node: parcels[node].collect(inboxes[node]), inboxes))
+    return [(one.spans, one.data.tobytes(), one.base) for one in received]
+
+
+@pytest.mark.parametrize("kind", ["collective", "directory"])
+def test_every_node_gets_each_bucket_also_from_a_second_sender(kind, tmp_path):
+    inboxes = {node: Inbox() for node in NODES}
+    for _ in range(2):
+        transport = DirectoryTransport(NODES, tmp_path)
+        if kind == "collective":
+            transport = CollectiveTransport(NODES, "127.0.0.1", 30, nccl=False)
+        for bucket in BUCKETS:
+            expected = bucket.spans, bucket.data.tobytes(), bucket.base
+            assert carry(transport, bucket, inboxes) == [expected] * 2
+        transport.close()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.timeout(30)
+def test_a_broadcast_is_abandoned_when_a_member_stops_taking_part():
+    inboxes = {node: Inbox() for node in NODES}
+    transport = CollectiveTransport(NODES, "127.0.0.1", 1, nccl=False)
+    carry(transport, BUCKETS[0], inboxes)
+    with pytest.raises(Undelivered, match="the broadcast failed"):
+        carry(transport, BUCKETS[0], {"a": inboxes["a"]})
+    transport.close()
+
+
+@pytest.mark.timeout(10)
+def test_a_rendezvous_that_cannot_be_reached_is_given_up_at_once():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        parcel = CollectiveParcel(Meeting("id", *deaf.getsockname(), 2, False, 60), 1)
+        with pytest.raises(Undelivered, match="refused"):
+            parcel.collect(Inbox())
+
+
+def test_a_folder_that_a_node_cannot_see_is_named(tmp_path):
+    with DirectoryTransport(NODES, tmp_path).post(BUCKETS[0]) as parcels:
+        parcels["a"].file.unlink()
+        with pytest.raises(Undelivered, match=f"cannot share {tmp_path}"):
+            parcels["a"].collect(Inbox())
