@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and range."""
+"""Every config key. A test holds docs/configuration.md to these defaults, ranges and docstrings."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from fleet.config.environment import Environment
 DAY = 86_400
 MAX_REPLICAS = 4096
 TOKENS_PER_PASS = 2048
-"""Of a worker of the built-in trainer, unless `train.micro_batch` is set."""
+"""How many tokens a trainer's worker takes per forward pass, unless `train.micro_batch` is set."""
 NOT_A_KEY = {"omegaconf_ignore": True}
 
 
@@ -20,22 +20,22 @@ def bounded(default: float | None, low: float, high: float) -> Any:
 
 @dataclass
 class Pool:
-    """Identical replicas."""
+    """A group of identical replicas."""
 
     profile: Literal["bf16", "nvfp4", "kimi_k3"] = "bf16"
-    """Which kernels serve the weights."""
+    """How the weights are served: `bf16`, or quantized as `nvfp4` or `kimi_k3`."""
     replicas: int = bounded(1, 1, MAX_REPLICAS)
-    """How many engines."""
+    """How many vLLM engines the pool starts with."""
     tensor_parallel: int = bounded(1, 1, 256)
-    """Ranks in each engine."""
+    """The ranks (worker processes) of each replica. It must divide the model's heads."""
     span_nodes: bool = False
-    """Let a replica's ranks lie on several nodes, through vLLM's Ray executor."""
+    """Allow the ranks of one replica to be placed on several nodes."""
     engine: dict[str, Any] = field(default_factory=dict)
-    """vLLM engine arguments for this pool."""
+    """Arguments for vLLM's engine in this pool. They override the top-level `engine`."""
     waive_deferral: bool = False
-    """Serve even if K3's deferred finalization is off where it should be on."""
+    """Serve Kimi K3 even if deferred finalization is off where it should be on."""
     canary_slack: float = bounded(1.0, 0.01, 1000)
-    """Multiplies the profile's tolerances for the canary."""
+    """A factor on the tolerances of the canary, which compares logprobs after a reload."""
 
 
 @dataclass
@@ -43,73 +43,69 @@ class Weights:
     transport: Literal["auto", "object_store", "collective", "directory"] = "auto"
     """How a publish reaches the other nodes."""
     deltas: bool = True
-    """Send only what changed. It needs a weight store on the sender's node too."""
+    """Send only what changed. The trainer's node then needs a weight store too."""
     bucket_mib: int = bounded(64, 1, 4096)
-    """The largest piece of a publish that travels at once."""
+    """The size, in MiB, of the largest piece of a publish that is sent at once."""
     store_dir: str | None = None
-    """An existing folder on each node, to keep the weight store on disk. Default: in memory."""
+    """An existing folder on each node, to keep the weight store on disk and not in memory."""
     verify_first: bool = False
-    """Verify each publish on one replica of every pool before touching the rest."""
+    """Verify each publish on one replica of every pool before the others load it."""
     rolling: bool = False
-    """Reload half of each pool at a time, while the other half serves."""
+    """Reload half of each pool at a time. It needs a `max_staleness` of 1 or more."""
 
 
 @dataclass
 class Lora:
-    """Replicas start ready to serve an adapter."""
-
     rank: int = bounded(16, 1, 512)
-    """The largest that will be published."""
+    """The largest rank of an adapter that you will publish."""
 
 
 @dataclass
 class Recovery:
     max_restarts: int = bounded(3, 0, 10**6)
-    """For each replica, over the whole run."""
+    """How often each replica may be restarted over the whole run."""
     min_replicas: int = bounded(1, 1, 10**6)
-    """The fleet stops when fewer than this serve or can be brought back."""
+    """The fleet stops when fewer replicas than this, over all pools, serve or can come back."""
     max_non_finite: int = bounded(8, 0, 10**9)
-    """Non-finite rollouts since its last load, beyond which a replica is quarantined."""
+    """How many non-finite rollouts a replica may give after a load before it is quarantined."""
 
 
 @dataclass
 class Timeouts:
-    """Deadlines, in seconds."""
-
     placement: float = bounded(120.0, 0.1, DAY)
-    """For a shared cluster to make room."""
+    """Seconds to wait for room on a shared cluster. On a local one it is at most 10."""
     start: float = bounded(1800.0, 0.1, DAY)
-    """For an engine to download its model and start."""
+    """Seconds for an engine to download its model and start."""
     rollout: float = bounded(1800.0, 0.001, DAY)
-    """For one sample, from when it reaches a replica."""
+    """Seconds for one rollout, counted from when it reaches a replica."""
     reload: float = bounded(120.0, 0.1, DAY)
-    """For each stage of a publish, plus 10 s per GB."""
+    """Seconds for one bucket, and for each stage of a publish, which gets 10 more per GB."""
     heartbeat: float = bounded(300.0, 0.1, DAY)
-    """For a replica to show that it is alive. It must outlast the slowest forward pass."""
+    """Seconds for a replica to show that it is alive. Allow for the slowest forward pass."""
     train: float = bounded(3600.0, 0.1, DAY)
-    """For the built-in trainer to load, update, publish or save."""
+    """Seconds for the built-in trainer to load, update, publish or save."""
     reward: float = bounded(60.0, 0.1, DAY)
-    """For one call of a reward or a tool."""
+    """Seconds for one call of a reward or a tool."""
 
 
 @dataclass
 class Dashboard:
-    """The one that `fleet run` and `fleet serve` start."""
+    """The dashboard that `fleet run` and `fleet serve` start."""
 
     port: int = bounded(8300, 0, 65_535)
-    """On loopback. If it is taken, any that is free."""
+    """The port of the run's dashboard, on loopback. If it is taken, a free one is used."""
     sinks: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)
-    """Where else each step's figures go."""
+    """Where else to send each step's figures, as a list."""
 
 
 @dataclass
 class Serve:
-    """For `fleet serve`."""
+    """The HTTP server that `fleet serve` starts."""
 
     weights_root: str | None = None
-    """The folder under which /update_weights may read. Without one, it is refused."""
+    """The folder under which `/update_weights` may read. Without it, updates are refused."""
     pool: str | None = None
-    """The pool that answers, where pools differ in profile."""
+    """The pool that answers over HTTP. It is required if the pools differ in profile."""
 
 
 @dataclass
@@ -117,30 +113,31 @@ class Task:
     """What the built-in loop learns."""
 
     dataset: str = "sums"
-    """A JSONL, CSV or Parquet file, a hub name, reasoning-gym:NAME, or sums."""
+    """The problems: a JSONL, CSV or Parquet file, a hub name, `reasoning-gym:NAME` or `sums`."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Arguments of load_dataset, or of the reasoning-gym task."""
+    """Arguments for `datasets.load_dataset` (`name`, `split`, ...) or a reasoning-gym task."""
     prompt_column: str = "prompt"
-    """It holds text or chat messages."""
+    """The column that holds the prompt, as text or as chat messages."""
     answer_column: str = "answer"
+    """The column of answers. It must exist if you set this, or the reward takes `answer`."""
     system: str | None = None
-    """A system message, for prompts that have none."""
+    """A system message for the prompts that have none."""
     chat: bool = True
-    """false gives text to the model as it is, without a chat template."""
+    """`false` gives text to the model as it is, for a model without a chat template."""
     reward: str | None = None
-    """exact, math or module:function. Default: a generated task's own, or else exact."""
+    """`exact`, `math` or your function. By default, a generated task's own, or else `exact`."""
     held_out: int | str = 0
-    """A number of problems, a file, or a split of the hub dataset."""
+    """What to evaluate on: a number of problems, a file, or a split of the hub dataset."""
     split: Literal["content", "position"] = "content"
-    """What chooses a number of held-out rows. A run that began with position must keep it."""
+    """Choose held-out rows by their prompt or by their row number. A resume keeps the choice."""
     eval_every: int = bounded(10, 1, 10**7)
-    """Steps between evaluations. There is also one before the first, and one after the last."""
+    """Steps between evaluations. One also runs before the first step and after the last."""
     tools: list[str] = field(default_factory=list)
-    """Each is module:function."""
+    """Functions that the model may call, each written as `module:function`."""
     max_turns: int = bounded(8, 1, 10_000)
-    """Of the model, in an episode with tools."""
+    """The most turns that the model may take in one episode with tools."""
     workers: int = bounded(4, 1, 1024)
-    """Processes for rewards and tools that are not async."""
+    """How many processes run the rewards and tools that are not async."""
 
 
 @dataclass
@@ -148,67 +145,67 @@ class Train:
     """The built-in GRPO loop. The toy task has a few defaults of its own: see `load.TOY`."""
 
     steps: int = bounded(100, 1, 10**7)
-    """Optimizer steps, each followed by a publish."""
+    """How many optimizer steps to take. Each is followed by a publish."""
     prompts: int = bounded(32, 1, 65_536)
-    """Prompts per step."""
+    """How many prompts each step trains on."""
     samples: int = bounded(8, 2, 4096)
-    """Rollouts per prompt: the group that advantages are relative to."""
+    """How many rollouts each prompt gets. GRPO compares the rewards within this group."""
     max_tokens: int = bounded(2048, 1, 1 << 22)
-    """Per turn."""
+    """The most tokens that the model may write in one turn."""
     temperature: float = bounded(1.0, 0.01, 2)
-    """Of the rollouts, and of the trainer's logprobs."""
+    """The temperature of the rollouts, and of the trainer's logprobs for them."""
     learning_rate: float = bounded(1e-6, 0, 1)
-    """AdamW's."""
+    """The learning rate of AdamW."""
     importance_cap: float = bounded(2.0, 1, 1000)
-    """Where the trainer-to-rollout probability ratio is truncated."""
+    """The cap on a token's probability under the trainer, divided by that in the rollout."""
     layers: int | None = bounded(None, 1, 10_000)
-    """Train only the last so many layers. Default: the whole model."""
+    """Train only this many layers, counted from the last. By default the whole model trains."""
     micro_batch: int | None = bounded(None, 1, 65_536)
-    """Rollouts per forward pass. Default: as many as fit in TOKENS_PER_PASS."""
+    """Rollouts per forward pass of each worker. By default, as many as fit in 2,048 tokens."""
     checkpoint_every: int = bounded(1, 1, 10**7)
-    """Steps between checkpoints. The first and the last step always have one."""
+    """Steps between checkpoints. The first and the last step always write one."""
     keep_checkpoints: int = bounded(2, 1, 10**7)
-    """Older ones are deleted."""
+    """How many checkpoints to keep. Older ones are deleted."""
     pool: str | None = None
-    """The pool to draw rollouts from, where pools differ in profile."""
+    """The pool that generates the rollouts. It is required if the pools differ in profile."""
     workers: int = bounded(1, 1, 4096)
-    """Several are a Ray Train run, over which FSDP2 shards the model."""
+    """How many processes train. With several, FSDP2 shards the model over them."""
     gpus_per_worker: int | None = bounded(None, 0, 1)
-    """Default: 1 on cuda, 0 on cpu."""
+    """Whether each worker takes a GPU. By default it is 1 on `cuda` and 0 on `cpu`."""
 
 
 @dataclass
 class Config:
     model: str = MISSING
-    """A hub name or a folder."""
+    """A hub name, a folder with safetensors weights, or `kimi-k3-miniature`."""
     pools: dict[str, Pool] = MISSING
-    """By name. A pool's replicas are called name-0, name-1, ..."""
+    """Groups of identical replicas, by name. A pool's replicas are `NAME-0`, `NAME-1`, ..."""
     run_dir: str | None = None
-    """Default: a new timestamped folder under runs/."""
+    """The run directory. By default it is a new folder, `runs/<time>-<random>`."""
     resume: bool = False
-    """Continue the run in run_dir, if there is one."""
+    """Continue the run in `run_dir`. Without this, a folder that holds a run is refused."""
     seed: int = bounded(0, 0, 2**32 - 1)
-    """Every sample's seed derives from it."""
+    """The number from which every sample's seed is derived."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """auto follows the installed vLLM build."""
+    """Where the replicas run. `auto` follows the installed build of vLLM."""
     engine: dict[str, Any] = field(default_factory=dict)
-    """vLLM engine arguments for every pool. A pool's own take precedence."""
+    """Arguments for vLLM's engine, in every pool."""
     guards: Literal["enforce", "record"] = "enforce"
-    """record keeps a replica in service when a check fails. It is for experiments."""
+    """`record` logs a failed check but keeps the replica in service. It is for experiments."""
     max_staleness: int = bounded(0, 0, 1000)
-    """How many reloads a rollout may span. Above 0, generation overlaps training."""
+    """How many reloads a request may span. Above 0, generation overlaps training."""
     weights: Weights = field(default_factory=Weights)
     lora: Lora | None = None
-    """Without it, the first adapter that is published restarts the replicas."""
+    """Set it to start with room for a LoRA adapter, which saves a restart later."""
     recovery: Recovery = field(default_factory=Recovery)
     timeouts: Timeouts = field(default_factory=Timeouts)
     dashboard: Dashboard = field(default_factory=Dashboard)
     serve: Serve = field(default_factory=Serve)
     task: Task = field(default_factory=Task)
     train: Train | None = field(default_factory=Train)
-    """null for a fleet that only an outside trainer uses."""
+    """The built-in trainer. Set it to `null` if only your own trainer uses the fleet."""
 
     environment: Environment = field(default_factory=Environment, compare=False, metadata=NOT_A_KEY)
-    """`load_config` notes which values came from the environment,"""
+    """Which values came from the environment. `load_config` fills this in."""
     given: frozenset[str] = field(default=frozenset(), compare=False, metadata=NOT_A_KEY)
-    """and which keys were not left to their defaults."""
+    """Which keys the user set. `load_config` fills this in too."""
