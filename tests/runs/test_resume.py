@@ -1,4 +1,4 @@
-"""What a resumed run may change. first_release/ was written by release 0.1.0, and then killed."""
+"""What a resumed run may change. tests/released/killed is a run of release 0.1.0."""
 
 import json
 import re
@@ -181,7 +181,7 @@ def test_a_damaged_config_is_named():
 
 
 def test_a_run_of_the_first_release_opens_and_resumes_with_its_own_command(push):
-    shutil.copytree(Path(__file__).with_name("first_release"), "run")
+    shutil.copytree(Path(__file__).parents[1] / "released/killed", "run")
     (seen := Run(Path("run"))).update()
     assert judge(seen).headline.startswith("step 2: 1 of 4 rollouts non-finite")
     push(SECOND)

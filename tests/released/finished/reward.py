@@ -1,0 +1,2 @@
+def score(completion):
+    return float(sum(map(str.isalnum, completion)))
