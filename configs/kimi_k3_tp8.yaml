@@ -1,5 +1,5 @@
 # Kimi K3 on one node of 8 x B300, as a fleet for a trainer of your own. It has never run:
-# docs/kimi-k3.md says what to try first.
+# docs/serve-quantized-models.md says what to try first.
 model: moonshotai/Kimi-K3
 device: cuda
 

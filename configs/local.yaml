@@ -1,5 +1,5 @@
 # GRPO on one-digit sums, with two replicas of a small model. It fits two CPU cores.
-# The steps, their size and the learning rate follow from the task: see docs/training.md.
+# The steps, their size and the learning rate follow from the task: see docs/configuration.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 pools:

@@ -24,7 +24,7 @@ class Profile:
     peer_gap: float
     """How far the canary's logprobs may lie from those of like replicas."""
     trainer_gap: float
-    """And from the trainer's. docs/verification.md has the noise that both allow for."""
+    """And from the trainer's. docs/verify-reloads.md has the noise that both allow for."""
     fixed: dict[str, Any] = field(default_factory=dict)
     """Engine arguments that a config may not change."""
     cuda_defaults: dict[str, Any] = field(default_factory=dict)

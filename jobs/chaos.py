@@ -3,7 +3,7 @@
 python jobs/chaos.py [--profile nvfp4] [--clean] [--steps 100]
 
 The model is a small random MoE, and each version is a large random step from the last, so a
-rollout from any other version than the one it names stands out. docs/recovery.md has the results.
+rollout from any other version than the one it names stands out. docs/speed.md has the results.
 """
 
 import argparse

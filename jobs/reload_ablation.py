@@ -2,7 +2,7 @@
 
 python jobs/reload_ablation.py configs/nvfp4_etp4_cpu.yaml [--poison] [key=value ...]
 
-The guards record what they see, and do not act on it. docs/nvfp4.md explains the table.
+The guards record what they see, and do not act on it. See docs/serve-quantized-models.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""A replica's health, as a pure state machine. docs/recovery.md describes it for users."""
+"""A replica's health, as a pure state machine. See docs/monitor-and-recover.md."""
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
