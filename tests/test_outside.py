@@ -23,11 +23,11 @@ from datasets import Dataset
 
 from fleet import Fleet, FleetError, Sampling, attach_trl
 from fleet.config import Task, Timeouts
-from fleet.recipes.episodes import Player
-from fleet.recipes.sandbox import Job, Sandbox
-from fleet.recipes.task.dialogue import Dialogue
-from fleet.recipes.task.functions import Function
-from fleet.recipes.task.load import load_task
+from fleet.recipes.episodes import EpisodeRunner
+from fleet.recipes.functions import Function, FunctionCall
+from fleet.recipes.sandbox import Sandbox
+from fleet.recipes.task import load_task
+from fleet.recipes.tools import Dialogue
 from fleet.runs.reader import read_events, read_steps
 from jobs.faults import actor_of, plant_a_nan
 from tests.support.cluster import BIN, joined, start_cluster
@@ -419,7 +419,7 @@ def sandbox(fleet, tmp_path):
 async def test_a_call_that_raises_hangs_or_crashes_fails_alone(sandbox, name, trouble, failure):
     function = Function.find("task.reward", f"tests.support.task:{name}")
     sound = ["1"] * (100 if "wait" in trouble else 3)  # which take too long one after another
-    jobs = [Job(function, {"completion": text}, float) for text in [*trouble, *sound]]
+    jobs = [FunctionCall(function, {"completion": text}, float) for text in [*trouble, *sound]]
     outcomes = await asyncio.wait_for(
         asyncio.gather(*map(sandbox.run, jobs)), 20 + len(trouble) * 10
     )
@@ -459,19 +459,19 @@ async def test_an_episode_keeps_its_tokens_through_a_tool_and_masks_the_rest(
     written = [len(prompt) + place for place in range(len(tokens)) if place not in given]
     fleet.publish(taught(prompt + tokens, written))
 
-    player = Player(fleet, task, sandbox.run, None, dialogue, MAX_MODEL_LEN)
+    runner = EpisodeRunner(fleet, task, sandbox.run, None, dialogue, MAX_MODEL_LEN)
     greedy = Sampling(max_tokens=80, temperature=0)
-    (episode,) = await player.play([problem], greedy, "train")
+    (episode,) = await runner.run([problem], greedy, "train")
     assert (episode.rollout.prompt_ids, episode.rollout.token_ids) == (prompt, tokens)
     assert (episode.given, episode.turns, episode.reward) == (given, 2, 1)
     assert len(episode.rollout.logprobs) == len(tokens)
 
-    cramped = replace(player, max_model_len=len(prompt + first + bridge))
-    hurried = replace(player, task=replace(task, settings=Task(max_turns=1)))
+    cramped = replace(runner, max_model_len=len(prompt + first + bridge))
+    hurried = replace(runner, task=replace(task, settings=Task(max_turns=1)))
     for limited in (cramped, hurried):
-        (episode,) = await limited.play([problem], greedy, "train")
+        (episode,) = await limited.run([problem], greedy, "train")
         assert (episode.rollout.token_ids, episode.reward) == (first, 0)
-    (episode,) = await replace(hurried, task=replace(task, tools={})).play(
+    (episode,) = await replace(hurried, task=replace(task, tools={})).run(
         [problem], greedy, "train"
     )
     assert episode.tool_errors and "no tool is named" in tokenizer.decode(episode.rollout.token_ids)

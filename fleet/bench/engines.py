@@ -15,7 +15,7 @@ from fleet.bench import bare
 from fleet.bench.models import folder_of, publish, step
 from fleet.bench.results import Result, compare, paired, timed
 from fleet.cluster.actors import actor_name
-from fleet.recipes.policy import load_model
+from fleet.recipes.trainer.policy import load_model
 
 SECONDS = 1800
 PROMPTS, SAMPLES, PROMPT_TOKENS, TOKENS = 4, 8, 32, 24

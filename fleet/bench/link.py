@@ -10,7 +10,7 @@ from fleet import Fleet, FleetError
 from fleet.bench import hosts
 from fleet.bench.models import folder_of, publish, step
 from fleet.bench.results import Result, compare, paired
-from fleet.recipes.policy import load_model
+from fleet.recipes.trainer.policy import load_model
 
 
 def measure(model: str) -> Iterator[Result]:

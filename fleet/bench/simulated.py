@@ -14,10 +14,10 @@ from fleet.bench.scripted import SleepingReplica, publish, scripted_fleet
 from fleet.config import Task, Train
 from fleet.control.garbage import collect_less_often
 from fleet.engine.protocol import Request
-from fleet.recipes.episodes import Player
-from fleet.recipes.grpo import Trainer, grpo
-from fleet.recipes.sandbox import Job
-from fleet.recipes.task.load import load_task
+from fleet.recipes.episodes import EpisodeRunner
+from fleet.recipes.functions import FunctionCall
+from fleet.recipes.loop import Trainer, grpo
+from fleet.recipes.task import load_task
 
 ROLLOUTS, SAMPLES = 16_384, 8
 LEAST_ROLLOUTS_PER_SECOND = 5000
@@ -108,6 +108,6 @@ async def _steps_per_second(ahead: int) -> float:
         trainer = SimpleNamespace(
             update=update, publish=lambda: start(publish(coordinator)).result(60)
         )
-        player = Player(fleet, load_task(Task(), 0), Job.run)
-        steps = grpo(player, cast(Trainer, trainer), settings, ahead=ahead)
+        runner = EpisodeRunner(fleet, load_task(Task(), 0), FunctionCall.run)
+        steps = grpo(runner, cast(Trainer, trainer), settings, ahead=ahead)
         return STEPS / await asyncio.to_thread(timed, lambda: list(steps))

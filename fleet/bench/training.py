@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 from fleet.bench.results import Result, compare
 from fleet.config import DEFAULT_CONFIG, load_config
 from fleet.plan import make_plan
-from fleet.recipes.grpo import Step
 from fleet.recipes.job import run_job
+from fleet.recipes.loop import Step
 
 LEAST_GAIN = 0.15
 

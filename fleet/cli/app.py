@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fleet.config.environment import LOOPBACK
 from fleet.errors import ConfigError, FleetError, masked
 from fleet.server import web
 
@@ -52,8 +53,7 @@ def run(
 ) -> None:
     """Run the RL loop."""
     plan = _plan(config, overrides)
-    from fleet.cli.steps import print_progress
-    from fleet.recipes.job import run_job
+    from fleet.recipes.job import print_progress, run_job
 
     run_job(plan, partial(print_progress, of=plan.config.train.steps if plan.config.train else 0))
 
@@ -65,7 +65,7 @@ def check(
     """Validate a config and its task, and print the plan, starting nothing."""
     plan = _plan(config, overrides, to_start=False)
     from fleet.cli.plan import print_plan, print_task
-    from fleet.recipes.task.prepare import prepare_task
+    from fleet.recipes.task import prepare_task
 
     task = prepare_task(plan)[0] if plan.trainer else None
     with redirect_stdout(io.StringIO()) as text:
@@ -80,7 +80,7 @@ def serve(
     config: Annotated[str, typer.Argument(help="A YAML file.")],
     overrides: Overrides = None,
     port: Annotated[int, typer.Option(min=0, max=65_535, help="0 is any that is free.")] = 8000,
-    host: Host = web.LOOPBACK,
+    host: Host = LOOPBACK,
 ) -> None:
     """Keep a fleet running, behind HTTP, for a trainer of your own."""
     plan = _plan(config, [*(overrides or ()), "train=null"])
@@ -135,7 +135,7 @@ def dashboard(
     port: Annotated[
         int | None, typer.Option(min=0, max=65_535, help="Default: 8300, or any that is free.")
     ] = None,
-    host: Host = web.LOOPBACK,
+    host: Host = LOOPBACK,
     sink: Annotated[
         list[Sink] | None, typer.Option(help="Also copy the run's figures there.")
     ] = None,

@@ -7,8 +7,8 @@ from rich.table import Table
 
 from fleet.plan import Plan, PoolPlan, kimi_k3, memory, sharing
 from fleet.profiles import PROFILES
-from fleet.recipes.task.load import LoadedTask
-from fleet.recipes.task.sources import Shuffled
+from fleet.recipes.data.sources import Shuffled
+from fleet.recipes.task import LoadedTask
 
 
 def print_plan(plan: Plan) -> None:

@@ -15,12 +15,12 @@ import ray
 
 from fleet.cluster import placement
 from fleet.cluster.actors import UNLIMITED_CALLS, CoordinatorActor, while_responsive
+from fleet.config.environment import TOKEN
 from fleet.errors import FleetError, describe
 from fleet.models.model import fetch
 from fleet.plan import Plan, resume
 from fleet.runs import records
 from fleet.runs.folder import run_folder
-from fleet.server import web
 from fleet.types import DeferralStatus, ReplicaStatus
 
 PROGRESS_EVERY_SECONDS = 15
@@ -64,7 +64,7 @@ def launch(
         wait(coordinator.launch.remote(plan, folder, reservations, patience, opened))
         logger.info("run directory: %s", folder)
         stack.push(close)
-        if os.environ.get(web.TOKEN):  # or the node's other users could read what it guards
+        if os.environ.get(TOKEN):  # or the node's other users could read what it guards
             folder.chmod(0o700)
         resume.forget_environment(plan.config, folder)
         on_open(folder)

@@ -1,4 +1,4 @@
-"""Which of a config's values came from the environment. Any of them may be a secret."""
+"""What the user sets in the environment. Any config value that comes from it may be a secret."""
 
 import os
 import re
@@ -13,6 +13,10 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fleet.errors import mask
+
+TOKEN = "FLEET_TOKEN"
+LOOPBACK = "127.0.0.1"
+"""The only address that the fleet's servers listen on, unless TOKEN is set."""
 
 RESOLVER = "oc.env"
 VARIABLE = r"oc\.env\s*:\s*['\"]?([\w.-]+)"

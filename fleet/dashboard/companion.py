@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fleet.config import Dashboard
+from fleet.config.environment import LOOPBACK
 from fleet.errors import FleetError, describe
 from fleet.runs import records
 from fleet.server import web
@@ -31,7 +32,7 @@ def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
         else:
             logger.info("dashboard: %s", address)
             if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or "SSH_CONNECTION" in os.environ:
-                tunnel = f"ssh -L {port}:{web.LOOPBACK}:{port} {socket.gethostname()}"
+                tunnel = f"ssh -L {port}:{LOOPBACK}:{port} {socket.gethostname()}"
                 logger.info("to reach it from another machine: %s", tunnel)
         yield
     logger.info("to see the run again: fleet dashboard %s", shlex.quote(str(folder)))
@@ -41,7 +42,7 @@ def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
 def _process(folder: Path, settings: Dashboard) -> Iterator[tuple[str, int]]:
     """It ends when it is sent a line, or when the driver dies and its standard input closes."""
     with (
-        web.listen(web.LOOPBACK, settings.port, or_any=True) as listener,
+        web.listen(LOOPBACK, settings.port, or_any=True) as listener,
         open(records.log_path(folder, "dashboard"), "ab") as log,
     ):
         address, port = web.address(listener), listener.getsockname()[1]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import ray
 
+from fleet.config.environment import LOOPBACK
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.installed import threads_each
 from fleet.profiles import PROFILES
-from fleet.server.web import LOOPBACK
 
 
 def required_variables(plan: Plan) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""The built-in GRPO job."""
+"""The built-in trainer, which `fleet run` starts. Read job.py first, and then loop.py."""

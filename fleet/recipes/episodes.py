@@ -1,4 +1,4 @@
-"""Plays a problem through: the model's turns, the tools between them, and the reward."""
+"""Runs an episode: the model's turns, the tools between them, and the reward."""
 
 import asyncio
 import json
@@ -10,12 +10,12 @@ from typing import Any, SupportsFloat
 
 from fleet import Fleet, Rollout, Sampling
 from fleet.models.prompts import is_unfinished
-from fleet.recipes.sandbox import Job, Outcome
-from fleet.recipes.task import rewards
-from fleet.recipes.task.dialogue import Call, Dialogue
-from fleet.recipes.task.load import LoadedTask
-from fleet.recipes.task.problems import Message, Problem, opening
-from fleet.recipes.task.replies import Replies
+from fleet.recipes import rewards
+from fleet.recipes.data.problems import Message, Problem, opening
+from fleet.recipes.functions import FunctionCall, Outcome
+from fleet.recipes.rewards.replies import Replies
+from fleet.recipes.task import LoadedTask
+from fleet.recipes.tools import Dialogue, ToolCall
 
 MAX_CALLS_PER_TURN = 64
 MAX_RESULT_CHARS = 1 << 20
@@ -28,7 +28,7 @@ class Episode:
     rollout: Rollout
     """All its turns as one. The text, the ending and any error are the last turn's."""
     given: set[int] = field(default_factory=set)
-    """The places in `token_ids` of what the model did not write."""
+    """The positions in `token_ids` of what the model did not write."""
     turns: int = 1
     tool_errors: int = 0
     reward: float | None = None
@@ -49,33 +49,31 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Player:
+class EpisodeRunner:
     fleet: Fleet
     task: LoadedTask
-    run: Callable[[Job], Awaitable[Outcome]]
+    execute: Callable[[FunctionCall], Awaitable[Outcome]]
     pool: str | None = None
     dialogue: Dialogue | None = None
-    """If the task has tools."""
+    """None unless the task has tools."""
     max_model_len: float = math.inf
     replies: Replies | None = None
 
-    async def play(
-        self, problems: Sequence[Problem], sampling: Sampling, tag: str
-    ) -> list[Episode]:
-        """Prompt-major. Each episode goes on by itself, so a slow tool holds up no other."""
+    async def run(self, problems: Sequence[Problem], sampling: Sampling, tag: str) -> list[Episode]:
+        """In the order of the problems. Each runs by itself, so a slow tool holds up no other."""
         prompts: list[Any] = [opening(problem, self.task.settings) for problem in problems]
         if self.dialogue:
             prompts = list(map(self.dialogue.begin, prompts))
-        playing: dict[int, asyncio.Task[Episode]] = {}
+        running: dict[int, asyncio.Task[Episode]] = {}
         try:
             stream = self.fleet.stream(prompts, sampling, pool=self.pool, tag=tag)
             async with aclosing(stream):
                 async for place, first in stream:
                     rest = self._finish(problems[place // sampling.n], first, sampling, tag)
-                    playing[place] = asyncio.create_task(rest)
-            return await asyncio.gather(*(playing[place] for place in sorted(playing)))
+                    running[place] = asyncio.create_task(rest)
+            return await asyncio.gather(*(running[place] for place in sorted(running)))
         finally:
-            for unfinished in playing.values():
+            for unfinished in running.values():
                 unfinished.cancel()
 
     async def _finish(
@@ -87,7 +85,7 @@ class Player:
             prefill = messages.pop()["content"] if is_unfinished(messages) else ""
             messages.append({"role": "assistant", "content": prefill + turn.text})
             if not (bridge := await self._use_tools(episode, turn, messages)):
-                await self._judge(episode, turn, problem, messages)
+                await self._score(episode, turn, problem, messages)
                 break
             prompt = turn.prompt_ids + turn.token_ids + bridge
             stream = self.fleet.stream([prompt], replace(sampling, n=1), pool=self.pool, tag=tag)
@@ -114,14 +112,14 @@ class Player:
         messages += ({"role": "tool", "content": result} for result in results)
         return bridge
 
-    async def _call(self, call: Call | None) -> Outcome:
+    async def _call(self, call: ToolCall | None) -> Outcome:
         if call is None:
             return Outcome(failure=MALFORMED)
         if (tool := self.task.tools.get(call.name)) is None:
             return Outcome(failure=f"no tool is named {call.name!r}")
-        return await self.run(Job(tool, call.arguments, _as_result))
+        return await self.execute(FunctionCall(tool, call.arguments, _as_result))
 
-    async def _judge(
+    async def _score(
         self, episode: Episode, turn: Rollout, problem: Problem, messages: list[Message]
     ) -> None:
         offered = {
@@ -134,8 +132,8 @@ class Player:
         reward = self.task.reward
         if self.replies and reward.module == rewards.__name__:
             offered["completion"] = self.replies.of(turn)
-        job = Job(reward, reward.choose(offered), _as_reward)
-        episode.reward, episode.reward_failure = await self.run(job)
+        call = FunctionCall(reward, reward.choose(offered), _as_reward)
+        episode.reward, episode.reward_failure = await self.execute(call)
 
 
 def _as_reward(result: Any) -> float:

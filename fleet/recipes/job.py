@@ -1,6 +1,7 @@
-"""The whole job: a task, a cluster, a trainer, a fleet, and the loop."""
+"""`fleet run`: start a cluster, a trainer and a fleet, run the loop, and print its progress."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,13 +12,13 @@ from fleet.cluster.launch import launch
 from fleet.dashboard.companion import accompany
 from fleet.models.prompts import Template
 from fleet.plan import Plan
-from fleet.recipes.checkpoints import Checkpointing
-from fleet.recipes.episodes import Player
-from fleet.recipes.group import start_trainer
-from fleet.recipes.grpo import Evaluation, Step, grpo
+from fleet.recipes.episodes import EpisodeRunner
+from fleet.recipes.loop import Evaluation, Step, grpo
+from fleet.recipes.rewards.replies import Replies
 from fleet.recipes.sandbox import Sandbox
-from fleet.recipes.task.prepare import context_of, prepare_task
-from fleet.recipes.task.replies import Replies
+from fleet.recipes.task import context_of, prepare_task
+from fleet.recipes.trainer.checkpoints import Checkpointing
+from fleet.recipes.trainer.group import start_trainer
 from fleet.runs import records
 
 logger = logging.getLogger(__name__)
@@ -44,16 +45,14 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         checkpointing = Checkpointing(trainer, fleet, settings)
         checkpointing.resume()
 
-        functions, log = (
-            [task.reward, *task.tools.values()],
-            records.log_path(fleet.run_dir, "task"),
-        )
+        functions = [task.reward, *task.tools.values()]
+        log = records.log_path(fleet.run_dir, "task")
         sandbox = Sandbox(functions, config.task.workers, config.timeouts, log)
         stack.callback(sandbox.close)
         replies, context = Replies(Template(fleet.tokenizer)), context_of(plan)
-        player = Player(fleet, task, sandbox.run, settings.pool, dialogue, context, replies)
+        runner = EpisodeRunner(fleet, task, sandbox.run, settings.pool, dialogue, context, replies)
         loop = grpo(
-            player,
+            runner,
             checkpointing,
             settings,
             done=checkpointing.updates,
@@ -63,3 +62,28 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         for progress in stack.enter_context(closing(loop)):
             report(progress)
         logger.info("checkpoint: %s", checkpointing.latest())
+
+
+def print_progress(progress: Step | Evaluation, *, of: int) -> None:
+    episodes, metrics = progress.episodes, progress.metrics
+    failed = (episode.rollout for episode in episodes if episode.rollout.error)
+    errors = Counter(f"{r.error} on {r.replica or 'no replica'}" for r in failed)
+    if failures := [episode.reward_failure for episode in episodes if episode.reward_failure]:
+        errors[f"in the reward, the first with {failures[0]!r:.200}"] = len(failures)
+    reward = f"reward {metrics['reward_mean']:.2f}"
+    counts = f"errors {errors.total()}/{len(episodes)}"
+    if cut_off := metrics["cut_off_fraction"]:
+        reward += f"  cut off {cut_off:.0%}"
+    if isinstance(progress, Evaluation):
+        parts = [f"held out, after {progress.after} steps", reward, counts]
+    else:
+        report = progress.report
+        parts = [
+            f"step {progress.number:{len(str(of))}}/{of}",
+            reward,
+            f"kl {metrics['mismatch_kl']:.4f}",
+            counts,
+            f"version {report.version} on {len(report.replicas)} replica(s)"
+            f" in {sum(report.seconds.values()):.1f} s",
+        ]
+    print(*parts, *(f"[{count} {what}]" for what, count in errors.items()), sep="  ", flush=True)

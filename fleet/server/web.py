@@ -7,13 +7,12 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from fleet.config.environment import TOKEN
 from fleet.errors import ConfigError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-LOOPBACK = "127.0.0.1"
-TOKEN = "FLEET_TOKEN"
 SHORTEST_TOKEN = 16
 
 

@@ -99,7 +99,7 @@ os.kill(os.getpid(), 9)
 
 
 def test_nor_does_the_trainers_traceback(tmp_path, monkeypatch):
-    from fleet.recipes import group
+    from fleet.recipes.trainer import group
 
     def fail(*_):
         raise OSError("it failed") from ValueError(f"cannot log in with {SECRET}")

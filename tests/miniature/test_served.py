@@ -10,8 +10,8 @@ from vllm.forward_context import set_forward_context
 from fleet import Fleet, Sampling
 from fleet.config import Train
 from fleet.miniature import checkpoint
-from fleet.recipes.grpo import Example, advantages
-from fleet.recipes.policy import Policy, load_model
+from fleet.recipes.algorithm import Example, advantages
+from fleet.recipes.trainer.policy import Policy, load_model
 from fleet.runs.reader import read_events, read_steps
 from fleet.sync.export import Exporter
 from jobs.faults import on_workers

@@ -10,11 +10,11 @@ from fleet.config import Task
 from fleet.miniature.checkpoint import byte_tokenizer
 from fleet.models.prompts import Template
 from fleet.recipes import episodes
-from fleet.recipes.episodes import Player
-from fleet.recipes.task.dialogue import Dialogue
-from fleet.recipes.task.load import load_task
-from fleet.recipes.task.problems import Problem
-from fleet.recipes.task.replies import Replies
+from fleet.recipes.data.problems import Problem
+from fleet.recipes.episodes import EpisodeRunner
+from fleet.recipes.rewards.replies import Replies
+from fleet.recipes.task import load_task
+from fleet.recipes.tools import Dialogue
 
 pytestmark = pytest.mark.anyio
 
@@ -43,10 +43,10 @@ async def play(prompt, *turns, opens="", special=(), **keys):
         return await job.run()
 
     dialogue = Dialogue(tokenizer, task.schemas) if task.tools else None
-    player = Player(
+    runner = EpisodeRunner(
         SimpleNamespace(stream=stream), task, run, None, dialogue, 1e9, Replies(template)
     )
-    (episode,) = await player.play([Problem(prompt, "18", {})], Sampling(), "train")
+    (episode,) = await runner.run([Problem(prompt, "18", {})], Sampling(), "train")
     whole = tokenizer.decode(episode.rollout.prompt_ids + episode.rollout.token_ids)
     return episode, whole, jobs[-1].arguments
 

@@ -1,7 +1,7 @@
 import pytest
 
 from fleet.miniature.checkpoint import byte_tokenizer
-from fleet.recipes.task.dialogue import Call, Dialogue, calls_in
+from fleet.recipes.tools import Dialogue, ToolCall, calls_in
 
 SCHEMAS = [{"type": "function", "function": {"name": "add"}}]
 PLAIN = (
@@ -41,5 +41,5 @@ def test_tools_are_described_and_answered_in_the_templates_own_way(template, beg
 def test_each_call_is_found_and_a_malformed_one_is_marked():
     good = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     text = f"<tool_call>{{</tool_call> <tool_call> {good} <tool_call>[]</tool_call> <tool_call>"
-    assert calls_in(text) == [None, Call("add", {"a": 1}), None]
+    assert calls_in(text) == [None, ToolCall("add", {"a": 1}), None]
     assert calls_in(good.removesuffix("</tool_call>")) == [None]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fleet.errors import ConfigError, describe
 from fleet.models.prompts import SLOT, Template
-from fleet.recipes.task.problems import Message
+from fleet.recipes.data.problems import Message
 
 INSTRUCTIONS = (
     "You can use these tools:\n{}\nTo use one, write "
@@ -14,12 +14,12 @@ INSTRUCTIONS = (
 )
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
 
 
-def calls_in(text: str) -> list[Call | None]:
+def calls_in(text: str) -> list[ToolCall | None]:
     """None for one that is malformed, or begun and never closed."""
     parts = (part.partition("</tool_call>") for part in text.split("<tool_call>")[1:])
     return [
@@ -29,20 +29,24 @@ def calls_in(text: str) -> list[Call | None]:
     ]
 
 
-def _parse(text: str) -> Call | None:
+def _parse(text: str) -> ToolCall | None:
     try:
         match json.loads(text):
             case {"name": str(name), "arguments": dict(arguments)}:
-                return Call(name, arguments)
+                return ToolCall(name, arguments)
             case {"name": str(name), **rest} if not rest:
-                return Call(name, {})
+                return ToolCall(name, {})
     except (ValueError, RecursionError):
-        pass  # the model is told
+        pass  # the episode tells the model that the call is malformed
     return None
 
 
 class Dialogue:
-    """A template that writes calls in this form describes the tools itself. Others are told."""
+    """Renders the turns of an episode with tools.
+
+    A chat template that writes <tool_call> tags describes the tools in its own way. With any
+    other, a system message describes them.
+    """
 
     def __init__(self, tokenizer: Any, schemas: list[dict[str, Any]]) -> None:
         self._tokenizer, self._schemas = tokenizer, schemas
@@ -62,7 +66,7 @@ class Dialogue:
             told, messages = f"{messages[0]['content']}\n\n{told}", messages[1:]
         return self._template.encode([{"role": "system", "content": told}, *messages])
 
-    def calls(self, token_ids: list[int]) -> list[Call | None]:
+    def calls(self, token_ids: list[int]) -> list[ToolCall | None]:
         return calls_in(self._tokenizer.decode(token_ids))  # the tags may be special tokens
 
     def bridge(self, last_token: int, results: Sequence[str]) -> list[int]:
@@ -86,8 +90,8 @@ class Dialogue:
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         try:
-            return Call("f", {"x": 1}) in calls_in(self._render(turns))
-        except Exception:  # then it does not
+            return ToolCall("f", {"x": 1}) in calls_in(self._render(turns))
+        except Exception:  # a template that knows no tool calls may raise anything
             return False
 
     def _render(self, messages: Sequence[Any]) -> str:

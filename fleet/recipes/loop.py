@@ -1,26 +1,18 @@
-"""The GRPO loop."""
+"""The RL loop: run a batch of episodes, update the policy, publish it, and evaluate."""
 
 import math
 from collections import deque
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from statistics import mean, pstdev
+from statistics import mean
 from typing import NamedTuple, Protocol
 
 from anyio.from_thread import start_blocking_portal
 
-from fleet import FleetError, PublishReport, Rollout, Sampling
+from fleet import FleetError, PublishReport, Sampling
 from fleet.config import Train
-from fleet.recipes.episodes import Episode, Player
-
-ROUNDING = 1e-8  # rewards that differ by less are the same sum, added up in another order
-
-
-class Example(NamedTuple):
-    rollout: Rollout
-    advantage: float
-    given: Collection[int] = ()
-    """The places of the tokens that the model did not write, which the loss leaves out."""
+from fleet.recipes.algorithm import Example, examples_of, rewards_of
+from fleet.recipes.episodes import Episode, EpisodeRunner
 
 
 class Trainer(Protocol):
@@ -37,13 +29,13 @@ class Step(NamedTuple):
 
 class Evaluation(NamedTuple):
     after: int
-    """Steps."""
+    """The number of steps before it."""
     episodes: list[Episode]
     metrics: dict[str, float]
 
 
 def grpo(
-    player: Player,
+    runner: EpisodeRunner,
     trainer: Trainer,
     settings: Train,
     *,
@@ -51,11 +43,11 @@ def grpo(
     evaluated: bool = False,
     ahead: int = 0,
 ) -> Generator[Step | Evaluation]:
-    """The episodes of `ahead` later steps are played while this one trains.
+    """The episodes of `ahead` later steps run while this one trains.
 
     A resumed run has `done` steps behind it, and may have `evaluated` the last of them.
     """
-    fleet, task, n = player.fleet, player.task, settings.samples
+    fleet, task, n = runner.fleet, runner.task, settings.samples
     sampling = Sampling(n=n, max_tokens=settings.max_tokens, temperature=settings.temperature)
     greedy = Sampling(max_tokens=settings.max_tokens, temperature=0)
     coming: deque[Future[list[Episode]]] = deque()
@@ -65,8 +57,8 @@ def grpo(
         return on_time and bool(task.held_out)
 
     def evaluate(after: int) -> Evaluation:
-        episodes = background.call(player.play, task.held_out, greedy, "eval")
-        metrics = summary(episodes, earned(episodes), tools=bool(task.tools))
+        episodes = background.call(runner.run, task.held_out, greedy, "eval")
+        metrics = summary(episodes, rewards_of(episodes), tools=bool(task.tools))
         fleet.log({f"eval_{name}": value for name, value in metrics.items()})
         return Evaluation(after, episodes, metrics)
 
@@ -76,43 +68,24 @@ def grpo(
         for number in range(done + 1, settings.steps + 1):
             for step in range(number + len(coming), min(number + ahead, settings.steps) + 1):
                 problems = task.source.draw(step, settings.prompts)
-                coming.append(background.start_task_soon(player.play, problems, sampling, "train"))
+                coming.append(background.start_task_soon(runner.run, problems, sampling, "train"))
             episodes = coming.popleft().result()
-            groups = [sound(episodes[start : start + n]) for start in range(0, len(episodes), n)]
-            rewards = [reward for group in groups for reward in earned(group)]
+            groups = [trainable(episodes[i : i + n]) for i in range(0, len(episodes), n)]
+            rewards = [reward for group in groups for reward in rewards_of(group)]
             fleet.log(metrics := summary(episodes, rewards, tools=bool(task.tools)))
             if all(episode.reward is None for episode in episodes):
                 raise FleetError(f"every rollout failed, the first with {failure_of(episodes[0])}")
 
-            examples = [example for group in groups for example in ranked(group)]
+            examples = [example for group in groups for example in examples_of(group)]
             fleet.log(trained := trainer.update(examples))
             yield Step(number, episodes, metrics | trained, trainer.publish())
             if is_due(number):
                 yield evaluate(number)
 
 
-def sound(episodes: Sequence[Episode]) -> list[Episode]:
-    """Those that may be trained on. A reward that failed is no reason not to."""
+def trainable(episodes: Sequence[Episode]) -> list[Episode]:
+    """An episode whose reward failed is still trained on, but one whose rollout failed is not."""
     return [episode for episode in episodes if not episode.rollout.error]
-
-
-def earned(episodes: Sequence[Episode]) -> list[float]:
-    """One without a reward gets 0, or the lowest of the others if that is less."""
-    least = min([0.0, *(episode.reward for episode in episodes if episode.reward is not None)])
-    return [least if episode.reward is None else episode.reward for episode in episodes]
-
-
-def ranked(group: Sequence[Episode]) -> list[Example]:
-    """Each reward relative to the others for its prompt."""
-    relative = advantages(earned(group))
-    return [Example(e.rollout, one, e.given) for e, one in zip(group, relative, strict=True)]
-
-
-def advantages(rewards: Sequence[float]) -> list[float]:
-    if len(rewards) < 2 or (spread := pstdev(rewards)) < ROUNDING:
-        return [0.0] * len(rewards)
-    middle = mean(rewards)
-    return [(reward - middle) / spread for reward in rewards]
 
 
 def summary(

@@ -7,8 +7,8 @@ import torch
 from fleet import ConfigError, Rollout
 from fleet.config import Train
 from fleet.models.matmul import ThroughFloat32
-from fleet.recipes.grpo import Example
-from fleet.recipes.policy import Policy, load_model, surrogate_loss
+from fleet.recipes.algorithm import Example, surrogate_loss
+from fleet.recipes.trainer.policy import Policy, load_model
 from tests.support.models import logprobs_of, tiny_model
 from tests.support.weights import assert_same
 

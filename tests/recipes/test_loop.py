@@ -5,10 +5,11 @@ import pytest
 
 from fleet import ErrorKind, FleetError, Rollout
 from fleet.config import Task, Train
-from fleet.recipes.episodes import Episode, Player
-from fleet.recipes.grpo import Evaluation, grpo, ranked
-from fleet.recipes.sandbox import Job
-from fleet.recipes.task.load import load_task
+from fleet.recipes.algorithm import examples_of
+from fleet.recipes.episodes import Episode, EpisodeRunner
+from fleet.recipes.functions import FunctionCall
+from fleet.recipes.loop import Evaluation, grpo
+from fleet.recipes.task import load_task
 
 
 class Loop:
@@ -22,7 +23,9 @@ class Loop:
             choose=lambda offered: {"text": offered["completion"]},
             load=lambda: lambda text: float(text),
         )
-        self.player = Player(self, replace(load_task(Task(**task), 0), reward=reward), Job.run)
+        self.runner = EpisodeRunner(
+            self, replace(load_task(Task(**task), 0), reward=reward), FunctionCall.run
+        )
 
     async def stream(self, prompts, sampling, pool, tag):
         self.tags.append((tag, self.version))
@@ -38,7 +41,7 @@ class Loop:
 
     def run(self, steps=1, prompts=4, samples=8, **resumed):
         settings = Train(steps=steps, prompts=prompts, samples=samples)
-        return list(grpo(self.player, self, settings, **resumed))
+        return list(grpo(self.runner, self, settings, **resumed))
 
 
 def rollout(text, error=None, version=0):
@@ -85,7 +88,7 @@ def test_an_evaluation_divides_by_all_problems(scored, expected):
 
 def test_rounding_earns_no_advantage_and_masks_reach_the_trainer():
     group = [Episode(rollout("1"), given={2}, reward=reward) for reward in (0.1 + 0.2, 0.3)]
-    assert [(example.advantage, example.given) for example in ranked(group)] == [(0, {2})] * 2
+    assert [(example.advantage, example.given) for example in examples_of(group)] == [(0, {2})] * 2
 
 
 @pytest.mark.parametrize("ahead", [0, 1, 2])

@@ -24,7 +24,7 @@ class Problem(NamedTuple):
     """Text, unless the row holds a list or a mapping. None if it has no answer."""
     row: Mapping[str, Any]
     place: str = ""
-    """Of the row, for a message about it."""
+    """Where the row is, such as a file and line, for error messages."""
 
 
 def problem_of(

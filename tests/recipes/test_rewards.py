@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleet.recipes.task import rewards
+from fleet.recipes import rewards
 
 FORMS = [
     "{}",

@@ -5,7 +5,7 @@ import pytest
 
 from fleet import ConfigError, FleetError, PublishRejected
 from fleet.config import Train
-from fleet.recipes.checkpoints import Checkpointing
+from fleet.recipes.trainer.checkpoints import Checkpointing
 from fleet.runs.writer import RunWriter
 
 

@@ -1,17 +1,22 @@
-"""Read and check all of a task, before any engine starts."""
+"""A task is problems, a reward and tools. All of it is checked before any engine starts."""
 
 import logging
 import random
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fleet.config import Task
 from fleet.errors import ConfigError, describe
-from fleet.recipes.task import rewards
-from fleet.recipes.task.functions import Function
-from fleet.recipes.task.problems import Problem, fingerprint, problem_of
-from fleet.recipes.task.rows import is_file, read_rows
-from fleet.recipes.task.sources import Generated, Gym, Shuffled, Source, sums
+from fleet.models.prompts import PromptEncoder, Template, is_unfinished
+from fleet.plan import Plan
+from fleet.recipes import rewards
+from fleet.recipes.data.problems import Problem, fingerprint, opening, problem_of
+from fleet.recipes.data.rows import is_file, read_rows
+from fleet.recipes.data.sources import Generated, Gym, Shuffled, Source, sums
+from fleet.recipes.functions import Function
+from fleet.recipes.tools import Dialogue
+from fleet.types import Rollout
 
 GYM = "reasoning-gym:"
 GYM_SYSTEM = "Give your final answer between <answer> and </answer>."
@@ -19,6 +24,7 @@ BUILT_IN = ("exact", "math")
 OF_THE_EPISODE = {"completion", "messages", "prompt", "row"}
 """What a reward may take besides `answer` and the columns."""
 MAX_HELD_OUT = 100_000
+NO_TEMPLATE = " For a model without a chat template, set task.chat=false."
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +37,28 @@ class LoadedTask:
     reward: Function
     tools: dict[str, Function]
     schemas: list[dict[str, Any]]
-    """Of the tools."""
+    """The JSON schemas that describe the tools to the model."""
+
+
+def prepare_task(plan: Plan) -> tuple[LoadedTask, Dialogue | None]:
+    """Load the task, and check that the model can encode its prompts and has room to reply."""
+    task = load_task(plan.config.task, plan.config.seed)
+    encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
+    dialogue = Dialogue(encoder.tokenizer, task.schemas) if task.tools else None
+    if task.settings.dataset != "sums":
+        source = task.source
+        trained = source.problems if isinstance(source, Shuffled) else source.draw(1, 1)
+        openings = ((one.place, opening(one, task.settings)) for one in trained + task.held_out)
+        encode = dialogue.begin if dialogue else encoder.encode
+        _check_prompts(openings, encode, encoder.template, context_of(plan))
+    return task, dialogue
+
+
+def context_of(plan: Plan) -> int:
+    """The longest sequence that the loop's pools all take."""
+    chosen = plan.config.train.pool if plan.config.train else None
+    engines = (pool.engine for pool in plan.pools if chosen in (None, pool.name))
+    return int(min(e.get("max_model_len", plan.model.shape.max_positions) for e in engines))
 
 
 def load_task(settings: Task, seed: int) -> LoadedTask:
@@ -42,12 +69,12 @@ def load_task(settings: Task, seed: int) -> LoadedTask:
     source: Source
     if settings.dataset == "sums":
         source, reward = Generated(sums, settings, seed), _reward(settings, "last_number")
-        held_out = _held_back(source, settings, reward)
+        held_out = _hold_out(source, settings, reward)
     elif settings.dataset.startswith(GYM):
         name = settings.dataset.removeprefix(GYM)
         source = Generated(Gym(name, settings.options), settings, seed)
         reward = _reward(settings, "gym", name=name, options=settings.options)
-        held_out = _held_back(source, settings, reward)
+        held_out = _hold_out(source, settings, reward)
         if not (settings.reward or settings.system):
             settings = replace(settings, system=GYM_SYSTEM)
     else:
@@ -71,7 +98,7 @@ def _reward(settings: Task, default: str, **fixed: Any) -> Function:
     return Function.find("task.reward", spec)
 
 
-def _held_back(generator: Generated, settings: Task, reward: Function) -> list[Problem]:
+def _hold_out(generator: Generated, settings: Task, reward: Function) -> list[Problem]:
     (sample,) = generator.draw(1, 1)
     columns = {**sample.row, "answer": sample.answer}
     offered = OF_THE_EPISODE | {name for name, value in columns.items() if value is not None}
@@ -85,7 +112,7 @@ def _held_back(generator: Generated, settings: Task, reward: Function) -> list[P
 
 
 def _split(settings: Task, reward: Function) -> tuple[list[Problem], list[Problem]]:
-    """No prompt is on both sides."""
+    """The problems to train on, and those held out. No prompt is among both."""
     name, options, wanted = settings.dataset, settings.options, settings.held_out
     problems = _read(name, options, settings, reward)
     if wanted == 0:
@@ -163,3 +190,32 @@ def _tools(settings: Task) -> tuple[dict[str, Function], list[dict[str, Any]]]:
             raise ConfigError(f"task.tools: two are named {name}")
         tools[name] = function
     return tools, schemas
+
+
+def _check_prompts(
+    openings: Iterable[tuple[str, Any]],
+    encode: Callable[[Any], Any],
+    template: Template,
+    limit: int,
+) -> None:
+    """A token is at least a byte, so a prompt with few enough bytes fits without being encoded."""
+    overheads: dict[tuple[str, ...], int] = {}
+    for place, prompt in openings:
+        roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
+        usual = not (roles and (is_unfinished(prompt) or template.applied_in(prompt)))
+        if usual and overheads.get(roles, limit) + len(str(prompt).encode()) < limit:
+            continue
+        try:
+            ids = encode(prompt)
+        except Exception as error:  # a chat template can raise anything
+            raise ConfigError(f"{place}: cannot encode it: {describe(error)}") from None
+        if isinstance(ids, Rollout):
+            hint = "" if template.tokenizer.chat_template else NO_TEMPLATE
+            raise ConfigError(f"{place}: cannot encode it: {ids.error_detail}.{hint}")
+        if len(ids) >= limit:
+            raise ConfigError(
+                f"{place}: its {len(ids):,} tokens leave no room within "
+                f"engine.max_model_len={limit:,}"
+            )
+        if usual:
+            overheads[roles] = min(len(ids), overheads.get(roles, limit))

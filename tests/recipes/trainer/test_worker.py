@@ -7,7 +7,7 @@ from fleet import FleetError
 from fleet.config import Train
 from fleet.models.model import Model
 from fleet.plan.memory import CUDA_CONTEXT, GIB
-from fleet.recipes import worker
+from fleet.recipes.trainer import worker
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def trainer(tiny_llama, monkeypatch):
     monkeypatch.setattr(worker.ray, "get_gpu_ids", list)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     trainer = worker.TrainerWorker(Model.find(str(tiny_llama)), Train(), 0, 4 * GIB + CUDA_CONTEXT)
-    trainer.call("load")
+    trainer.run(worker.TrainerWorker.load)
     return trainer
 
 
@@ -23,7 +23,7 @@ def test_on_a_shared_gpu_torch_is_held_to_the_budget_less_the_context(trainer, m
     fractions, gpu = [], SimpleNamespace(total_memory=16 * GIB)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", fractions.append)
-    trainer.call("attach", None)
+    trainer.attach(None)
     assert fractions == [0.25]
 
 
@@ -33,4 +33,4 @@ def test_outgrowing_the_budget_names_the_keys_to_lower(trainer, monkeypatch):
 
     monkeypatch.setattr(trainer, "update", update)
     with pytest.raises(FleetError, match=r"outgrown its 5\.0 GiB .* train\.micro_batch"):
-        trainer.call("update", [])
+        trainer.run(lambda it: it.update([]))

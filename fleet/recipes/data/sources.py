@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from fleet.config import Task
 from fleet.errors import ConfigError, describe, suggest
-from fleet.recipes.task.problems import Problem, fingerprint
+from fleet.recipes.data.problems import Problem, fingerprint
 
-PATIENCE = 2000
-"""Problems in a row that are held out already, after which a generator has run out."""
+MAX_REPEATS = 2000
+"""A generator has run out once this many of its problems in a row are held out already."""
 
 Maker = Callable[[random.Random, int], list[Problem]]
 
@@ -49,7 +49,7 @@ class Generated:
             problems = self._make(random.Random("held out"), count)
             self._held = {fingerprint(problem, self._settings) for problem in problems}
             return problems
-        problems, fresh = [], self._fresh("held out", max(1, count), PATIENCE)
+        problems, fresh = [], self._fresh("held out", max(1, count), MAX_REPEATS)
         for problem in islice(fresh, count):
             self._held.add(fingerprint(problem, self._settings))
             problems.append(problem)
@@ -61,15 +61,17 @@ class Generated:
         return problems
 
     def draw(self, step: int, count: int) -> list[Problem]:
-        problems = list(islice(self._fresh(f"{self._seed},{step}", count, 100 * PATIENCE), count))
+        problems = list(
+            islice(self._fresh(f"{self._seed},{step}", count, 100 * MAX_REPEATS), count)
+        )
         if len(problems) < count:
             raise ConfigError("task.held_out: leaves too few problems to train on")
         return problems
 
-    def _fresh(self, seed: str, batch: int, patience: int) -> Iterator[Problem]:
-        chance, repeats = random.Random(seed), 0
-        while repeats < patience:
-            for problem in self._make(chance, batch):
+    def _fresh(self, seed: str, batch: int, max_repeats: int) -> Iterator[Problem]:
+        rng, repeats = random.Random(seed), 0
+        while repeats < max_repeats:
+            for problem in self._make(rng, batch):
                 if fingerprint(problem, self._settings) in self._held:
                     repeats += 1
                 else:
@@ -77,8 +79,8 @@ class Generated:
                     yield problem
 
 
-def sums(chance: random.Random, count: int) -> list[Problem]:
-    pairs = [(chance.randrange(10), chance.randrange(10)) for _ in range(count)]
+def sums(rng: random.Random, count: int) -> list[Problem]:
+    pairs = [(rng.randrange(10), rng.randrange(10)) for _ in range(count)]
     return [Problem(f"What is {a} + {b}?", str(a + b), {}) for a, b in pairs]
 
 
@@ -100,9 +102,9 @@ class Gym:
         except Exception as error:
             raise ConfigError(f"task.options: {name} refuses them: {describe(error)}") from None
 
-    def __call__(self, chance: random.Random, count: int) -> list[Problem]:
+    def __call__(self, rng: random.Random, count: int) -> list[Problem]:
         from reasoning_gym import create_dataset
 
-        seed, place = chance.getrandbits(31), f"a problem of {self._name}"
+        seed, place = rng.getrandbits(31), f"a problem of {self._name}"
         entries = create_dataset(self._name, **self._options, seed=seed, size=count)
         return [Problem(entry["question"], entry["answer"], entry, place) for entry in entries]

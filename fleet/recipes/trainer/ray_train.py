@@ -10,45 +10,51 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
+from ray.actor import ActorProxy
 
 from fleet import FleetError
 from fleet.errors import describe
 from fleet.plan import Plan
-from fleet.recipes.worker import TrainerWorker
+from fleet.recipes.trainer.worker import TrainerWorker
 
-Call = Callable[..., Any]
-"""Takes a TrainerWorker's method, by name, and its arguments. Returns a Ray reference."""
+Call = Callable[[TrainerWorker], Any]
+Submit = Callable[[Call], "ray.ObjectRef[Any]"]
+"""Sends a call to one worker."""
 
 STOP_SECONDS = 30
 POLL_SECONDS = 10
 
 
-class Switchboard:
-    """Nothing can call a Ray Train worker, so each fetches its calls from this actor."""
+class CallQueue:
+    """Ray Train gives out no handles to its workers, so each fetches its calls from this actor."""
 
     def __init__(self) -> None:
-        self._calls: defaultdict[int, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
+        self._calls: defaultdict[int, asyncio.Queue[list[Call] | None]] = defaultdict(asyncio.Queue)
         self._replies: defaultdict[int, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
         self._ended: str | None = None
 
-    async def call(self, rank: int, *call: Any) -> Any:
-        """One at a time for each rank. The caller has the deadline."""
-        self._calls[rank].put_nowait(call)
+    @ray.method
+    async def submit(self, rank: int, call: Call) -> Any:
+        """Each rank takes one call at a time. The caller enforces the deadline."""
+        self._calls[rank].put_nowait([call])
         result = FleetError(self._ended) if self._ended else await self._replies[rank].get()
         if isinstance(result, Exception):
             raise result
         return result
 
-    async def fetch(self, rank: int) -> Any:
-        """None once the run is over, and () if there is nothing yet."""
+    @ray.method
+    async def fetch(self, rank: int) -> list[Call] | None:
+        """Empty if there is no call yet, and None once the run is over."""
         try:
             return await asyncio.wait_for(self._calls[rank].get(), POLL_SECONDS)
         except TimeoutError:
-            return None if self._ended else ()
+            return None if self._ended else []
 
+    @ray.method
     async def reply(self, rank: int, result: Any) -> None:
         self._replies[rank].put_nowait(result)
 
+    @ray.method
     async def end(self, reason: str) -> None:
         self._ended = reason
         for rank, calls in self._calls.items():
@@ -56,38 +62,36 @@ class Switchboard:
             self._replies[rank].put_nowait(FleetError(reason))
 
 
-def _serve(plan: Plan, switchboard: Any) -> None:
-    """A FleetError is the caller's to handle. Any other ends the run, with Ray Train's account."""
+def _serve(plan: Plan, queue: ActorProxy[CallQueue]) -> None:
+    """A FleetError goes back to the caller. Any other ends the run, and Ray Train reports it."""
     import ray.train
 
     assert plan.config.train
     rank = ray.train.get_context().get_world_rank()
     worker = TrainerWorker(plan.model, plan.config.train, rank)
-    while (call := ray.get(switchboard.fetch.remote(rank), timeout=6 * POLL_SECONDS)) is not None:
-        if call:
+    while (calls := ray.get(queue.fetch.remote(rank), timeout=6 * POLL_SECONDS)) is not None:
+        for call in calls:
             try:
-                result = worker.call(*call)
+                result = call(worker)
             except FleetError as error:
                 result = error
-            switchboard.reply.remote(rank, result)
+            queue.reply.remote(rank, result)
 
 
 @contextmanager
-def start_workers(plan: Plan) -> Iterator[list[Call]]:
+def start_workers(plan: Plan) -> Iterator[list[Submit]]:
     """They meet through `listen` and `join`: Ray Train's own rendezvous binds every interface."""
     from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     assert plan.trainer
     workers, resources = plan.trainer.workers, plan.trainer.resources
-    switchboard: Any = (
-        ray.remote(Switchboard).options(num_cpus=0, max_concurrency=4 * workers).remote()
-    )
+    queue = ray.remote(CallQueue).options(num_cpus=0, max_concurrency=4 * workers).remote()
 
     def fit(storage: str) -> None:
         try:
             DataParallelTrainer(
-                lambda: _serve(plan, switchboard),
+                lambda: _serve(plan, queue),
                 scaling_config=ScalingConfig(
                     num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources
                 ),
@@ -97,13 +101,13 @@ def start_workers(plan: Plan) -> Iterator[list[Call]]:
             ).fit()
         except Exception as error:
             cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
-            switchboard.end.remote(f"the trainer failed: {describe(cause)}")
+            queue.end.remote(f"the trainer failed: {describe(cause)}")
 
     with TemporaryDirectory(prefix="fleet-train-") as storage:  # checkpoints go to the run's folder
         running = threading.Thread(target=fit, args=[storage], daemon=True)
         running.start()
         try:
-            yield [partial(switchboard.call.remote, rank) for rank in range(workers)]
+            yield [partial(queue.submit.remote, rank) for rank in range(workers)]
         finally:
-            switchboard.end.remote("the trainer was stopped")
+            queue.end.remote("the trainer was stopped")
             running.join(STOP_SECONDS)

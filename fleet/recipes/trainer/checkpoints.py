@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fleet import ConfigError, Fleet, FleetError, PublishRejected, PublishReport
 from fleet.config import Train
-from fleet.recipes.group import TrainerGroup
-from fleet.recipes.grpo import Example
+from fleet.recipes.algorithm import Example
+from fleet.recipes.trainer.group import TrainerGroup
 from fleet.runs import records
 from fleet.runs.reader import read_steps
 
@@ -26,7 +26,7 @@ class Checkpointing:
         return next(reversed(self._named("step-").values()), None)
 
     def resume(self) -> None:
-        """Take up whatever the run directory holds, which for a new run is nothing."""
+        """Restore the latest checkpoint, if any, after finishing what a crash interrupted."""
         published = {step["step"] for step in read_steps(self._fleet.run_dir) if step["published"]}
         for old in self._named(".old-step-").values():
             shutil.rmtree(old)
@@ -44,7 +44,7 @@ class Checkpointing:
             self._trainer.publish()
 
     def evaluated(self) -> bool:
-        """Whether the records hold an evaluation of the weights that `resume` took up."""
+        """Whether the records hold an evaluation of the weights that `resume` restored."""
         saved = max(self._named("step-"), default=0)
         for step in read_steps(self._fleet.run_dir):
             if step["step"] > saved and "eval_reward_mean" in step["metrics"]:
@@ -72,7 +72,7 @@ class Checkpointing:
             raise FleetError(f"run_dir: the trainer's node does not share {self._folder}")
         try:
             report = self._trainer.publish()
-        except PublishRejected:  # after any other failure, only the records can say
+        except PublishRejected:  # after any other failure, `resume` asks the step records
             shutil.rmtree(hidden)
             raise
         hidden.rename(self._folder / name)
@@ -81,7 +81,7 @@ class Checkpointing:
         return report
 
     def _named(self, prefix: str) -> dict[int, Path]:
-        """By step, in order. A copy that a user renamed is not ours."""
+        """The folders with this prefix, by step. A copy that a user renamed is left out."""
         pattern = re.compile(re.escape(prefix) + "([0-9]+)")
         matches = ((pattern.fullmatch(path.name), path) for path in self._folder.iterdir())
         return dict(sorted((int(match[1]), path) for match, path in matches if match))

@@ -1,14 +1,15 @@
-"""A user's function, by name, so that another process can import it too."""
+"""A user's reward or tool, held by name so that another process can import and call it too."""
 
 import inspect
 import os
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleet.errors import ConfigError, describe
 
@@ -65,6 +66,30 @@ class Function:
         return found
 
     def choose(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        """Its arguments."""
+        """The arguments to call it with: those on offer that it takes, and the fixed ones."""
         taken = {k: v for k, v in offered.items() if self.takes is None or k in self.takes}
         return taken | dict(self.fixed)
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    failure: str | None = None
+
+
+class FunctionCall(NamedTuple):
+    function: Function
+    arguments: Mapping[str, Any]
+    convert: Callable[[Any], Any]
+    """Checks the result, and turns it into something that can be sent back."""
+
+    async def run(self) -> Outcome:
+        try:
+            result = self.function.load()(**self.arguments)
+            return Outcome(self.convert(await result if inspect.isawaitable(result) else result))
+        except (Exception, SystemExit) as error:
+            return failed(error)
+
+
+def failed(error: BaseException) -> Outcome:
+    traceback.print_exception(error)
+    return Outcome(failure=describe(error))

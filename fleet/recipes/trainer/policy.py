@@ -18,7 +18,7 @@ from fleet import ConfigError, FleetError, Rollout
 from fleet.config import Train
 from fleet.config.schema import TOKENS_PER_PASS
 from fleet.models.matmul import fast_products
-from fleet.recipes.grpo import Example
+from fleet.recipes.algorithm import Example, surrogate_loss
 
 MAX_GRAD_NORM = 1.0
 
@@ -152,17 +152,6 @@ class Policy:
         log_ratio = logprobs.detach() - sampled
         kl = log_ratio.expm1() - log_ratio  # the k3 estimator of KL(rollout || trainer)
         return torch.stack([kl.sum(), (log_ratio.exp() > cap).sum()]) * weight
-
-
-def surrogate_loss(
-    logprobs: torch.Tensor, sampled: torch.Tensor, advantages: torch.Tensor, cap: float
-) -> torch.Tensor:
-    """The policy gradient, with truncated importance sampling against the rollouts' logprobs.
-
-    Each batch makes one update, so GRPO's ratio to the old policy is 1 and its clip never acts.
-    """
-    weights = (logprobs.detach() - sampled).exp().clamp(max=cap)
-    return -(weights * advantages * logprobs).sum()
 
 
 def _length(example: Example) -> int:

@@ -9,8 +9,8 @@ from torch.distributed.fsdp import fully_shard
 
 from fleet import PublishRejected, PublishReport, Rollout
 from fleet.config import Train
-from fleet.recipes.grpo import Example
-from fleet.recipes.policy import Policy, load_model
+from fleet.recipes.algorithm import Example
+from fleet.recipes.trainer.policy import Policy, load_model
 from fleet.sync.modules import tensors_of
 from fleet.sync.reference import ask, of_weights
 from fleet.sync.sharded import is_sharded, publish_together

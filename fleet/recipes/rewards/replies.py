@@ -43,9 +43,9 @@ def without_thinking(reply: str) -> str:
 
 
 class Replies:
-    """A turn as the built-in rewards must see it, which the rollout's text is not.
+    """Decodes a turn for the built-in rewards.
 
-    That lacks any marker that the prompt left open, and those that are special tokens.
+    A rollout's own text lacks markers that are special tokens, and any that the prompt left open.
     """
 
     def __init__(self, template: Template) -> None:

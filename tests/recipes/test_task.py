@@ -1,4 +1,5 @@
 import json
+import sys
 from operator import attrgetter
 from pathlib import Path
 
@@ -9,15 +10,23 @@ import pytest
 from fleet import ConfigError
 from fleet.config import DEFAULT_CONFIG, Task, load_config
 from fleet.plan import make_plan
-from fleet.recipes.task import rows
-from fleet.recipes.task.load import load_task
-from fleet.recipes.task.prepare import prepare_task
-from fleet.recipes.task.problems import opening
+from fleet.recipes.data import rows
+from fleet.recipes.data.problems import opening
+from fleet.recipes.task import load_task, prepare_task
 
 CLEAN = [("What is 3 + 4?", "7"), ('Say\n"é", then', "007"), ("Half?", "0.5")]
 JSONL = "\n".join(json.dumps({"prompt": p, "answer": a}, ensure_ascii=False) for p, a in CLEAN)
 CSV = 'prompt,answer\nWhat is 3 + 4?,7\n"Say\n""é"", then",007\nHalf?,0.5\n'
 ROW = '{"prompt": "a", "answer": 1}\n'
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    """With a module path of its own, from which the user's modules are then forgotten."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield
+    sys.modules.pop("mine", None)
 
 
 def load(name="d.jsonl", content=JSONL, **keys):
@@ -120,9 +129,9 @@ def test_settings_that_cannot_be_honoured_are_refused(keys, message):
         load_task(Task(**keys), 0)
 
 
-@pytest.mark.parametrize("limit", ["problems.MAX_PROMPT_CHARS", "load.MAX_HELD_OUT"])
+@pytest.mark.parametrize("limit", ["data.problems.MAX_PROMPT_CHARS", "task.MAX_HELD_OUT"])
 def test_a_prompt_or_a_held_out_set_past_its_limit_is_refused(limit, monkeypatch):
-    monkeypatch.setattr(f"fleet.recipes.task.{limit}", 1)
+    monkeypatch.setattr(f"fleet.recipes.{limit}", 1)
     with pytest.raises(ConfigError, match=r"more than 1 characters|limited to 1 problems"):
         load(held_out=2)
 

@@ -4,8 +4,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from fleet.recipes.task import maths
-from fleet.recipes.task.replies import final_answer, without_thinking
+from fleet.recipes.rewards import maths
+from fleet.recipes.rewards.replies import final_answer, without_thinking
 
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 # Only in these forms is a mark surely no part of the text itself, such as a row of a grid.
@@ -13,7 +13,7 @@ MARKED_ROW = re.compile(r"(.*\s)?#### +[^\s#][^\n]*|\\boxed\{.*\}|<answer>.*</an
 
 
 def exact(completion: str, answer: str) -> float:
-    """But for the space around it, and how a number's value is written."""
+    """Ignores the space around the answer, and how a number is written."""
     reply = without_thinking(completion)
     expected = _value_of(answer) if MARKED_ROW.fullmatch(answer) else answer
     tagged = reply.rpartition("<answer>")[2].partition("</answer>")[0].strip()

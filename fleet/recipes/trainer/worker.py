@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,23 +14,25 @@ from fleet.config import Train
 from fleet.models.model import Model, fetch
 from fleet.plan.installed import threads_each
 from fleet.plan.memory import CUDA_CONTEXT, GIB
-from fleet.recipes.grpo import Example
+from fleet.recipes.algorithm import Example
 
 
 class TrainerWorker:
     """torch is imported inside the methods, so that the driver never pays for it."""
 
     def __init__(self, model: Model, settings: Train, rank: int, budget: int | None = None) -> None:
-        """`budget` is its bytes of a GPU that it shares."""
+        """On a GPU that it shares with replicas, it may use `budget` bytes."""
         self._model, self._settings, self._rank, self._budget = model, settings, rank, budget
         self._device = "cuda" if ray.get_gpu_ids() else "cpu"
         self._state_file = f"trainer-{rank}.pt" if rank else "trainer.pt"
 
-    def call(self, method: str, *args: Any) -> Any:
+    @ray.method
+    def run(self, call: Callable[["TrainerWorker"], Any]) -> Any:
+        """The one remote method, so that an actor takes the same calls as a Ray Train worker."""
         import torch
 
         try:
-            return getattr(self, method)(*args)
+            return call(self)
         except torch.OutOfMemoryError as error:
             if not self._budget:
                 raise
@@ -43,7 +45,7 @@ class TrainerWorker:
         import torch
         from transformers import AutoTokenizer
 
-        from fleet.recipes.policy import load_model
+        from fleet.recipes.trainer.policy import load_model
 
         torch.set_num_threads(threads_each(self._settings.workers))
         self._loaded = load_model(folder := fetch(self._model))
@@ -71,7 +73,7 @@ class TrainerWorker:
     def attach(self, fleet: Fleet) -> None:
         import torch
 
-        from fleet.recipes.policy import Policy
+        from fleet.recipes.trainer.policy import Policy
 
         if self._budget:  # or torch's cache would grow into the room of a replica that restarts
             total = torch.cuda.get_device_properties(0).total_memory
@@ -101,10 +103,10 @@ class TrainerWorker:
                 os.fsync(written.fileno())
 
     def restore(self, folder: Path) -> int:
-        """The number of updates that the checkpoint has had."""
+        """Returns the number of updates that the checkpoint has had."""
         import torch
 
-        workers = torch.load(folder / "trainer.pt", "cpu", mmap=True).get("workers", 1)
+        workers = torch.load(folder / "trainer.pt", "cpu", mmap=True)["workers"]
         if workers != self._settings.workers:
             raise ConfigError(f"train.workers: the run being resumed had {workers}")
         state = torch.load(folder / self._state_file, "cpu")

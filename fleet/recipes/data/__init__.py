@@ -1,0 +1,1 @@
+"""The problems of a task: read from a dataset or generated, and drawn for each step."""

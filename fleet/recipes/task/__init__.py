@@ -1,1 +1,0 @@
-"""What the built-in loop learns: problems, a reward and tools."""

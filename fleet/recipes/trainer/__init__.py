@@ -1,0 +1,1 @@
+"""The processes that hold the model under training, and its checkpoints."""
