@@ -104,6 +104,7 @@ def test_the_metrics_of_the_example_alerts(dashboard):
 
 
 def test_a_browser_gives_the_token_in_the_address(dashboard):
+    """The release ignored a token on loopback. The refusal shows that FLEET_TOKEN is read."""
     with httpx.Client(base_url=dashboard.base_url, timeout=60, trust_env=False) as browser:
         assert browser.get("/").status_code == 401
         assert browser.get(f"/?token={TOKEN}", follow_redirects=True).status_code == 200
