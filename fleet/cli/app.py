@@ -5,18 +5,23 @@ import logging
 import os
 import re
 import signal
+import socket
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, redirect_stdout
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.table import Table
 
+from fleet.config import DEFAULT_CONFIG, Config, Dashboard, load_config
 from fleet.config.environment import LOOPBACK
+from fleet.config.load import POOL_NAME
 from fleet.errors import ConfigError, FleetError, masked
 from fleet.server import web
 
@@ -85,9 +90,7 @@ def serve(
     """Keep a fleet running, behind HTTP, for a trainer of your own."""
     plan = _plan(config, [*(overrides or ()), "train=null"])
     with web.listen(host, port) as listener:
-        from fleet.server.job import serve_fleet
-
-        serve_fleet(plan.config, listener)
+        _serve(plan.config, listener)
 
 
 @app.command()
@@ -96,10 +99,11 @@ def drill(
 ) -> None:
     """Prove that this model reloads correctly on this hardware."""
     plan = _plan(config, overrides)
-    from fleet.cli.tables import print_verdicts
     from fleet.drill.run import drill
 
-    print_verdicts(verdicts := drill(plan.config))
+    verdicts = drill(plan.config)
+    rows = ((pool, check, "pass" if ok else "FAIL", detail) for pool, check, ok, detail in verdicts)
+    _print_table(("Pool", "Check", "Verdict", "Detail"), rows)
     if failed := sum(not verdict.passed for verdict in verdicts):
         raise FleetError(f"{failed} of {len(verdicts)} checks failed")
 
@@ -107,10 +111,9 @@ def drill(
 @app.command()
 def status(run_dir: RunDir) -> None:
     """Show the replicas of a running fleet."""
-    from fleet.cli.tables import print_status
     from fleet.runs import live
 
-    print_status(live.read_status(run_dir))
+    _print_status(live.read_status(run_dir))
 
 
 @app.command()
@@ -120,13 +123,11 @@ def scale(
     pool: Annotated[str | None, typer.Option(help="Required if there are several.")] = None,
 ) -> None:
     """Add or drain replicas of a running fleet, and wait until that is done."""
-    from fleet.cli.tables import print_status
-    from fleet.config.load import POOL_NAME
     from fleet.runs import live
 
     if pool is not None and not re.fullmatch(POOL_NAME, pool):
         raise ConfigError(f"no pool is named {pool!r}")
-    print_status(live.order_scale(run_dir, replicas, pool))
+    _print_status(live.order_scale(run_dir, replicas, pool))
 
 
 @app.command()
@@ -141,7 +142,6 @@ def dashboard(
     ] = None,
 ) -> None:
     """Show a run, live or finished, or a folder of runs."""
-    from fleet.config import Dashboard
     from fleet.dashboard.app import make_app
     from fleet.dashboard.sinks import check_usable, copying
 
@@ -176,15 +176,13 @@ def bench(
     json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
 ) -> None:
     """Measure the fleet, each figure beside its baseline."""
-    from fleet.cli.bench import run_benchmarks
+    from fleet.bench.suite import run_benchmarks
 
     os.environ.pop("RAY_ADDRESS", None)  # the figures are this machine's
     run_benchmarks(names or [], json)
 
 
 def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = True) -> "Plan":
-    from fleet.config import DEFAULT_CONFIG, load_config
-
     overrides = overrides or []
     if config and "=" in config and not Path(config).exists():
         overrides, config = [config, *overrides], None
@@ -192,6 +190,44 @@ def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = T
     from fleet.plan import make_plan
 
     return make_plan(loaded, to_start=to_start)
+
+
+def _serve(config: Config, listener: socket.socket) -> None:
+    """Runs a fleet, its dashboard and the routes until a signal ends them."""
+    from fleet import Fleet
+    from fleet.dashboard.process import dashboard_process
+
+    settings = config.serve
+    if settings.pool is None and len({pool.profile for pool in config.pools.values()}) > 1:
+        raise ConfigError("serve.pool: is required, since the pools differ in profile")
+    root = Path(settings.weights_root).expanduser().resolve() if settings.weights_root else None
+    if root and root.is_file():
+        raise ConfigError(f"serve.weights_root: {root} is a file")
+    with ExitStack() as last_to_end, Fleet.start(config) as fleet:
+        last_to_end.enter_context(dashboard_process(fleet.run_dir, config.dashboard))
+        from fleet.server.app import make_app  # imports vLLM, so a bad config fails before it
+
+        app = make_app(fleet, config, root)
+        address = web.address(listener).partition("/?")[0]
+        print(f"serving {masked(fleet.model)} at {address}", flush=True)
+        web.serve(app, listener)
+
+
+def _print_status(status: Mapping[str, Any]) -> None:
+    print(f"Step {status['step']}, version {status['version']}")
+    columns = ("name", "state", "version", "restarts", "node", "pid", "reason")
+    rows = ([replica[column] for column in columns] for replica in status["replicas"])
+    _print_table(("Replica", "State", "Version", "Restarts", "Node", "PID", "Reason"), rows)
+
+
+def _print_table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(*heads, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*("-" if cell is None else str(cell) for cell in row))
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000  # a row stays on one line, for grep
+    console.print(table)
 
 
 class _Masking(logging.Formatter):

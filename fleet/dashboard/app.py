@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from fleet.dashboard import page
-from fleet.dashboard.library import Library, current, detail
+from fleet.dashboard.index import RunIndex, current, detail
 from fleet.dashboard.metrics import RunCollector
 from fleet.dashboard.rollouts import read_page
 from fleet.dashboard.run import Run
@@ -20,16 +20,16 @@ Number = Annotated[int, Query(ge=1, le=10**12)]
 
 
 def make_app(folder: Path) -> FastAPI:
-    app, library = FastAPI(openapi_url=None), Library(folder)
+    app, index = FastAPI(openapi_url=None), RunIndex(folder)
 
     def find(name: str) -> Run:
-        if run := library.find(name):
+        if run := index.find(name):
             return run
         raise HTTPException(404, f"no run is named {name}")
 
     @app.get("/")
-    def index() -> Response:
-        return HTMLResponse(page.live_page(library))
+    def home() -> Response:
+        return HTMLResponse(page.live_page(index))
 
     @app.get("/static/{name}")
     def script(name: str) -> Response:
@@ -40,7 +40,7 @@ def make_app(folder: Path) -> FastAPI:
 
     @app.get("/api/runs")
     def runs() -> Response:
-        return _json(library.listing())
+        return _json(index.listing())
 
     @app.get("/api/run")
     def run(name: str, epoch: str = "", steps: Count = 0, incidents: Count = 0) -> Response:
@@ -55,7 +55,7 @@ def make_app(folder: Path) -> FastAPI:
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(generate_latest(RunCollector(library)), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(RunCollector(index)), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(FleetError)
     @app.exception_handler(OSError)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from fleet.dashboard.incidents import WORDS
-from fleet.dashboard.library import Library
+from fleet.dashboard.index import RunIndex
+from fleet.dashboard.records import INCIDENTS
 from fleet.dashboard.run import Run
 from fleet.runs.records import EVAL_TAG
 from fleet.types import ErrorKind
@@ -34,12 +34,12 @@ Sample = tuple[str, dict[str, str], float]
 
 
 class RunCollector(Collector):
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, index: RunIndex) -> None:
+        self._index = index
 
     def collect(self) -> list[Metric]:
         metrics = {n: Metric(f"fleet_{n}", doc, kind) for n, (kind, doc) in FAMILIES.items()}
-        for name, run in self._library.each():
+        for name, run in self._index.each():
             for family, labels, value in _samples(run):
                 metric = metrics[family]
                 suffix = "_total" * (metric.type == "counter")
@@ -59,7 +59,7 @@ def _samples(run: Run) -> Iterator[Sample]:
         for kind in sorted({*map(str, ErrorKind), *errors}):
             yield "tagged_errors", {"tag": tag, "kind": kind}, errors.get(kind, 0)
     yield "non_finite_metrics", {}, len(run.non_finite)
-    for event in sorted({*WORDS, *totals["events"]}):
+    for event in sorted({*INCIDENTS, *totals["events"]}):
         yield "events", {"event": event}, totals["events"][event]
     for name, replica in run.replicas.items():
         yield "replica_rollouts", {"replica": name}, replica.rollouts

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from fleet.dashboard import library, rollouts
+from fleet.dashboard import index, rollouts
 from fleet.errors import ConfigError, FleetError
 
 STATIC = Path(__file__).with_name("static")
@@ -26,7 +26,7 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-s
 STEPS_IN_A_REPORT = 20
 
 
-def live_page(runs: library.Library) -> str:
+def live_page(runs: index.RunIndex) -> str:
     links = "".join(f'<script defer src="static/{name}"></script>' for name in SCRIPTS)
     if runs.only:  # so that the server reads the run while the scripts start
         first = urlencode({"name": runs.only, "epoch": "", "steps": 0, "incidents": 0})
@@ -36,12 +36,12 @@ def live_page(runs: library.Library) -> str:
 
 def report(folder: Path) -> str:
     """It holds the first page of rollouts of the last step, and of the first that had errors."""
-    runs = library.Library(folder)
+    runs = index.RunIndex(folder)
     answers: dict[str, Any] = {"runs": runs.listing()}
     if not answers["runs"]["runs"]:
         raise ConfigError(f"{folder} holds no run")
     for name, run in runs.each():
-        answers[f"run {name}"] = library.detail(name, run)
+        answers[f"run {name}"] = index.detail(name, run)
         failing = list(dict.fromkeys(failure.step for failure in run.failing))[:STEPS_IN_A_REPORT]
         steps = {*failing, *(row.step for row in (*run.rows[-1:], run.open_step) if row)}
         for step in steps | {answers[f"run {name}"]["verdict"]["step"]} - {None}:
@@ -61,7 +61,7 @@ def report(folder: Path) -> str:
     )
 
 
-def _page(runs: library.Library, policy: str, scripts: str) -> str:
+def _page(runs: index.RunIndex, policy: str, scripts: str) -> str:
     style = (STATIC / "style.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>fleet</title>

@@ -9,20 +9,20 @@ from typing import cast
 
 import msgspec
 
-from fleet.dashboard.incidents import incident_of
-from fleet.dashboard.schema import (
+from fleet.dashboard.records import (
     Counts,
     EventRecord,
     Failure,
     Figures,
     Incident,
+    JsonlReader,
     LiveStatus,
     Replica,
     Row,
     StepRecord,
     Tagged,
+    incident_of,
 )
-from fleet.dashboard.tail import Tail
 from fleet.runs import records
 
 SILENT_AFTER_SECONDS = 60  # many heartbeats, and room for two machines' clocks to differ
@@ -44,16 +44,16 @@ class Run:
 
     def _forget(self) -> None:
         self.epoch = str(time.time_ns())
-        """Changes when the directory is read afresh, which voids what a page has of it."""
+        """Changes when the directory is read afresh, so that an open page fetches it all again."""
         self.rows: list[Row] = []
         """The steps that have ended."""
         self.open_step: Row | None = None
-        """The one after them, as far as it has come. All that follows counts it too."""
+        """The step in progress. The figures below include it."""
         self.failing: list[Failure] = []
         self.non_finite: list[Row] = []
-        """The steps in which the trainer logged such a value."""
+        """The steps in which the trainer logged NaN or infinity."""
         self.tagged: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        """For each other tag, its errors by kind."""
+        """For each tag but `train`, its errors by kind."""
         self.incidents: list[Incident] = []
         self.replicas: dict[str, Replica] = {}
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -61,7 +61,7 @@ class Run:
         self._verified: EventRecord | None = None
         self._last_added: StepRecord | None = None
         self._reloaded: defaultdict[int, set[str]] = defaultdict(set)
-        self._steps, self._events = Tail(StepRecord), Tail(EventRecord)
+        self._steps, self._events = JsonlReader(StepRecord), JsonlReader(EventRecord)
 
     def file(self, *parts: str) -> Path | None:
         """None unless it exists, and lies inside the run directory once links are followed."""
@@ -100,7 +100,7 @@ class Run:
         return self._steps.damage + self._events.damage + self._open_damage
 
     def _known(self, names: Collection[str]) -> dict[str, Replica]:
-        """All the replicas, once these are among them."""
+        """Add any of these replicas that are new, and return all."""
         if not all(map(self.replicas.__contains__, names)):
             self.replicas |= {name: Replica(name) for name in names if name not in self.replicas}
         return self.replicas
@@ -212,7 +212,7 @@ class Run:
             self._reloaded[event.step].add(name)
 
     def _add_verified(self, event: EventRecord, names: Collection[str]) -> None:
-        """Most are superseded by the next, so only the last of a series is taken apart."""
+        """Each supersedes the one before, so `_settle` applies only the last of a series."""
         if self._verified and _figures_of(self._verified).keys() != names:
             self._settle()
         self._verified = event

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from fleet.dashboard.records import Row
 from fleet.dashboard.run import Run
-from fleet.dashboard.schema import Row
 from fleet.errors import ConfigError
 from fleet.plan import checks
 from fleet.runs import records

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fleet.dashboard.incidents import HARMLESS
+from fleet.dashboard.records import HARMLESS, Failure, Incident, Row
 from fleet.dashboard.run import Run
-from fleet.dashboard.schema import Failure, Incident, Row
 from fleet.runs.records import EVAL_TAG, TRAIN_TAG
 
 TASKS_FAULT = {"prompt_too_long", "invalid_prompt", "reward_error"}
@@ -22,7 +21,7 @@ WORDS = {
     "reward_error": "failed in their reward",
 }
 NAMED = 3
-# Where one of these is not finite, training has diverged. Another may be the mean of nothing.
+# If such a metric is not finite, training has diverged. Any other may be the mean of no values.
 VITAL = re.compile(r"(?<![a-z])kl|grad|loss|entropy", re.IGNORECASE)
 
 
@@ -42,7 +41,7 @@ def judge(run: Run) -> Verdict:
     trouble = [incident for incident in run.incidents if incident.kind not in HARMLESS]
     turns = [i for i in run.incidents if i.kind in ("halted", "run_opened")]
     halt = turns[-1] if turns and turns[-1].kind == "halted" else None
-    stillborn = run.state == "finished" and not run.rows
+    closed_early = run.state == "finished" and not run.rows
     step: int | None = None
     details = [*_around(run, wrong or faulty or run.failing, faulty, trouble)]
     if diverged and not (wrong and wrong[0].step <= diverged.step):
@@ -52,7 +51,7 @@ def judge(run: Run) -> Verdict:
         first = (wrong or faulty)[0]
         level, headline, step = "bad", describe(first), first.step
     elif trouble:
-        level = "bad" if halt or stillborn else "warning"
+        level = "bad" if halt or closed_early else "warning"
         headline, step = _at(trouble[0]), trouble[0].step
     elif run.failing:
         level, headline, step = "warning", describe(run.failing[0]), run.failing[0].step
@@ -62,7 +61,7 @@ def judge(run: Run) -> Verdict:
     elif run.latest:
         steps, rollouts = _count(_steps(run), "step"), run.totals["all"]["rollouts"]
         level, headline = "good", f"no errors in {steps} and {_count(rollouts, 'rollout')}"
-    elif stillborn:
+    elif closed_early:
         level, headline = "warning", "the run was closed before its first step; see its logs"
     else:
         level, headline = "empty", "no step has ended yet"

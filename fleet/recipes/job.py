@@ -9,7 +9,7 @@ from pathlib import Path
 from fleet import ConfigError, Fleet
 from fleet.cluster import connection, placement
 from fleet.cluster.launch import launch
-from fleet.dashboard.companion import accompany
+from fleet.dashboard.process import dashboard_process
 from fleet.models.prompts import Template
 from fleet.plan import Plan
 from fleet.recipes.episodes import EpisodeRunner
@@ -33,7 +33,7 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
     task, dialogue = prepare_task(plan)
 
     def show(folder: Path) -> None:
-        last_to_end.enter_context(accompany(folder, config.dashboard))
+        last_to_end.enter_context(dashboard_process(folder, config.dashboard))
 
     with ExitStack() as last_to_end, ExitStack() as stack:  # so that a slow sink holds no GPU
         stack.enter_context(connection.connect(plan))

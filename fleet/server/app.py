@@ -1,9 +1,10 @@
-"""The routes."""
+"""The app of `fleet serve`: it routes each protocol's queries to the fleet."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -11,81 +12,64 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 from vllm.entrypoints.serve.engine.protocol import ModelCard, ModelList
 
-from fleet import ReplicaState, Status
-from fleet.server import answers, orders
-from fleet.server.answers import Json
-from fleet.server.refusals import Refusal, refusing
-from fleet.server.service import Service
+from fleet import Fleet, ReplicaState, Rollout, Status
+from fleet.config import Config
+from fleet.server import generate, openai, weights
+from fleet.server.protocol import ApiError, Json, Query, Reply, api_errors, read_body, rollout_error
 
-MAX_BODY_BYTES = 16 << 20
-READ_SECONDS = 120
-GENERATING = {
-    "/v1/completions": (orders.completion, answers.Completion),
-    "/v1/chat/completions": (orders.chat, answers.Chat),
-    "/inference/v1/generate": (orders.generate, answers.Generation),
+PROTOCOLS = {
+    "/v1/completions": (openai.parse_completion, openai.CompletionReply),
+    "/v1/chat/completions": (openai.parse_chat, openai.ChatReply),
+    "/inference/v1/generate": (generate.parse_generate, generate.GenerateReply),
 }
 
 
-def make_app(service: Service) -> FastAPI:
-    app, fleet = FastAPI(openapi_url=None), service.fleet
-    tokenizer = fleet.tokenizer
+def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI:
+    app, service, tokenizer = FastAPI(openapi_url=None), Service(fleet, config), fleet.tokenizer
 
     def status() -> Status:
-        with refusing():
+        with api_errors():
             return fleet.status()
 
     @app.get("/health")
     def health() -> Json:
         if (now := status()).halted:
-            raise Refusal(now.halted, 503, "unavailable")
+            raise ApiError(now.halted, 503, "unavailable")
         serving = sum(replica.state is ReplicaState.SERVING for replica in now.replicas)
         return {
             "weight_version": now.version,
             "serving": serving,
-            "paused": not service.open.is_set(),
+            "paused": not service.unpaused.is_set(),
         }
 
     @app.get("/v1/models")
     def models() -> Json:
-        card = ModelCard(id=fleet.model, max_model_len=status().max_model_len(service.pool))
+        card = ModelCard(id=fleet.model, max_model_len=status().max_model_len(config.serve.pool))
         return dict(ModelList(data=[card]).model_dump())
 
-    async def generate(request: Request) -> Response:
-        body, (read, shape) = await _body(request), GENERATING[request.scope["route"].path]
+    async def respond(request: Request) -> Response:
+        body = await read_body(request)
+        parse, reply_type = PROTOCOLS[request.scope["route"].path]
         if body.get("model") not in (None, "", fleet.model):
-            raise Refusal(f"the model here is {fleet.model}", 404, "model_not_found", param="model")
-        with refusing():
-            order = read(body)
-        answer = shape(order, fleet.model, tokenizer)
-        if not order.stream:
-            whole = await _while_connected(request, service.whole(order, answer))
+            raise ApiError(
+                f"the model here is {fleet.model}", 404, "model_not_found", param="model"
+            )
+        with api_errors():
+            query = parse(body)
+        reply = reply_type(query, fleet.model, tokenizer)
+        if not query.stream:
+            whole = await _while_connected(request, service.whole(query, reply))
             return Response(whole, media_type="application/json")
-        first = await _while_connected(request, anext(events := service.events(order, answer)))
+        first = await _while_connected(request, anext(events := service.events(query, reply)))
         return StreamingResponse(_beginning_with(first, events), media_type="text/event-stream")
 
-    for route in GENERATING:
-        app.post(route)(generate)
+    for route in PROTOCOLS:
+        app.post(route)(respond)
+    weights.add_routes(app, fleet, weights_root, service.unpaused)
 
-    @app.post("/pause")
-    async def pause(request: Request) -> Json:
-        given = {**request.query_params, **await _body(request)}
-        orders.only({"clear_cache"}, given, mode="keep")  # a reload clears it regardless
-        service.open.clear()
-        return {"status": "paused"}
-
-    @app.post("/resume")
-    async def resume() -> Json:
-        service.open.set()
-        return {"status": "resumed"}
-
-    @app.post("/update_weights")
-    async def update_weights(request: Request) -> Json:
-        given = orders.only({"weight_dir"}, await _body(request))
-        return await service.update(given.get("weight_dir"))
-
-    @app.exception_handler(Refusal)
-    def refused(_: Request, refusal: Refusal) -> Response:
-        return JSONResponse(refusal.body, refusal.status)
+    @app.exception_handler(ApiError)
+    def refused(_: Request, error: ApiError) -> Response:
+        return JSONResponse(error.body, error.status)
 
     @app.exception_handler(ClientDisconnect)
     def abandoned(*_: object) -> Response:
@@ -94,22 +78,60 @@ def make_app(service: Service) -> FastAPI:
     return app
 
 
-async def _body(request: Request) -> Json:
-    too_large = Refusal(f"a request is limited to {MAX_BODY_BYTES >> 20} MiB", 413, "too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(READ_SECONDS):
-            async for piece in request.stream():
-                data += piece
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
-        return msgspec.json.decode(data or b"{}", type=dict[str, Any])
-    except TimeoutError:
-        raise Refusal(f"the body did not arrive within {READ_SECONDS} s", 408) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refusal(f"the body must be a JSON object: {error}") from None
+class Service:
+    """Runs a query on the fleet, and encodes the reply whole or as server-sent events."""
+
+    def __init__(self, fleet: Fleet, config: Config) -> None:
+        self._fleet, self._pool, self._timeout = fleet, config.serve.pool, config.timeouts.rollout
+        self.unpaused = asyncio.Event()
+        self.unpaused.set()
+
+    async def whole(self, query: Query, reply: Reply) -> bytes:
+        choices = {index: rollout async for index, rollout in self._choices(query)}
+        return await _encoded(lambda: reply.usage(choices) | reply.of(choices))
+
+    async def events(self, query: Query, reply: Reply) -> AsyncGenerator[bytes]:
+        """An error before the first event is raised, since the response can still have a status."""
+        choices: dict[int, Rollout] = {}
+        try:
+            async with aclosing(self._choices(query)) as finished:
+                async for index, rollout in finished:
+                    choices[index] = rollout
+                    yield _event(await _encoded(partial(reply.of, {index: rollout})))
+            if query.usage:
+                yield _event(msgspec.json.encode(reply.usage(choices)))
+        except ApiError as error:
+            if not choices:
+                raise
+            yield _event(msgspec.json.encode(error.body))
+        yield _event(b"[DONE]")
+
+    async def _choices(self, query: Query) -> AsyncGenerator[tuple[int, Rollout]]:
+        """After a failure the rest still finish, so that each is counted. Then it is raised."""
+        try:
+            await asyncio.wait_for(self.unpaused.wait(), self._timeout)
+        except TimeoutError:
+            raise ApiError(f"paused for more than {self._timeout:g} s", 503, "paused") from None
+        failures = []
+        with api_errors():
+            stream = self._fleet.stream(query.prompts, query.sampling, pool=self._pool)
+            async with aclosing(stream):
+                async for index, rollout in stream:
+                    if rollout.error:
+                        failures.append(rollout_error(index, rollout))
+                    elif not failures:
+                        yield index, rollout
+        if failures:
+            raise min(failures, key=lambda failure: failure.status)  # a 4xx is not retried
+
+
+async def _encoded(shape: Callable[[], Json]) -> bytes:
+    """A large reply takes seconds, in which other clients must be served."""
+    return await asyncio.to_thread(lambda: msgspec.json.encode(shape()))
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"
 
 
 async def _while_connected(request: Request, work: Awaitable[bytes]) -> bytes:

@@ -52,8 +52,8 @@ def serve(app: "FastAPI", listener: socket.socket) -> None:
 def guard(app: "FastAPI", token: str | None) -> None:
     """A browser gives the token once, in the address, and a cookie from then on.
 
-    It sends that to every port of the host, which other users may own. So the cookie is not the
-    token, and is only good for reading from this port.
+    Browsers send a cookie to every port of the host, which other users may own. So the cookie is
+    not the token, and is only good for reading from this port.
     """
     from fastapi import Request, Response
     from fastapi.responses import JSONResponse, RedirectResponse

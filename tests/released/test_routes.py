@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from fastapi.testclient import TestClient
+from fleet.server.service import Service
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
 from fleet import ErrorKind, PublishRejected, ReplicaState, ReplicaStatus, Rollout, Sampling, Status
 from fleet.config import load_config
 from fleet.server.app import make_app
-from fleet.server.service import Service
 
 HERE = Path(__file__).parent
 TOKEN = "sixteen-letters-or-more"

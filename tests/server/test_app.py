@@ -14,7 +14,6 @@ from fleet import ErrorKind, Rollout, Status
 from fleet.config import Config, Timeouts
 from fleet.miniature.checkpoint import byte_tokenizer
 from fleet.server.app import make_app
-from fleet.server.service import Service
 
 pytestmark = [pytest.mark.contract, pytest.mark.anyio]
 
@@ -38,7 +37,7 @@ def client(*rollouts, halted=None):
 
     status = Status(version=3, step=4, replicas=[], halted=halted)
     fleet = SimpleNamespace(model="m", tokenizer=TOKENIZER, stream=stream, status=lambda: status)
-    app = make_app(Service(fleet, Config(timeouts=Timeouts(rollout=0.5)), None))
+    app = make_app(fleet, Config(timeouts=Timeouts(rollout=0.5)), None)
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 
 
@@ -85,6 +84,6 @@ async def test_a_body_that_stalls_is_refused(monkeypatch):
         await asyncio.sleep(2)
         yield b'"a"}'
 
-    monkeypatch.setattr("fleet.server.app.READ_SECONDS", 0.05)
+    monkeypatch.setattr("fleet.server.protocol.READ_SECONDS", 0.05)
     answer = await client(SOUND).post("/v1/completions", content=stalling())
     assert (answer.status_code, "did not arrive" in answer.text) == (408, True)

@@ -6,14 +6,14 @@ import pytest
 
 from fleet import ErrorKind
 from fleet.config import Dashboard
-from fleet.dashboard import companion
+from fleet.dashboard import process
 
 
 @pytest.fixture
 def said(monkeypatch):
     lines = []
     for level in ("info", "warning"):
-        monkeypatch.setattr(companion.logger, level, lambda text, *args: lines.append(text % args))
+        monkeypatch.setattr(process.logger, level, lambda text, *args: lines.append(text % args))
     return lines
 
 
@@ -25,7 +25,7 @@ def test_it_takes_a_free_port_feeds_the_sinks_and_ends_with_the_run(run, said, m
     monkeypatch.setenv("HOME", str(run.folder))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         settings = Dashboard(taken.getsockname()[1], ["tensorboard", "wandb"])
-        with companion.accompany(run.folder, settings):
+        with process.dashboard_process(run.folder, settings):
             address = re.search(r"(http://\S+)/\?token=\$FLEET_TOKEN", said[0])[1] + "/api/runs"
             with pytest.raises(OSError, match="401"):
                 urllib.request.urlopen(address, timeout=60)
@@ -39,6 +39,6 @@ def test_it_takes_a_free_port_feeds_the_sinks_and_ends_with_the_run(run, said, m
 
 
 def test_one_that_cannot_start_does_not_stop_the_run(run, said, monkeypatch):
-    monkeypatch.setattr(companion.sys, "executable", "/missing")
-    with companion.accompany(run.folder, Dashboard(port=0)):
+    monkeypatch.setattr(process.sys, "executable", "/missing")
+    with process.dashboard_process(run.folder, Dashboard(port=0)):
         assert said[0].startswith("the dashboard did not start: FileNotFoundError")

@@ -1,4 +1,4 @@
-"""The dashboard of a run in progress, in a process of its own that can neither stop nor slow it."""
+"""Serves a live run's dashboard from its own process, so that it cannot stop or slow the run."""
 
 import logging
 import os
@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
+def dashboard_process(folder: Path, settings: Dashboard) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            address, port = stack.enter_context(_process(folder, settings))
+            address, port = stack.enter_context(_spawn(folder, settings))
         except (OSError, FleetError) as error:
             logger.warning("the dashboard did not start: %s", describe(error))
         else:
@@ -39,7 +39,7 @@ def accompany(folder: Path, settings: Dashboard) -> Iterator[None]:
 
 
 @contextmanager
-def _process(folder: Path, settings: Dashboard) -> Iterator[tuple[str, int]]:
+def _spawn(folder: Path, settings: Dashboard) -> Iterator[tuple[str, int]]:
     """It ends when it is sent a line, or when the driver dies and its standard input closes."""
     with (
         web.listen(LOOPBACK, settings.port, or_any=True) as listener,

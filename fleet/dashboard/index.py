@@ -17,8 +17,8 @@ from fleet.runs import records
 DEPTH = 3  # as in runs/drill/drill-x/reloaded
 
 
-class Library:
-    """A run is only ever found by looking its name up here, never by making a path of it."""
+class RunIndex:
+    """Runs are only looked up here by name, so a request cannot name a path outside the root."""
 
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
@@ -43,7 +43,7 @@ class Library:
         return self._runs.get(name)
 
     def each(self) -> Iterator[tuple[str, Run]]:
-        """Up to date, and locked until the next is taken."""
+        """Each run is up to date, and stays locked until the next is taken."""
         self.names()
         for name, run in self._runs.items():
             with current(run):

@@ -1,0 +1,50 @@
+"""vLLM's /inference/v1/generate, which takes and returns token ids. verifiers calls it."""
+
+import base64
+
+from fleet import Rollout
+from fleet.server.protocol import SAMPLING, ApiError, Choices, Json, Query, Reply, only, sampling_of
+
+
+def parse_generate(body: Json) -> Query:
+    """vLLM's own model of this body would quietly clamp values, and drop names that it lacks."""
+    given = only({"token_ids", "sampling_params", "return_token_ids"}, body, stream=False)
+    ids, params = given.get("token_ids"), given.get("sampling_params", {})
+    if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
+        raise ApiError("token_ids: expected a list of integers", param="token_ids")
+    if not isinstance(params, dict):
+        raise ApiError("sampling_params: expected an object", param="sampling_params")
+    ignored = {"skip_special_tokens", "detokenize", "return_token_ids"}  # the reply has only ids
+    params = only(SAMPLING | ignored | {"routed_experts_prompt_start"}, params)
+    start = params.get("routed_experts_prompt_start", 0)
+    if type(start) is not int or not 0 <= start <= len(ids):
+        raise ApiError(f"routed_experts_prompt_start: must be from 0 to {len(ids)}")
+    for name in params.keys() & SAMPLING:
+        if isinstance(params[name], bool) != (name == "ignore_eos") or params[name] == "":
+            raise ApiError(f"{name}: {params[name]!r:.100} is of the wrong type", param=name)
+    sampling = sampling_of(params, params.get("logprobs"))
+    return Query([ids], sampling, "logprobs" in params, tokens_as_ids=True, routing_start=start)
+
+
+class GenerateReply(Reply):
+    """In the form that verifiers reads, from which vLLM's own response model now differs."""
+
+    prefix, kind = "generate", "generation"
+
+    def of(self, choices: Choices) -> Json:
+        prompt = next(iter(choices.values())).prompt_ids
+        return super().of(choices) | {"request_id": self._head["id"], "prompt_token_ids": prompt}
+
+    def _choice(self, index: int, rollout: Rollout) -> Json:
+        choice = {
+            "index": index,
+            "token_ids": rollout.token_ids,
+            "logprobs": self._content(rollout),
+            "finish_reason": rollout.finish_reason,
+        }
+        if rollout.routed_experts is None:
+            return choice
+        rows = rollout.routed_experts[(start := self._query.routing_start) :]
+        data = base64.b64encode(rows.tobytes()).decode()
+        routing = {"data": data, "shape": rows.shape, "start": start, "dtype": rows.dtype.name}
+        return choice | {"routed_experts": routing}

@@ -1,0 +1,98 @@
+import json
+import os
+
+import pytest
+
+from fleet import Sampling
+from fleet.server.generate import parse_generate
+from fleet.server.openai import parse_chat, parse_completion
+from fleet.server.protocol import ApiError, Query, api_errors
+from fleet.server.weights import allowed_folder
+
+pytestmark = pytest.mark.contract
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+TRL = {"n": 2, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "logprobs": 0, "echo": None}
+
+
+def refusal(read, *arguments):
+    with pytest.raises(ApiError) as caught, api_errors():
+        read(*arguments)
+    return caught.value.status, caught.value.body["error"]["message"]
+
+
+def test_parameters_that_ask_for_nothing_are_accepted():
+    query = parse_completion({"prompt": [[1], [2]], "max_tokens": 3, "cache_salt": "4", **TRL})
+    assert query == Query([[1], [2]], Sampling(n=2, max_tokens=3), logprobs=True)
+
+
+def test_a_chat_takes_text_in_parts_and_either_name_of_its_limit():
+    parts = [{"type": "text", "text": "Hi"}]
+    query = parse_chat({"messages": [{"role": "user", "content": parts}], "max_tokens": 5})
+    assert query == parse_chat({**CHAT, "max_completion_tokens": 5})
+    assert (query.prompts, query.sampling.max_tokens) == ([CHAT["messages"]], 5)
+
+
+def test_a_chat_may_say_that_its_last_message_is_continued_but_not_that_it_is_closed():
+    chat = {"messages": [*CHAT["messages"], {"role": "assistant", "content": "Hel"}]}
+    continued = {"continue_final_message": True, "add_generation_prompt": False}
+    assert parse_chat(chat | continued) == parse_chat(chat)
+    for body in (CHAT | continued, chat | {"add_generation_prompt": True}):
+        assert "continued if it is the assistant's" in refusal(parse_chat, body)[1]
+
+
+@pytest.mark.parametrize(
+    ("read", "body", "named"),
+    [
+        (parse_completion, {"prompt": "a", "min_p": 0.1}, "min_p is not supported"),
+        (parse_completion, {"prompt": "a", "echo": True}, "echo is not supported"),
+        (parse_completion, {"prompt": "a", "temprature": 1}, "temprature is not supported"),
+        (parse_completion, {"prompt": "a", "prompt_logprobs": 0}, "prompt_logprobs is not"),
+        (parse_completion, {"prompt": "a", "temperature": 0.001}, "temperature must be"),
+        (parse_completion, {"prompt": "a", "logprobs": 21}, "logprobs"),
+        (parse_completion, {"prompt": "a", "n": "many"}, "n: "),
+        (parse_completion, {"prompt": ["a"] * 5, "n": 4000}, "limited to 16,384 choices"),
+        (parse_completion, {"prompt": []}, "prompt"),
+        (parse_completion, {}, "prompt"),
+        (parse_chat, {**CHAT, "tools": [{"type": "function"}]}, "tools is not supported"),
+        (parse_chat, {**CHAT, "chat_template": "{{ 1 }}"}, "chat_template is not supported"),
+        (parse_chat, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "as text"),
+        (parse_chat, {"messages": ["Hi"]}, "a role and a content"),
+        (parse_generate, {"token_ids": [1], "features": {"a": 1}}, "features is not supported"),
+        (parse_generate, {"token_ids": [1], "sampling_params": {"min_tokens": 2}}, "min_tokens"),
+        (parse_generate, {"token_ids": "a"}, "token_ids"),
+        (
+            parse_generate,
+            {"token_ids": [1], "sampling_params": {"stop": ["a"] * 257}},
+            "stop must",
+        ),
+        (parse_generate, {"token_ids": [1], "sampling_params": {"stop_token_ids": 3}}, "ids must"),
+        (parse_generate, {"token_ids": [1], "sampling_params": {"n": True}}, "n: True"),
+        (parse_chat, {**CHAT, "stream": True, "stream_options": {"foo": 1}}, "foo is not"),
+    ],
+)
+def test_what_would_not_be_honoured_is_refused_by_name(read, body, named):
+    status, message = refusal(read, body)
+    assert status == 400 and named in message
+
+
+def test_weights_must_be_safetensors_under_the_root(tmp_path):
+    root, outside = tmp_path / "root", tmp_path / "root-2"
+    for folder in (
+        outside,
+        *(root / name for name in ("good", "pickled", "link", "index", "pipe")),
+    ):
+        folder.mkdir(parents=True)
+    for file in (outside / "a.safetensors", root / "good/a.safetensors", root / "pickled/a.bin"):
+        file.touch()
+    (root / "link/a.safetensors").symlink_to(outside / "a.safetensors")
+    index = {"weight_map": {"w": "../../root-2/a.safetensors"}}
+    (root / "index/model.safetensors.index.json").write_text(json.dumps(index))
+    os.mkfifo(root / "pipe/a.safetensors")
+
+    assert allowed_folder("good", root) == allowed_folder(str(root / "good"), root) == root / "good"
+    assert refusal(allowed_folder, str(root / "good"), None)[0] == 403
+    for escaping in (str(outside), "../root-2", "link", "index"):
+        assert refusal(allowed_folder, escaping, root)[0] == 403
+    for unusable in ("pickled", "absent", "pipe", "a\0", None):
+        assert refusal(allowed_folder, unusable, root)[0] == 400
