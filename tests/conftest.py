@@ -20,6 +20,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(request):
+    """Only where engines may start, since it imports vLLM."""
+    marks = [{mark.name for mark in test.iter_markers()} for test in request.session.items]
+    if not any("engine" in names and "contract" not in names for names in marks):
+        yield
+        return
+    from tests.support import forkserver
+
+    with forkserver.serving():
+        yield
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

@@ -1,12 +1,12 @@
 """Reach into live replicas and processes."""
 
-import os
 import time
 from contextlib import suppress
 
 import psutil
 
 from jobs.faults import on_workers
+from tests.support import forkserver
 
 
 def in_workers(fleet, replica, function, *args):
@@ -32,7 +32,10 @@ def running(processes):
 
 
 def descendants(pid=None):
-    return psutil.Process(pid or os.getpid()).children(recursive=True)
+    found = forkserver.children(psutil.Process(pid))
+    for process in found:  # which grows meanwhile
+        found += forkserver.children(process)
+    return found
 
 
 def listening_addresses(processes):

@@ -1,0 +1,46 @@
+"""Python imports this as it starts. If the process is a worker, the fork server runs it instead.
+
+This process then stays as the worker's stand-in: it passes signals on, and ends as the worker does.
+"""
+
+import os
+import sys
+
+WORKERS = (
+    "ray/_private/workers/default_worker.py",
+    "from multiprocessing.spawn import spawn_main",  # vLLM's engine core
+    "vllm.model_executor.models.registry",  # vLLM's first look at an architecture
+)
+
+
+def hand_over(folder):
+    import pickle
+    import signal
+    import socket
+
+    inherited = [int(fd) for fd in os.listdir("/proc/self/fd")]
+    inherited = [fd for fd in inherited if os.path.lexists(f"/proc/self/fd/{fd}")]
+    request = {
+        "pid": os.getpid(),
+        "program": sys.orig_argv[-len(sys.argv)],
+        "argv": sys.argv,
+        "path": sys.path,
+        "environment": dict(os.environ),
+        "descriptors": inherited,
+    }
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
+        server.connect(f"{folder}/socket")
+        socket.send_fds(server, [pickle.dumps(request)], inherited)
+        worker = int(server.recv(32))
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda number, _: os.kill(worker, number))
+        for descriptor in inherited:
+            os.close(descriptor)
+        status = int(server.recv(32))
+    os._exit(status if status >= 0 else 128 - status)  # as a shell reports a signal
+
+
+if os.environ.get("TESTS_FORK_SERVER") and any(
+    worker in sys.orig_argv[-len(sys.argv)] for worker in WORKERS
+):
+    hand_over(os.environ["TESTS_FORK_SERVER"])
