@@ -39,6 +39,11 @@ def fleet(tmp_path_factory):
 
 
 @pytest.fixture
+def anyio_backend():
+    return "asyncio"  # on the real clock
+
+
+@pytest.fixture
 def gate(tmp_path):
     """Gives a file, and a function for a worker, which makes it and waits until it is removed."""
 

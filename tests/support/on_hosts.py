@@ -1,4 +1,4 @@
-"""What test_hosts.py runs on its cluster's head, since pytest itself is outside that network."""
+"""What test_live_hosts.py runs on its head, since pytest itself is outside that network."""
 
 import signal
 import sys

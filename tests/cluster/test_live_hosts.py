@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from fleet.bench import hosts
-from tests.nodes.scenarios import version
 from tests.support.models import save
+from tests.support.on_hosts import version
 
 pytestmark = [
     pytest.mark.engine,
@@ -27,6 +27,6 @@ RANK_BYTES = 2 << 30
 def test_on_several_hosts(scenario, ranks, tmp_path):
     folders = save(version(0), tmp_path / "model"), tmp_path / "run"
     with hosts.start_hosts([1 << 20, *(count * RANK_BYTES for count in ranks)]) as cluster:
-        command = sys.executable, "-m", "tests.nodes.scenarios", scenario, *folders, *cluster.names
+        command = sys.executable, "-m", "tests.support.on_hosts", scenario, *folders, *cluster.names
         result = cluster.run(*command, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
