@@ -41,7 +41,7 @@ def templates(folder):
         writer.log({"reward_mean": 0.5, "mismatch_kl": 0.002, "grad_norm": 1.5})
         writer.event("verified", version=1, replicas=dict.fromkeys(REPLICAS, FIGURES))
         writer.event("published", version=1, replicas=REPLICAS)
-        writer.end_step(1, {"stage": 2.0, "drain": 0.1, "load": 1.0, "verify": 0.2}, published=True)
+        writer.end_step({"stage": 2.0, "drain": 0.1, "load": 1.0, "verify": 0.2}, published=True)
     return read_steps(folder), read_events(folder)[:2]
 
 

@@ -8,12 +8,14 @@ from contextlib import ExitStack, aclosing
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, TypeVar
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorProxy
 
 from fleet.cluster import connection, placement
-from fleet.cluster.actors import stream_while_responsive, while_responsive
+from fleet.cluster.actors import CoordinatorActor, stream_while_responsive, while_responsive
 from fleet.cluster.launch import find, launch
 from fleet.config.load import Source, load_config
 from fleet.errors import FleetError, PublishRejected, describe
@@ -24,20 +26,25 @@ from fleet.runs.records import TRAIN_TAG
 from fleet.sync.adapter import Shapes, with_adapter
 from fleet.sync.digests import Digests
 from fleet.sync.sender import Sender
+from fleet.sync.transports import BucketRef
 from fleet.types import MAX_ROLLOUTS, Batch, PublishReport, Rollout, Sampling, Status
 
 if TYPE_CHECKING:
     from fleet.sync.export import Exporter, Weights
     from fleet.sync.reference import Reference, Scorer
 
+T = TypeVar("T")
+
 
 class Fleet:
     """Get one from `start` or `connect`. Threads may share it, and Ray actors may be passed it."""
 
-    def __init__(self, plan: Plan, coordinator: Any, run_dir: Path) -> None:
+    def __init__(
+        self, plan: Plan, coordinator: ActorProxy[CoordinatorActor], run_dir: Path
+    ) -> None:
         self.run_dir, self.model = run_dir, plan.config.model
         self._plan = plan
-        self._coordinator = coordinator
+        self._coordinator: ActorProxy[CoordinatorActor] | None = coordinator
         self._encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
         self._sender, self._sending = Sender(plan, run_dir), threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
@@ -92,7 +99,7 @@ class Fleet:
     ) -> "PendingBatch":
         """Like `generate`, but it returns at once, so that the caller can train meanwhile."""
         request = self._request(prompts, sampling, pool, tag)
-        return PendingBatch(partial(self._wait, self._actor.call.remote("generate", *request)))
+        return PendingBatch(partial(self._wait, self._actor.generate.remote(*request)))
 
     async def stream(
         self,
@@ -123,7 +130,7 @@ class Fleet:
                 checked.append(self._encoder.token_ids(sequence))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"sequence {index}: {error}") from None
-        return cast(list[list[float]], self._call("score", checked, pool))
+        return self._wait(self._actor.score.remote(checked, pool))
 
     def publish(
         self, weights: "Weights", *, reference: "Reference | Literal[False] | None" = None
@@ -152,7 +159,7 @@ class Fleet:
 
     def scale(self, replicas: int, *, pool: str | None = None) -> Status:
         """Resize a pool. Returns once new replicas serve, or surplus ones have drained."""
-        return cast(Status, self._call("scale", replicas, pool))
+        return self._wait(self._actor.scale.remote(replicas, pool))
 
     def reserve_trainer(self) -> dict[str, Any]:
         """Ray options for a task or actor that trains: a GPU, or a share. Held until `close`."""
@@ -163,10 +170,10 @@ class Fleet:
         for name, value in metrics.items():
             if not (isinstance(name, str) and isinstance(value, SupportsFloat)):
                 raise TypeError(f"metrics map names to numbers, not {name!r} to {value!r}")
-        self._call("log", {name: float(value) for name, value in metrics.items()})
+        self._wait(self._actor.log.remote({name: float(value) for name, value in metrics.items()}))
 
     def status(self) -> Status:
-        return cast(Status, self._call("status"))
+        return self._wait(self._actor.status.remote())
 
     def close(self) -> None:
         """Record the step in progress, and stop all that `start` started."""
@@ -198,7 +205,7 @@ class Fleet:
 
     def _request(
         self, prompts: Iterable[Prompt], sampling: Sampling | None, pool: str | None, tag: str
-    ) -> tuple[Any, ...]:
+    ) -> tuple[list[list[int] | Rollout], Sampling, str | None, str]:
         sampling = Sampling() if sampling is None else sampling
         if isinstance(prompts, str | Mapping):
             raise TypeError("prompts must be a list of prompts; wrap a single one in a list")
@@ -212,46 +219,43 @@ class Fleet:
     def _publish(
         self, factors: Shapes, weights: "Weights", score: "Scorer | None"
     ) -> PublishReport:
-        def deliver(parcels: Any) -> Callable[[], int]:
-            return partial(self._wait, self._actor.call.remote("publisher.write", ticket, parcels))
+        def deliver(refs: Mapping[str, BucketRef]) -> Callable[[], int]:
+            return partial(self._wait, self._actor.write_bucket.remote(staging.publish_id, refs))
 
-        ticket, digests = None, Digests()
+        publish_id, digests = None, Digests()
         manifest = with_adapter(self._exporter.manifest, factors)
         try:
             with self._sending:
                 node = ray.get_runtime_context().get_node_id()
-                staging = self._call("publisher.begin", manifest, score is not None, node)
-                ticket = staging.ticket
+                staging = self._wait(self._actor.begin_publish.remote(manifest, bool(score), node))
+                publish_id = staging.publish_id
                 pieces = self._exporter.export(weights, digests, manifest)
                 sent = self._sender.send(staging, pieces, deliver)
-            committing = self._actor.call.remote("publisher.commit", ticket, digests, sent)
+            committing = self._actor.commit.remote(publish_id, digests, sent)
             if score:
-                self._referee(ticket, score)
-            return cast(PublishReport, self._wait(committing))
+                self._score_canary(publish_id, score)
+            return self._wait(committing)
         except PublishRejected as rejection:
-            self._call("publisher.reject", ticket, str(rejection))
+            self._wait(self._actor.reject.remote(publish_id, str(rejection)))
             raise
 
-    def _referee(self, ticket: int, score: "Scorer") -> None:
+    def _score_canary(self, publish_id: int, score: "Scorer") -> None:
         """On the caller's thread, which is where its model expects to run."""
-        while question := self._call("publisher.question", ticket):
+        while request := self._wait(self._actor.next_to_score.remote(publish_id)):
             try:
-                scores = score(*question)
+                scores = score(request.sequences, request.jittered)
             except BaseException as error:  # the fleet must not wait for an answer
-                self._call("publisher.answer", ticket, describe(error))
+                self._wait(self._actor.scored.remote(publish_id, describe(error)))
                 raise
-            self._call("publisher.answer", ticket, scores)
+            self._wait(self._actor.scored.remote(publish_id, scores))
 
     @property
-    def _actor(self) -> Any:
+    def _actor(self) -> ActorProxy[CoordinatorActor]:
         if self._coordinator is None:
             raise FleetError("the fleet is closed")
         return self._coordinator
 
-    def _call(self, method: str, *args: Any) -> Any:
-        return self._wait(self._actor.call.remote(method, *args))
-
-    def _wait(self, reference: Any) -> Any:
+    def _wait(self, reference: "ObjectRef[T]") -> T:
         return while_responsive(reference, self._actor)
 
 

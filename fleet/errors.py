@@ -33,6 +33,13 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
+def explain(error: Exception, doing: str, deadline: float) -> str:
+    """The same for a call that had a deadline."""
+    if isinstance(error, TimeoutError):
+        return f"{doing} took more than {deadline:.3g} s"
+    return f"{doing} failed: {describe(error)}"
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A question that offers the nearest known word, to append to a message."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

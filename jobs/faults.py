@@ -13,7 +13,7 @@ import psutil
 import ray
 import torch
 
-from fleet.cluster.actors import actor_name
+from fleet.cluster.hardware import actor_name
 from fleet.sync.sender import Sender
 
 TENSOR = "model.layers.1.self_attn.o_proj.weight"

@@ -14,7 +14,7 @@ from fleet import Fleet, Rollout, Sampling
 from fleet.bench import bare
 from fleet.bench.models import folder_of, publish, step
 from fleet.bench.results import Result, compare, paired, timed
-from fleet.cluster.actors import actor_name
+from fleet.cluster.hardware import actor_name
 from fleet.recipes.trainer.policy import load_model
 
 SECONDS = 1800

@@ -11,12 +11,11 @@ from typing import Any, cast
 from fleet import PublishReport, Rollout
 from fleet.config import dump_config, load_config
 from fleet.control.coordinator import Coordinator
-from fleet.control.protocol import Store
 from fleet.engine.canary import Probe, Sample
 from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Request
 from fleet.runs.writer import RunWriter
 from fleet.sync.manifest import lay_out
-from fleet.sync.staging import Sent
+from fleet.sync.staging import Sent, Store
 
 NODE = "scripted"
 
@@ -119,4 +118,4 @@ async def scripted_fleet(replicas: int, capacity: int, **keys: Any) -> AsyncIter
 
 async def publish(coordinator: Coordinator) -> PublishReport:
     staging = await coordinator.publisher.begin(lay_out([("w", "uint8", 1, (1,))]), False, NODE)
-    return await coordinator.publisher.commit(staging.ticket, {"w": 0}, Sent())
+    return await coordinator.publisher.commit(staging.publish_id, {"w": 0}, Sent())

@@ -1,7 +1,6 @@
 """What sending costs the trainer's process, as the model grows tenfold. No engine runs."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,6 +13,7 @@ from fleet.bench.memory import trim_heap, watching_memory
 from fleet.bench.models import folder_of, step
 from fleet.bench.results import Result, compare, paired, timed
 from fleet.cluster import connection
+from fleet.cluster.hardware import WeightStoreActor
 from fleet.config import load_config
 from fleet.plan import Plan, make_plan
 from fleet.sync.digests import Digests, fingerprint
@@ -21,7 +21,6 @@ from fleet.sync.export import Exporter
 from fleet.sync.manifest import image_bytes
 from fleet.sync.sender import Sender
 from fleet.sync.staging import Staging
-from fleet.sync.store import WeightStore
 
 LAYERS = {"1x": 30, "10x": 372}  # SmolLM2, and as deep as makes it ten times the size
 SECONDS = 600
@@ -59,23 +58,20 @@ class _Publisher:
             parameter.data.fill_(0.01)
         self.model.save_pretrained(folder)
         self._exporter, self._sender = Exporter(folder), Sender(plan, folder)
-        self._store: Any = ray.remote(WeightStore).options(num_cpus=0).remote()
+        self._store = ray.remote(WeightStoreActor).options(num_cpus=0).remote()
         self._staging = Staging(1, "here", {"here": 0})
         self.send()
 
     def send(self) -> None:
-        ticket, manifest, digests = self._staging.ticket, self._exporter.manifest, Digests()
+        publish_id, manifest, digests = self._staging.publish_id, self._exporter.manifest, Digests()
 
-        def call(method: str, *args: Any) -> Callable[[], Any]:
-            return partial(ray.get, getattr(self._store, method).remote(*args), timeout=SECONDS)
+        def deliver(refs: Any) -> Callable[[], int]:
+            received = store.receive.remote(publish_id, refs["here"])
+            return lambda: ray.get(received, timeout=SECONDS) or len(refs)
 
-        def deliver(parcels: Any) -> Callable[[], int]:
-            wait = call("receive", ticket, parcels["here"])
-            return lambda: wait() or len(parcels)
-
-        call("begin", ticket, image_bytes(manifest))()
-        pieces = self._exporter.export(self.model, digests)
-        self._sender.send(self._staging, pieces, deliver)
-        path = call("verify", ticket, manifest, digests)()
-        call("keep", [ticket])()
-        self._staging = Staging(ticket + 1, "here", {"here": 0}, fingerprint(digests), path)
+        store = self._store
+        ray.get(store.begin.remote(publish_id, image_bytes(manifest)), timeout=SECONDS)
+        self._sender.send(self._staging, self._exporter.export(self.model, digests), deliver)
+        path = ray.get(store.verify.remote(publish_id, manifest, digests), timeout=SECONDS)
+        ray.get(store.keep.remote([publish_id]), timeout=SECONDS)
+        self._staging = Staging(publish_id + 1, "here", {"here": 0}, fingerprint(digests), path)

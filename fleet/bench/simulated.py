@@ -11,8 +11,8 @@ from typing import Any, cast
 from fleet import Fleet, Rollout, Sampling
 from fleet.bench.results import Result, compare, paired, timed
 from fleet.bench.scripted import SleepingReplica, publish, scripted_fleet
+from fleet.cluster.actors import collect_garbage_less_often
 from fleet.config import Task, Train
-from fleet.control.garbage import collect_less_often
 from fleet.engine.protocol import Request
 from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.functions import FunctionCall
@@ -26,7 +26,7 @@ STEPS, STEP_MS = 20, 500
 
 
 def measure() -> Iterator[Result]:
-    collect_less_often()  # as in the coordinator's actor
+    collect_garbage_less_often()  # as in the coordinator's actor
     cost = paired(lambda: {str(n): asyncio.run(_microseconds_each(n)) for n in (16, 256)})
     speed, floor = 1e6 / cost["256"], LEAST_ROLLOUTS_PER_SECOND
     name, met = "control plane, 256 replicas (simulated)", speed >= floor
@@ -55,7 +55,7 @@ async def _microseconds_each(replicas: int) -> float:
     prompts = [[0, index, *range(126)] for index in range(ROLLOUTS // SAMPLES)]
     async with scripted_fleet(replicas, capacity=32) as coordinator:
         began = time.perf_counter()
-        await coordinator.generate(prompts, Sampling(n=SAMPLES), None, "train")
+        await coordinator.requests.generate(prompts, Sampling(n=SAMPLES), None, "train")
         await publish(coordinator)
         return (time.perf_counter() - began) / ROLLOUTS * 1e6
 
@@ -80,7 +80,7 @@ async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
 
     async with scripted_fleet(TAIL_REPLICAS, TAIL_SLOTS) as coordinator:
         return {
-            "fleet": await speed(coordinator.generate(prompts, Sampling(), None, "train")),
+            "fleet": await speed(coordinator.requests.generate(prompts, Sampling(), None, "train")),
             "chunks": await speed(split(lambda index: index * TAIL_REPLICAS // TAIL_REQUESTS)),
             "dealt": await speed(split(lambda index: index % TAIL_REPLICAS)),
         }
@@ -94,7 +94,7 @@ async def _steps_per_second(ahead: int) -> float:
         return asyncio.run_coroutine_threadsafe(work, loop)
 
     async def stream(prompts: Sequence[Any], sampling: Sampling, **_: Any) -> AsyncIterator[Any]:
-        work = coordinator.generate([[STEP_MS]] * len(prompts), sampling, None, "train")
+        work = coordinator.requests.generate([[STEP_MS]] * len(prompts), sampling, None, "train")
         for pair in enumerate((await asyncio.wrap_future(start(work))).rollouts):
             yield pair
 

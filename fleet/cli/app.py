@@ -127,7 +127,7 @@ def scale(
 
     if pool is not None and not re.fullmatch(POOL_NAME, pool):
         raise ConfigError(f"no pool is named {pool!r}")
-    _print_status(live.order_scale(run_dir, replicas, pool))
+    _print_status(live.request_scale(run_dir, replicas, pool))
 
 
 @app.command()

@@ -1,59 +1,60 @@
-"""The coordinator's Ray actor."""
+"""The coordinator's and the replicas' Ray actors, and how their callers wait for them.
+
+Each actor is a thin shell around a plain class. `ray.method` lets mypy check every remote call.
+"""
 
 import asyncio
+import gc
 import logging
 import os
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorProxy
 from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import remove_placement_group
 
-from fleet.cluster import placement
-from fleet.cluster.placement import Reservation
 from fleet.config import dump_config
 from fleet.control.coordinator import Coordinator
-from fleet.control.desk import attend
-from fleet.control.garbage import collect_less_often
-from fleet.control.protocol import Store
+from fleet.control.replicas import Hardware
+from fleet.control.requests import Prompts
+from fleet.control.verify import ScoreReply, ScoreRequest
 from fleet.engine import environment
 from fleet.engine.canary import Probe
-from fleet.engine.protocol import EngineInfo, Findings, Image, Replica, Request
+from fleet.engine.protocol import EngineInfo, Findings, Image, Request
 from fleet.errors import FleetError, describe
 from fleet.models.model import fetch
 from fleet.plan import Plan, PoolPlan, installed, memory
-from fleet.runs import records
+from fleet.runs import live
 from fleet.runs.logs import send_output_to
 from fleet.runs.writer import RunWriter
-from fleet.sync.sender import BUCKETS_IN_FLIGHT
-from fleet.sync.store import WeightStore
-from fleet.types import Rollout
+from fleet.sync.digests import Digests
+from fleet.sync.manifest import Manifest
+from fleet.sync.staging import Sent, Staging
+from fleet.sync.transports import BucketRef
+from fleet.types import Batch, PublishReport, Rollout, Sampling, Status
+
+UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
+PING_EVERY_SECONDS = 10
+PING_SECONDS = 120
+DEFAULT_CAPACITY = 256
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 class CoordinatorActor:
-    async def launch(
-        self,
-        plan: Plan,
-        folder: Path,
-        reservations: Mapping[str, Reservation],
-        patience: float,
-        identity: Mapping[str, Any],
+    @ray.method
+    async def open(
+        self, plan: Plan, folder: Path, hardware: Hardware, identity: Mapping[str, Any]
     ) -> None:
+        collect_garbage_less_often()
         self._plan = plan
-        collect_less_often()
-        run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume)
+        self._run = run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume)
         send_output_to(run.log_of("coordinator"))
         run.event(
             "run_opened",
@@ -62,199 +63,99 @@ class CoordinatorActor:
             config=run.config_file,
             **identity,
         )
-        hardware = RayHardware(plan, reservations, patience)
-        self._coordinator = Coordinator(
-            plan.config, hardware, run, memory.weights(plan.model.shape)
-        )
-        self._coordinator.spawn(attend(self._coordinator, folder))
+        coordinator = Coordinator(plan.config, hardware, run, memory.weights(plan.model.shape))
+        self._coordinator = coordinator
 
+        def scale(request: live.ScaleRequest) -> None:
+            coordinator.spawn(live.answer(folder, request, coordinator.scale))
+
+        coordinator.spawn(live.serve(folder, coordinator.status, scale))
+
+    @ray.method
+    async def start(self) -> None:
+        await self._coordinator.start()
+
+    @ray.method
     async def attach(self) -> Plan:
         """For a client of another job."""
         await self._coordinator.until_started()
         return self._plan
 
-    async def call(self, method: str, *args: Any) -> Any:
-        """Any method of the Coordinator, by its dotted name."""
-        result = attrgetter(method)(self._coordinator)(*args)
-        return await result if asyncio.iscoroutine(result) else result
+    @ray.method
+    async def generate(
+        self, prompts: Prompts, sampling: Sampling, pool: str | None, tag: str
+    ) -> Batch:
+        return await self._coordinator.requests.generate(prompts, sampling, pool, tag)
 
-    async def stream(self, *args: Any) -> AsyncIterator[list[tuple[int, Rollout]]]:
-        async with aclosing(self._coordinator.stream(*args)) as stream:
+    @ray.method
+    async def stream(
+        self, prompts: Prompts, sampling: Sampling, pool: str | None, tag: str
+    ) -> AsyncIterator[list[tuple[int, Rollout]]]:
+        stream = self._coordinator.requests.stream(prompts, sampling, pool, tag)
+        async with aclosing(stream):
             async for finished in stream:
                 yield finished
 
+    @ray.method
+    async def score(self, sequences: list[list[int]], pool: str | None) -> list[list[float]]:
+        return await self._coordinator.requests.score(sequences, pool)
+
+    @ray.method
+    async def begin_publish(self, manifest: Manifest, has_reference: bool, node: str) -> Staging:
+        return await self._coordinator.publisher.begin(manifest, has_reference, node)
+
+    @ray.method
+    async def write_bucket(self, publish_id: int, refs: Mapping[str, BucketRef]) -> int:
+        return await self._coordinator.publisher.write(publish_id, refs)
+
+    @ray.method
+    async def commit(self, publish_id: int, digests: Digests, sent: Sent) -> PublishReport:
+        return await self._coordinator.publisher.commit(publish_id, digests, sent)
+
+    @ray.method
+    async def reject(self, publish_id: int | None, reason: str) -> None:
+        await self._coordinator.publisher.reject(publish_id, reason)
+
+    @ray.method
+    async def next_to_score(self, publish_id: int) -> ScoreRequest | None:
+        return await self._coordinator.publisher.next_to_score(publish_id)
+
+    @ray.method
+    async def scored(self, publish_id: int, reply: ScoreReply) -> None:
+        self._coordinator.publisher.scored(publish_id, reply)
+
+    @ray.method
+    async def scale(self, replicas: int, pool: str | None) -> Status:
+        return await self._coordinator.scale(replicas, pool)
+
+    @ray.method
+    async def log(self, metrics: Mapping[str, float]) -> None:
+        self._run.log(metrics)
+
+    @ray.method
+    async def status(self) -> Status:
+        return self._coordinator.status()
+
+    @ray.method
+    async def close(self, failure: str | None) -> None:
+        await self._coordinator.close(failure)
+
+    @ray.method
     async def ping(self) -> None:
         pass
 
 
-PING_EVERY_SECONDS = 10
-PING_SECONDS = 120
-
-
-def result_of(reference: Any, who: str, timeout: float) -> Any:
-    with _unwrapping(who, timeout):
-        return ray.get(reference, timeout=timeout)
-
-
-@contextmanager
-def _unwrapping(who: str, timeout: float) -> Iterator[None]:
-    """Raises the actor's own exception, without Ray's wrapping."""
-    try:
-        yield
-    except RayTaskError as error:
-        raise error.cause from error
-    except TimeoutError:
-        raise FleetError(f"{who} did not answer within {timeout:g} s") from None
-    except RayError as error:
-        raise FleetError(f"{who} was lost: {describe(error)}") from error
-
-
-def while_responsive(
-    reference: Any, coordinator: Any, tick: Callable[[], None] | None = None
-) -> Any:
-    """The coordinator's own waits have deadlines, so its caller only checks its pulse."""
-    while not ray.wait([reference], timeout=1 if tick else PING_EVERY_SECONDS)[0]:
-        result_of(coordinator.ping.remote(), "the coordinator", PING_SECONDS)
-        if tick:
-            tick()
-    return result_of(reference, "the coordinator", PING_SECONDS)
-
-
-async def stream_while_responsive(stream: Any, coordinator: Any) -> AsyncGenerator[Any]:
-    """The items of a generator that runs in the coordinator. Leaving early cancels it."""
-
-    async def next_item() -> Any:
-        reference = await anext(stream, None)
-        return reference and await reference
-
-    try:
-        while True:
-            coming = asyncio.create_task(next_item())
-            with _unwrapping("the coordinator", PING_SECONDS):
-                while not (await asyncio.wait([coming], timeout=PING_EVERY_SECONDS))[0]:
-                    await asyncio.wait_for(coordinator.ping.remote(), PING_SECONDS)
-                if (item := coming.result()) is None:
-                    return
-            yield item
-    finally:
-        coming.cancel()
-        ray.cancel(stream, recursive=False)
-
-
-STOP_SECONDS = 20
-UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
-
-logger = logging.getLogger(__name__)
-
-
-class Remote:
-    """An actor's methods as coroutines, which raise the actor's own exceptions."""
-
-    def __init__(self, actor: Any) -> None:
-        self.actor = actor
-
-    def __getattr__(self, method: str) -> Any:
-        async def call(*args: Any) -> Any:
-            return await _result(getattr(self.actor, method).remote(*args))
-
-        return call
-
-    def kill(self) -> None:
-        ray.kill(self.actor)
-
-
-class RemoteReplica(Remote):
-    async def generate(self, request: Request) -> Any:
-        reference = self.actor.generate.remote(request)
-        try:
-            return await _result(reference)
-        except asyncio.CancelledError:
-            ray.cancel(reference)  # or the engine would go on with it
-            raise
-
-
-class RemoteStore(Remote):
-    async def copy(self, peer: Remote, ticket: int, offset: int, length: int) -> None:
-        """By reference, so that the bytes go from store to store."""
-        try:
-            await self.write(ticket, peer.actor.read.remote(ticket, offset, length))
-        except Exception as error:  # it may be the peer's, and this store's next call will tell
-            raise FleetError(f"cannot copy from another node: {describe(error)}") from error
-
-
-class RayHardware:
-    def __init__(
-        self, plan: Plan, reservations: Mapping[str, placement.Reservation], patience: float
-    ) -> None:
-        self._plan, self._patience = plan, patience
-        self._pools = {pool.name: pool for pool in plan.pools}
-        self._folder = Path(str(plan.config.run_dir))
-        self._reservations = dict(reservations)
-        self._engines: dict[str, Remote] = {}
-
-    def nodes(self) -> set[str]:
-        return {node for reservation in self._reservations.values() for node in reservation.nodes}
-
-    async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
-        needs = dict.fromkeys(replicas, self._pools[pool])
-        self._reservations |= await asyncio.to_thread(
-            placement.place_replicas, self._plan, needs, self._patience, self.nodes()
-        )
-
-    def launch(self, pool: str, replica: str, restarts: int) -> Replica:
-        if previous := self._engines.get(replica):
-            previous.kill()
-        options = self._reservations[replica].options()
-        if self._pools[pool].spans_nodes:  # its GPU is for the worker that vLLM puts beside it
-            options["num_gpus"] = 0
-        actor = ray.remote(ReplicaActor).options(
-            name=actor_name(self._folder, replica, restarts),
-            max_concurrency=UNLIMITED_CALLS,
-            **options,
-        )
-        log = records.log_path(self._folder, replica)
-        handle = actor.remote(replica, self._plan, self._pools[pool], log)
-        self._engines[replica] = RemoteReplica(handle)
-        return cast(Replica, self._engines[replica])
-
-    async def release(self, replica: str, *, gently: bool) -> None:
-        if engine := self._engines.pop(replica, None):
-            try:
-                if gently:
-                    await asyncio.wait_for(engine.actor.stop.remote(), STOP_SECONDS)
-            except (TimeoutError, RayError) as error:
-                logger.warning("killing a replica that did not stop: %r", error)
-            finally:
-                engine.kill()
-        if reservation := self._reservations.pop(replica, None):
-            remove_placement_group(reservation.group)
-
-    def open_store(self, node: str) -> Store:
-        options = {"num_cpus": 0, "max_concurrency": BUCKETS_IN_FLIGHT, **placement.on_node(node)}
-        actor = ray.remote(WeightStore).options(**options)
-        return cast(Store, RemoteStore(actor.remote(self._plan.config.weights.store_dir)))
-
-
-async def _result(reference: Any) -> Any:
-    try:
-        return await reference
-    except RayTaskError as error:
-        if not isinstance(error.cause, FleetError):
-            logger.error("%s", error)  # with the actor's traceback
-        raise error.cause from error
-
-
-def actor_name(folder: Path, replica: str, restarts: int) -> str:
-    return f"{folder}:{replica}:{restarts}"
-
-
-DEFAULT_CAPACITY = 256
+def collect_garbage_less_often() -> None:
+    """A large batch is many objects that live for a whole step, and scanning them is a waste."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 class ReplicaActor:
     def __init__(self, name: str, plan: Plan, pool: PoolPlan, log: Path) -> None:
         self._name, self._plan, self._pool, self._log = name, plan, pool, log
 
+    @ray.method
     async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
         send_output_to(self._log)
         environment.configure(self._plan, self._pool, self._name)
@@ -276,23 +177,33 @@ class ReplicaActor:
             adaptable=await self._engine.adaptable(),
         )
 
+    @ray.method
     async def generate(self, request: Request) -> Rollout:
         return await self._engine.generate(request)
 
+    @ray.method
     async def score(self, token_ids: list[int]) -> list[float]:
         return await self._engine.score(token_ids)
 
+    @ray.method
     async def interrupt(self, oldest: int) -> None:
         await self._engine.interrupt(oldest)
 
+    @ray.method
     async def reload(self, version: int, image: Image | None) -> Findings:
         return await self._engine.reload(version, image)
 
+    @ray.method
     async def probe(self) -> Probe:
         return await self._engine.probe()
 
+    @ray.method
     async def ping(self) -> None:
         await self._engine.ping()
+
+    @ray.method
+    async def stop(self) -> None:
+        self._engine.stop()
 
     async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
         """vLLM's own way into each worker, for tests and debugging."""
@@ -302,12 +213,107 @@ class ReplicaActor:
         """Run function(llm, *args) on the bare AsyncLLM, for the baselines of `fleet bench`."""
         return await function(self._engine.llm, *args)
 
-    async def stop(self) -> None:
-        self._engine.stop()
-
 
 def _nodes() -> tuple[str, ...]:
     """As they are now: Ray moves a placement group off a node that is lost."""
     group = ray.util.placement_group_table(ray.util.get_current_placement_group())
     nodes = [ray.get_runtime_context().get_node_id(), *group["bundles_to_node_id"].values()]
     return tuple(dict.fromkeys(nodes))
+
+
+class RemoteEngine:
+    """A ReplicaActor as the control plane's EngineHandle."""
+
+    def __init__(self, actor: ActorProxy[ReplicaActor]) -> None:
+        self.actor = actor
+
+    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
+        return await unwrapped(self.actor.start.remote(lora_rank, prove))
+
+    async def generate(self, request: Request) -> Rollout:
+        reference = self.actor.generate.remote(request)
+        try:
+            return await unwrapped(reference)
+        except asyncio.CancelledError:
+            ray.cancel(reference)  # or the engine would go on with it
+            raise
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        return await unwrapped(self.actor.score.remote(token_ids))
+
+    async def interrupt(self, oldest: int) -> None:
+        await unwrapped(self.actor.interrupt.remote(oldest))
+
+    async def reload(self, version: int, image: Image | None) -> Findings:
+        return await unwrapped(self.actor.reload.remote(version, image))
+
+    async def probe(self) -> Probe:
+        return await unwrapped(self.actor.probe.remote())
+
+    async def ping(self) -> None:
+        await unwrapped(self.actor.ping.remote())
+
+
+async def unwrapped(reference: "ObjectRef[T]") -> T:
+    """A call's result, or the actor's own exception. The caller sets the deadline."""
+    try:
+        return await reference
+    except RayTaskError as error:
+        if not isinstance(error.cause, FleetError):
+            logger.error("%s", error)  # with the actor's traceback
+        raise error.cause from error
+
+
+@contextmanager
+def waiting_for(who: str, timeout: float) -> Iterator[None]:
+    """Around a wait on an actor: raises its own exception, or a FleetError if it is gone."""
+    try:
+        yield
+    except RayTaskError as error:
+        raise error.cause from error
+    except TimeoutError:
+        raise FleetError(f"{who} did not answer within {timeout:g} s") from None
+    except RayError as error:
+        raise FleetError(f"{who} was lost: {describe(error)}") from error
+
+
+def while_responsive(
+    reference: "ObjectRef[T]",
+    coordinator: ActorProxy[CoordinatorActor],
+    tick: Callable[[], None] | None = None,
+) -> T:
+    """The coordinator's own waits have deadlines, so its caller only checks that it answers."""
+    while not ray.wait([reference], timeout=1 if tick else PING_EVERY_SECONDS)[0]:
+        result_of(coordinator.ping.remote(), "the coordinator", PING_SECONDS)
+        if tick:
+            tick()
+    result: T = result_of(reference, "the coordinator", PING_SECONDS)
+    return result
+
+
+def result_of(reference: Any, who: str, timeout: float) -> Any:
+    with waiting_for(who, timeout):
+        return ray.get(reference, timeout=timeout)
+
+
+async def stream_while_responsive(
+    stream: Any, coordinator: ActorProxy[CoordinatorActor]
+) -> AsyncGenerator[list[tuple[int, Rollout]]]:
+    """The same for the items of `CoordinatorActor.stream`. Leaving early cancels it."""
+
+    async def next_item() -> Any:
+        reference = await anext(stream, None)
+        return reference and await reference
+
+    try:
+        while True:
+            coming = asyncio.create_task(next_item())
+            with waiting_for("the coordinator", PING_SECONDS):
+                while not (await asyncio.wait([coming], timeout=PING_EVERY_SECONDS))[0]:
+                    await asyncio.wait_for(coordinator.ping.remote(), PING_SECONDS)
+                if (item := coming.result()) is None:
+                    return
+            yield item
+    finally:
+        coming.cancel()
+        ray.cancel(stream, recursive=False)

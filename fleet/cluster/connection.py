@@ -6,16 +6,15 @@ import secrets
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 import ray
-from ray._private import auto_init_hook, ray_constants
-from ray._raylet import AuthenticationTokenLoader
 
+from fleet.cluster import ray_private
+from fleet.config.environment import overriding
 from fleet.errors import FleetError, describe
 from fleet.plan import Plan
 
@@ -75,13 +74,9 @@ def _private(plan: Plan) -> Iterator[None]:
     global _ours
     logger.info("starting a local Ray cluster")
     # Or a thread that calls Ray after the end would start a head with none of these precautions.
-    auto_init_hook.enable_auto_connect = False
+    ray_private.disable_auto_init()
     with ExitStack() as stack:
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        stack.enter_context(_variables(private_environment()))
-        AuthenticationTokenLoader.instance().reset_cache()
-        # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER on import, and would leave loopback.
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(using(private_environment()))
         address = stack.enter_context(_head(plan.cpus))
         # The head has a private HOME. Its workers need the real one, for the model cache.
         stack.enter_context(
@@ -95,16 +90,14 @@ def _private(plan: Plan) -> Iterator[None]:
 
 
 @contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
-    """Restores these alone: the user's trainer may set others meanwhile."""
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
+def using(environment: Mapping[str, str]) -> Iterator[None]:
+    """Put this process in a private cluster's environment, even though Ray is already imported."""
     try:
-        yield
+        with overriding(environment), ray_private.on_loopback():
+            ray_private.forget_token()
+            yield
     finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+        ray_private.forget_token()
 
 
 def private_environment() -> dict[str, str]:

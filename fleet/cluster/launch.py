@@ -1,4 +1,4 @@
-"""Bring a fleet up, and take it down in the reverse order."""
+"""Bring a fleet up and take it down again, or find one that another job started."""
 
 import logging
 import os
@@ -12,17 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.actor import ActorProxy
 
 from fleet.cluster import placement
 from fleet.cluster.actors import UNLIMITED_CALLS, CoordinatorActor, while_responsive
+from fleet.cluster.hardware import RayHardware, kill
 from fleet.config.environment import TOKEN
 from fleet.errors import FleetError, describe
 from fleet.models.model import fetch
 from fleet.plan import Plan, resume
 from fleet.runs import records
-from fleet.runs.folder import run_folder
+from fleet.runs.records import run_folder
 from fleet.types import DeferralStatus, ReplicaStatus
 
+PREFIX = "fleet-coordinator"
 PROGRESS_EVERY_SECONDS = 15
 
 logger = logging.getLogger(__name__)
@@ -33,7 +36,7 @@ def launch(
     plan: Plan,
     reservations: dict[str, placement.Reservation],
     on_open: Callable[[Path], object] = lambda _: None,
-) -> Iterator[tuple[Plan, Any, Path]]:
+) -> Iterator[tuple[Plan, ActorProxy[CoordinatorActor], Path]]:
     """The run's plan, the coordinator's handle and the run directory, once every replica is up.
 
     `on_open` is given the directory as soon as it exists.
@@ -48,20 +51,17 @@ def launch(
 
         here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
         actor = ray.remote(CoordinatorActor)
-        coordinator: Any = actor.options(
-            name=name_for(folder), num_cpus=0, max_concurrency=UNLIMITED_CALLS, **here
+        coordinator = actor.options(
+            name=_name_for(folder), num_cpus=0, max_concurrency=UNLIMITED_CALLS, **here
         ).remote()
-        stack.callback(ray.kill, coordinator)
-
-        def wait(reference: Any) -> Any:
-            return while_responsive(reference, coordinator)
+        stack.callback(kill, coordinator)
 
         def close(_: object, error: BaseException | None, __: object) -> None:
             failure = describe(error) if isinstance(error, Exception) else None  # not Ctrl-C
-            wait(coordinator.call.remote("close", failure))
+            while_responsive(coordinator.close.remote(failure), coordinator)
 
-        patience = placement.patience(plan)
-        wait(coordinator.launch.remote(plan, folder, reservations, patience, opened))
+        hardware = RayHardware(plan, reservations, placement.patience(plan))
+        while_responsive(coordinator.open.remote(plan, folder, hardware, opened), coordinator)
         logger.info("run directory: %s", folder)
         stack.push(close)
         if os.environ.get(TOKEN):  # or the node's other users could read what it guards
@@ -69,7 +69,7 @@ def launch(
         resume.forget_environment(plan.config, folder)
         on_open(folder)
         progress = _Progress(coordinator, list(reservations))
-        while_responsive(coordinator.call.remote("start"), coordinator, progress.report)
+        while_responsive(coordinator.start.remote(), coordinator, progress.report)
         progress.report()
         _keep_vocabulary(plan, folder)
         yield plan, coordinator, folder
@@ -86,7 +86,7 @@ def _keep_vocabulary(plan: Plan, folder: Path) -> None:
 
 
 class _Progress:
-    def __init__(self, coordinator: Any, replicas: list[str]) -> None:
+    def __init__(self, coordinator: ActorProxy[CoordinatorActor], replicas: list[str]) -> None:
         self._coordinator = coordinator
         self._starting = replicas
         self._deferrals: set[tuple[str, DeferralStatus]] = set()
@@ -94,7 +94,7 @@ class _Progress:
         logger.info("starting %d engine(s); their logs are in its logs/", len(replicas))
 
     def report(self) -> None:
-        status = while_responsive(self._coordinator.call.remote("status"), self._coordinator)
+        status = while_responsive(self._coordinator.status.remote(), self._coordinator)
         now = time.monotonic()
         for replica in status.replicas:
             if replica.name in self._starting and replica.pid:
@@ -112,15 +112,12 @@ class _Progress:
             logger.info("%s: deferred finalization is %s", replica.pool, deferral)
 
 
-PREFIX = "fleet-coordinator"
-
-
-def name_for(folder: Path) -> str:
-    """Never taken, so that it is the run directory that refuses a second writer, and says why."""
+def _name_for(folder: Path) -> str:
+    """Always new, so that it is the run directory that refuses a second writer, and says why."""
     return f"{PREFIX}:{secrets.token_hex(4)}:{folder}"
 
 
-def find(run_dir: str | os.PathLike[str] | None) -> tuple[Any, Path]:
+def find(run_dir: str | os.PathLike[str] | None) -> tuple[ActorProxy[CoordinatorActor], Path]:
     """The coordinator's handle, and its run directory."""
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     fleets = [

@@ -1,1 +1,1 @@
-"""The control plane: plain asyncio classes, and the Ray plumbing that hosts them."""
+"""The control plane: plain asyncio classes, which know nothing of Ray."""

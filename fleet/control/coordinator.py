@@ -2,27 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
+from collections.abc import Coroutine
 from typing import Any
 
 from fleet.config import Config
 from fleet.config.schema import MAX_REPLICAS
-from fleet.control.guards import Guards
-from fleet.control.healer import Healer
 from fleet.control.health import GONE, Event
-from fleet.control.keeper import Keeper
-from fleet.control.member import Member
-from fleet.control.protocol import Hardware
-from fleet.control.publisher import Publisher
-from fleet.control.release import Release
+from fleet.control.publish import Publisher
+from fleet.control.reload import Reloader
+from fleet.control.replicas import Hardware, Replica, ReplicaSet, Supervisor
 from fleet.control.requests import Requests, known_pool
-from fleet.control.roster import Roster
 from fleet.control.router import Router
-from fleet.control.trial import Court
+from fleet.control.verify import Guards
+from fleet.control.versions import Versions
 from fleet.errors import FleetError, describe
 from fleet.runs.writer import RunWriter
 from fleet.sync.staging import Stores
-from fleet.types import Batch, ReplicaState, Rollout, Sampling, Status
+from fleet.types import ReplicaState, Status
 
 SECONDS_PER_GB = 10
 POLL_SECONDS = 0.5
@@ -31,17 +27,20 @@ logger = logging.getLogger(__name__)
 
 
 class Coordinator:
+    """`requests` generates and scores, and `publisher` takes new weights."""
+
     def __init__(self, config: Config, hardware: Hardware, run: RunWriter, nbytes: int) -> None:
+        """`nbytes` is the size of the weights, with which the deadline of a reload grows."""
         self._config, self._hardware, self._run = config, hardware, run
         deadline = config.timeouts.reload + SECONDS_PER_GB * nbytes / 1e9
-        self._roster = roster = Roster(config.recovery, run.event)
-        guards, router = Guards(config, roster, run.event), Router(roster, run.busy)
-        court = Court(config, roster, guards, run.event, deadline)
-        self._stores = Stores(hardware, run.event, deadline)
-        self._keeper = Keeper(roster, guards, hardware, run, config)
-        self._healer = Healer(court, self._stores, None if run.last_version else Release(0))
-        self._requests = Requests(court, router, run)
-        self.publisher = Publisher(court, router, self._stores, self._healer, run)
+        self._replicas = replicas = ReplicaSet(config, run, deadline)
+        self._versions = versions = Versions(run)
+        self._stores = stores = Stores(hardware.open_store, run, deadline)
+        guards, router = Guards(config, run, replicas), Router(replicas, run.busy)
+        self._supervisor = Supervisor(config, run, replicas, hardware, guards.examine)
+        self._reloader = reloader = Reloader(replicas, guards, versions, stores)
+        self.requests = Requests(config, run, replicas, router, versions, guards)
+        self.publisher = Publisher(config, run, replicas, router, versions, stores, reloader)
         self._scaling = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = False
@@ -51,88 +50,60 @@ class Coordinator:
         await self._stores.check(self._hardware.nodes())
         for name, pool in self._config.pools.items():
             self._add(name, self._new_names(name, pool.replicas))
-        roster = self._roster
+        replicas, starting = self._replicas, ReplicaState.STARTING
         try:
-            await roster.until(lambda: roster.reasons() or not self._any(ReplicaState.STARTING))
-            if not roster.reasons():
-                await self._healer.heal()
+            await replicas.until(lambda: replicas.reasons() or not replicas.having(starting))
+            if not replicas.reasons():
+                await self._reloader.restore()
         finally:
-            self._require_started(roster.members)
+            self._require_started(replicas.all)
         self._run.restart_clock()
-        self.spawn(self._healer.run())
+        self.spawn(self._reloader.keep_restoring())
         self._started = True
 
     async def until_started(self) -> None:
         """A start has deadlines, and one that fails closes the fleet."""
         while not self._started:
-            self._roster.check()
+            self._replicas.check()
             await asyncio.sleep(POLL_SECONDS)
 
-    async def generate(
-        self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
-    ) -> Batch:
-        self._require_service()
-        async with self._requests.samples(prompts, sampling, pool, tag) as samples:
-            return Batch(rollouts=await asyncio.gather(*samples))
-
-    async def stream(
-        self, prompts: Sequence[list[int] | Rollout], sampling: Sampling, pool: str | None, tag: str
-    ) -> AsyncGenerator[list[tuple[int, Rollout]]]:
-        """What has finished since the last time, with each one's place in the batch."""
-        self._require_service()
-        finished: asyncio.Queue[asyncio.Task[Rollout]] = asyncio.Queue()
-        async with self._requests.samples(prompts, sampling, pool, tag) as samples:
-            places = {sample: place for place, sample in enumerate(samples)}
-            for sample in samples:
-                sample.add_done_callback(finished.put_nowait)
-            while places:
-                ready = [await finished.get()]
-                ready += (finished.get_nowait() for _ in range(finished.qsize()))
-                yield [(places.pop(sample), sample.result()) for sample in ready]
-
-    async def score(self, sequences: Sequence[list[int]], pool: str | None) -> list[list[float]]:
-        self._require_service()
-        return await self._requests.score(sequences, pool)
-
-    async def scale(self, replicas: int, pool: str | None) -> Status:
+    async def scale(self, count: int, pool: str | None) -> Status:
         """Returns once new replicas serve, or surplus ones have finished their requests."""
-        pool = self._pool_to_scale(replicas, pool)
+        pool = self._pool_to_scale(count, pool)
         async with self._scaling:
-            self._roster.check()
-            staying = self._roster.staying()
-            members = [member for member in staying if member.pool == pool]
+            self._replicas.check()
+            staying = self._replicas.staying()
+            replicas = [replica for replica in staying if replica.pool == pool]
             minimum = self._config.recovery.min_replicas
-            if len(staying) - len(members) + replicas < minimum:
+            if len(staying) - len(replicas) + count < minimum:
                 raise ValueError(f"that would leave fewer than recovery.min_replicas ({minimum})")
-            self._run.event("scaling", pool=pool, replicas=replicas)
-            if replicas > len(members):
-                await self._grow(pool, replicas - len(members))
+            self._run.event("scaling", pool=pool, replicas=count)
+            if count > len(replicas):
+                await self._grow(pool, count - len(replicas))
             else:
-                await self._shrink(members, replicas)
+                await self._shrink(replicas, count)
         return self.status()
 
-    def log(self, metrics: Mapping[str, float]) -> None:
-        self._run.log(metrics)
-
     def status(self) -> Status:
-        replicas = [m.status for m in self._roster if m.state is not ReplicaState.REMOVED]
-        halted = self._roster.halted or self._run.stopped
         return Status(
-            version=self.publisher.version, step=self._run.step, replicas=replicas, halted=halted
+            version=self._versions.current.number,
+            step=self._run.step,
+            replicas=[r.status for r in self._replicas if r.state is not ReplicaState.REMOVED],
+            halted=self._replicas.halted or self._run.stopped,
         )
 
     async def close(self, failure: str | None = None) -> None:
         """`failure` is what ended the job, if anything did."""
-        if failure and not self._roster.halted:
+        if failure and not self._replicas.halted:
             self._run.event("halted", reason=failure)
-        self._roster.halt("the fleet is closed")
+        self._replicas.halt("the fleet is closed")
         for task in self._tasks:
             task.cancel()
         sound = {ReplicaState.SERVING, ReplicaState.STALE}
-        stops = [self._hardware.release(m.name, gently=m.state in sound) for m in self._roster]
+        stops = [self._hardware.release(r.name, gently=r.state in sound) for r in self._replicas]
         stopping = asyncio.gather(*stops)
         try:
-            self._run.close(self.publisher.version)  # first: `ray job stop` allows 3 s
+            self._run.close()  # first: `ray job stop` allows 3 s
         finally:
             await stopping
             await asyncio.gather(*self._tasks, return_exceptions=True)  # `spawn` reports theirs
@@ -142,10 +113,10 @@ class Coordinator:
 
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) and not self._roster.halted:
+            if not task.cancelled() and (error := task.exception()) and not self._replicas.halted:
                 logger.error("the coordinator failed", exc_info=error)
-                self._roster.halt(f"the coordinator failed: {describe(error)}")
-                self._run.event("halted", reason=self._roster.halted)
+                self._replicas.halt(f"the coordinator failed: {describe(error)}")
+                self._run.event("halted", reason=self._replicas.halted)
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(finished)
@@ -154,54 +125,46 @@ class Coordinator:
         await self._hardware.reserve(pool, names := self._new_names(pool, count))
         added = self._add(pool, names)
 
-        def settled(member: Member) -> bool:
-            if self._healer.release is None and member.state is ReplicaState.STALE:
+        def settled(replica: Replica) -> bool:
+            if replica.state is ReplicaState.STALE and not self._versions.current.is_loadable:
                 return True
-            return member.state is ReplicaState.SERVING or not member.health.may_serve
+            return replica.state is ReplicaState.SERVING or not replica.health.may_serve
 
-        await self._roster.until(lambda: all(map(settled, added)))
-        self._require_started([member for member in added if not member.health.may_serve])
+        await self._replicas.until(lambda: all(map(settled, added)))
+        self._require_started([replica for replica in added if not replica.health.may_serve])
 
-    async def _shrink(self, members: list[Member], replicas: int) -> None:
+    async def _shrink(self, replicas: list[Replica], count: int) -> None:
         in_service = ReplicaState.SERVING, ReplicaState.RELOADING
         surplus = sorted(
-            members, key=lambda m: (m.state not in in_service, m.state is ReplicaState.STARTING)
-        )[replicas:]
-        for member in surplus:
-            self._roster.report(member, Event.DISMISSED, "the pool was scaled down")
-        await self._roster.until(lambda: all(member.state in GONE for member in surplus))
-        self._run.replicas -= {member.name for member in surplus}
+            replicas, key=lambda r: (r.state not in in_service, r.state is ReplicaState.STARTING)
+        )[count:]
+        for replica in surplus:
+            self._replicas.report(replica, Event.SCALED_DOWN, "the pool was scaled down")
+        await self._replicas.until(lambda: all(replica.state in GONE for replica in surplus))
+        self._run.replicas -= {replica.name for replica in surplus}
 
-    def _add(self, pool: str, names: list[str]) -> list[Member]:
-        added = [Member(name, pool, self._config.pools[pool].profile) for name in names]
-        self._roster.members += added
+    def _add(self, pool: str, names: list[str]) -> list[Replica]:
+        added = [Replica(name, pool, self._config.pools[pool].profile) for name in names]
+        self._replicas.all += added
         self._run.replicas |= set(names)
-        for member in added:
-            self.spawn(self._keeper.keep(member))
+        for replica in added:
+            self.spawn(self._supervisor.supervise(replica))
         return added
 
     def _new_names(self, pool: str, count: int) -> list[str]:
-        """Never one that this fleet has used, so that its counts and its log are its own."""
-        used = sum(member.pool == pool for member in self._roster)
+        """Never one that this fleet has used, so that a replica's counts and log are its own."""
+        used = sum(replica.pool == pool for replica in self._replicas)
         return [f"{pool}-{index}" for index in range(used, used + count)]
 
-    def _pool_to_scale(self, replicas: int, pool: str | None) -> str:
+    def _pool_to_scale(self, count: int, pool: str | None) -> str:
         known = self._config.pools
-        if type(replicas) is not int or not 0 <= replicas <= MAX_REPLICAS:
-            raise ValueError(f"replicas must be from 0 to {MAX_REPLICAS:,}, not {replicas!r}")
+        if type(count) is not int or not 0 <= count <= MAX_REPLICAS:
+            raise ValueError(f"replicas must be from 0 to {MAX_REPLICAS:,}, not {count!r}")
         if pool is None and len(known) > 1:
             raise ValueError(f"name the pool to scale: one of {list(known)}")
         return next(iter(known)) if pool is None else known_pool(pool, known)
 
-    def _any(self, state: ReplicaState) -> bool:
-        return any(member.state is state for member in self._roster)
-
-    def _require_started(self, members: list[Member]) -> None:
-        if member := next((member for member in members if member.reason), None):
-            log = self._run.log_of(member.name)
-            raise FleetError(f"{member.name}: {member.reason}. Its log is {log}")
-
-    def _require_service(self) -> None:
-        self.publisher.check()
-        if self._healer.release is None:
-            raise FleetError("a resumed run has no weights yet: publish your checkpoint first")
+    def _require_started(self, replicas: list[Replica]) -> None:
+        if replica := next((replica for replica in replicas if replica.reason), None):
+            log = self._run.log_of(replica.name)
+            raise FleetError(f"{replica.name}: {replica.reason}. Its log is {log}")

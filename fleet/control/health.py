@@ -26,7 +26,7 @@ class Event(Enum):
     """It died, froze or broke the kernel lifecycle. Only a new engine can help."""
     RECONFIGURED = auto()
     """It is sound, and needs an engine with other settings."""
-    DISMISSED = auto()
+    SCALED_DOWN = auto()
     DRAINED = auto()
 
 
@@ -39,8 +39,8 @@ class Health:
     """Those of its restarts that no fault caused."""
     reconfigured: bool = False
     """Whether it is starting with new settings, whose failure would not be its own."""
-    proven: bool = False
-    """Whether it has ever started. One that never has would only fail again."""
+    has_started: bool = False
+    """A replica that has never started is not restarted, since it would only fail again."""
     stranded: bool = False
 
     @property
@@ -61,10 +61,10 @@ class Health:
                 return self._to(State.REMOVED)
             case State.DRAINING, _:
                 return self
-            case state, Event.DISMISSED:
+            case state, Event.SCALED_DOWN:
                 return self._to(State.DRAINING if state is State.SERVING else State.REMOVED)
             case State.STARTING, Event.STARTED:
-                return replace(self, state=State.STALE, proven=True, reconfigured=False)
+                return replace(self, state=State.STALE, has_started=True, reconfigured=False)
             case State.SERVING, Event.LOADING:  # it served its whole term, so its record is clean
                 return replace(self, state=State.RELOADING, strikes=0)
             case ((State.STALE | State.QUARANTINED), Event.LOADING):
@@ -83,14 +83,16 @@ class Health:
                 return replace(self._restarted(planned=True), reconfigured=True)
             case State.STARTING, Event.BROKEN if self.reconfigured:
                 return self._restarted(planned=True)
-            case _, Event.BROKEN if self.proven and self.restarts - self.planned < max_restarts:
+            case _, Event.BROKEN if (
+                self.has_started and self.restarts - self.planned < max_restarts
+            ):
                 return self._restarted(planned=False)
             case _, Event.BROKEN:
                 return self._to(State.FAILED)
         return self
 
     def _restarted(self, *, planned: bool) -> "Health":
-        return Health(restarts=self.restarts + 1, planned=self.planned + planned, proven=True)
+        return Health(restarts=self.restarts + 1, planned=self.planned + planned, has_started=True)
 
     def _to(self, state: State) -> "Health":
         return replace(self, state=state, stranded=False)

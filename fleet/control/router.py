@@ -3,46 +3,62 @@
 import asyncio
 import heapq
 import itertools
+from array import array
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
-from fleet.control.member import Member
-from fleet.control.roster import Roster
+import xxhash
+
+from fleet.control.replicas import Replica, ReplicaSet
 from fleet.types import ReplicaState
 
 Pools = frozenset[str]
-Slot = asyncio.Future[Member | None]
+Slot = asyncio.Future[Replica | None]
 Waiting = tuple[int, Slot, Sequence[int]]
 """When it came, its slot, and its prefixes."""
 
 OVERLOAD = 1.125
 """How far beyond its fair share, or its capacity, a replica is loaded for the sake of its cache."""
-REMEMBERED = 1 << 16
+REMEMBERED_PREFIXES = 1 << 16
+BLOCK = 32
+
+
+def prefix_keys(prompt: list[int]) -> list[int]:
+    """A hash for each run of whole blocks from the start of a prompt, the longest first.
+
+    The router remembers only a prompt's longest. So a conversation's next turn finds the last, and
+    prompts that merely share a system message do not crowd together.
+    """
+    tokens, state, keys = memoryview(array("i", prompt)), xxhash.xxh3_64(), []
+    for start in range(0, max(1, len(prompt) - BLOCK + 1), BLOCK):
+        state.update(tokens[start : start + BLOCK])
+        keys.append(state.intdigest())
+    return keys[::-1]
 
 
 @dataclass
-class Lane:
+class PoolLoad:
     """One pool's serving replicas, by load."""
 
-    stamps: dict[Member, int] = field(default_factory=dict)
+    stamps: dict[Replica, int] = field(default_factory=dict)
     """When each one's load last changed. Entries of the heap with an older stamp are void."""
-    heap: list[tuple[float, int, Member]] = field(default_factory=list)
+    heap: list[tuple[float, int, Replica]] = field(default_factory=list)
     in_flight: int = 0
 
-    def update(self, member: Member, stamp: int) -> None:
-        if member.state is not ReplicaState.SERVING:
-            self.stamps.pop(member, None)
+    def update(self, replica: Replica, stamp: int) -> None:
+        if replica.state is not ReplicaState.SERVING:
+            self.stamps.pop(replica, None)
             return
-        self.stamps[member] = stamp
-        if (load := member.in_flight / member.engine.capacity) < 1:
+        self.stamps[replica] = stamp
+        if (load := replica.in_flight / replica.capacity) < 1:
             # Ties go to the one that has waited longest, so that light traffic tests them all.
-            heapq.heappush(self.heap, (load, stamp, member))
+            heapq.heappush(self.heap, (load, stamp, replica))
         if len(self.heap) > 4 * len(self.stamps):
             self.heap = sorted(e for e in self.heap if self.stamps.get(e[2]) == e[1])
 
-    def lightest(self) -> list[tuple[float, int, Member]]:
+    def lightest(self) -> list[tuple[float, int, Replica]]:
         while self.heap and self.stamps.get(self.heap[0][2]) != self.heap[0][1]:
             heapq.heappop(self.heap)
         return self.heap[:1]
@@ -51,21 +67,21 @@ class Lane:
 class Router:
     """A request waits only on requests ahead of it, reloads and restarts. All have deadlines."""
 
-    def __init__(self, roster: Roster, on_busy: Callable[[float], None]) -> None:
+    def __init__(self, replicas: ReplicaSet, on_busy: Callable[[float], None]) -> None:
         """`on_busy` is told the length of each spell in which a request was in flight."""
-        self._roster, self._on_busy = roster, on_busy
-        self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
+        self._replicas, self._on_busy = replicas, on_busy
+        self._loads: defaultdict[str, PoolLoad] = defaultdict(PoolLoad)
         self._waiting: defaultdict[Pools, deque[Waiting]] = defaultdict(deque)
-        self._homes: OrderedDict[int, Member] = OrderedDict()
+        self._cached_on: OrderedDict[int, Replica] = OrderedDict()
         self._stamps = itertools.count()
-        self._open, self._due = True, False
+        self._open, self._dispatch_due = True, False
         self._in_flight, self._busy_since = 0, 0.0
-        roster.on_change = self._update
+        replicas.on_change = self._update
 
     @asynccontextmanager
     async def admit(
         self, pools: Pools, prefixes: Sequence[int] = (), *, first: bool = False
-    ) -> AsyncIterator[Member | None]:
+    ) -> AsyncIterator[Replica | None]:
         """Hold a slot on a serving replica of these pools. None if none can come back."""
         slot: Slot = asyncio.get_running_loop().create_future()
         if first:
@@ -76,8 +92,8 @@ class Router:
         try:
             yield await slot
         finally:
-            if not slot.cancelled() and (member := slot.result()):
-                self._count(member, -1)
+            if not slot.cancelled() and (replica := slot.result()):
+                self._count(replica, -1)
 
     @contextmanager
     def closed(self) -> Iterator[None]:
@@ -87,58 +103,60 @@ class Router:
             yield
         finally:
             self._open = True
-            self._homes.clear()
+            self._cached_on.clear()
             self._update(None)
 
-    def _update(self, member: Member | None) -> None:
-        if member:
-            self._lanes[member.pool].update(member, next(self._stamps))
-        if not self._due:  # once enough of a call has queued to tell a fair share
-            self._due = True
+    def _update(self, replica: Replica | None) -> None:
+        if replica:
+            self._loads[replica.pool].update(replica, next(self._stamps))
+        if not self._dispatch_due:  # once enough of a call has queued to tell a fair share
+            self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         """The oldest request first, among those whose pools have room."""
         movable = {pools: queue for pools, queue in self._waiting.items() if queue}
-        while movable and (self._open or self._roster.halted):
+        while movable and (self._open or self._replicas.halted):
             pools, queue = min(movable.items(), key=lambda item: item[1][0][0])
-            (_, slot, prefixes), lanes = queue[0], [self._lanes[pool] for pool in pools]
-            member = None if self._roster.halted else self._choose(lanes, prefixes, len(queue))
-            blocked = not (member or slot.cancelled()) and self._roster.may_serve(pools)
+            (_, slot, prefixes), loads = queue[0], [self._loads[pool] for pool in pools]
+            replica = None if self._replicas.halted else self._choose(loads, prefixes, len(queue))
+            blocked = not (replica or slot.cancelled()) and self._replicas.may_serve(pools)
             if not blocked and not queue.popleft()[1].cancelled():
-                slot.set_result(member)
-                if member:
-                    self._count(member, +1)
-                    self._remember(member, prefixes)
+                slot.set_result(replica)
+                if replica:
+                    self._count(replica, +1)
+                    self._remember(replica, prefixes)
             if blocked or not queue:
                 del movable[pools]
-        self._due = False
+        self._dispatch_due = False
 
-    def _choose(self, lanes: list[Lane], prefixes: Sequence[int], waiting: int) -> Member | None:
-        home = next((self._homes[key] for key in prefixes if key in self._homes), None)
-        if home and any(home in lane.stamps for lane in lanes):
-            demand = waiting + sum(lane.in_flight for lane in lanes)
-            share = min(demand / sum(len(lane.stamps) for lane in lanes), home.engine.capacity)
-            if home.in_flight < max(1, round(OVERLOAD * share)):
-                return home
-        entries = [entry for lane in lanes for entry in lane.lightest()]
+    def _choose(
+        self, loads: list[PoolLoad], prefixes: Sequence[int], waiting: int
+    ) -> Replica | None:
+        cached = next((self._cached_on[key] for key in prefixes if key in self._cached_on), None)
+        if cached and any(cached in load.stamps for load in loads):
+            demand = waiting + sum(load.in_flight for load in loads)
+            share = min(demand / sum(len(load.stamps) for load in loads), cached.capacity)
+            if cached.in_flight < max(1, round(OVERLOAD * share)):
+                return cached
+        entries = [entry for load in loads for entry in load.lightest()]
         return min(entries)[2] if entries else None
 
-    def _remember(self, member: Member, prefixes: Sequence[int]) -> None:
+    def _remember(self, replica: Replica, prefixes: Sequence[int]) -> None:
         for longest in prefixes[:1]:
-            self._homes[longest] = member
-            self._homes.move_to_end(longest)
-        if len(self._homes) > REMEMBERED:
-            self._homes.popitem(last=False)
+            self._cached_on[longest] = replica
+            self._cached_on.move_to_end(longest)
+        if len(self._cached_on) > REMEMBERED_PREFIXES:
+            self._cached_on.popitem(last=False)
 
-    def _count(self, member: Member, change: int) -> None:
+    def _count(self, replica: Replica, change: int) -> None:
         now = asyncio.get_running_loop().time()
         if not self._in_flight:
             self._busy_since = now
         self._in_flight += change
         if not self._in_flight:
             self._on_busy(now - self._busy_since)
-        self._lanes[member.pool].in_flight += change
-        member.in_flight += change
-        (member.idle.clear if member.in_flight else member.idle.set)()
-        self._update(member)
+        self._loads[replica.pool].in_flight += change
+        replica.in_flight += change
+        (replica.idle.clear if replica.in_flight else replica.idle.set)()
+        self._update(replica)

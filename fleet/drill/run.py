@@ -20,8 +20,8 @@ from fleet.engine.canary import PROMPTS
 from fleet.errors import FleetError
 from fleet.models.model import fetch
 from fleet.plan import make_plan
-from fleet.runs.folder import run_folder
 from fleet.runs.reader import read_events
+from fleet.runs.records import run_folder
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
 LEAST_CHANGE = 0.1

@@ -97,7 +97,7 @@ class EngineInfo:
     """The modules that vLLM can put a LoRA adapter on, by the last part of their names."""
 
 
-class Replica(Protocol):
+class EngineHandle(Protocol):
     """Any exception but RequestRefused means that the replica can no longer be trusted."""
 
     async def start(self, lora_rank: int, prove: bool) -> EngineInfo:

@@ -7,6 +7,8 @@ import ray
 from vllm.platforms import current_platform
 from vllm.v1.executor import ray_executor_v2 as upstream
 
+from fleet.cluster import ray_private
+
 READ_ON_IMPORT = ("OMP_NUM_THREADS", "TORCHDYNAMO_DISABLE")
 
 
@@ -22,7 +24,7 @@ class CpuRayExecutor(upstream.RayExecutorV2):
         upstream.RayWorkerProc = CpuRayWorker
         # Where a machine runs several Ray nodes, a driver would otherwise join the head.
         runtime_env, node = self.parallel_config.ray_runtime_env, os.environ["VLLM_HOST_IP"]
-        ray.init(os.environ["RAY_ADDRESS"], runtime_env=runtime_env, _node_ip_address=node)
+        ray_private.join_from(node, os.environ["RAY_ADDRESS"], runtime_env)
         super()._init_executor()
 
     def _build_runtime_env(self) -> dict[str, Any]:

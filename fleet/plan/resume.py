@@ -22,7 +22,7 @@ from fleet.config.load import values_of
 from fleet.errors import ConfigError, describe
 from fleet.runs import reader, records
 from fleet.runs.claim import Progress, progress_of
-from fleet.runs.folder import run_folder
+from fleet.runs.records import run_folder
 
 # The other keys say where and how fast a run goes, or tune its optimizer.
 FIXED = ("model", "seed", "guards", "max_staleness")

@@ -1,43 +1,36 @@
-"""Speak to a running fleet through its run directory.
+"""Both sides of `fleet status` and `fleet scale`, which reach a fleet through its run directory.
 
 That needs no port and no token, and whoever may write to the directory may resize the fleet.
 """
 
+import asyncio
 import json
+import logging
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleet.errors import ConfigError, FleetError
 from fleet.runs import claim, records
+from fleet.types import Status
 
 POLL_SECONDS = 0.5
 PICK_UP_SECONDS = 60
+STATUS_EVERY_SECONDS = 5  # even if nothing changed, so that a dashboard knows the run is alive
+
+logger = logging.getLogger(__name__)
 
 
-class Order(NamedTuple):
+class ScaleRequest(NamedTuple):
+    """All of it is in the name of an empty file, so it can never be seen half written."""
+
     id: str
     replicas: int
     pool: str | None
-
-
-def write_status(folder: Path, status: dict[str, Any]) -> None:
-    _write(folder / records.STATUS, status)
-
-
-def take_orders(folder: Path) -> Iterator[Order]:
-    """An order is all in its file's name, so it can never be seen half written."""
-    for file in sorted((folder / records.ORDERS).glob("*.*.*.order")):
-        file.unlink()
-        id, count, pool = file.stem.split(".", 2)
-        yield Order(id, int(count) if count.isdecimal() else -1, pool or None)
-
-
-def answer(folder: Path, order: Order, reply: dict[str, Any]) -> None:
-    _write(folder / records.ORDERS / f"{order.id}.json", reply)
 
 
 def read_status(folder: Path) -> dict[str, Any]:
@@ -48,30 +41,69 @@ def read_status(folder: Path) -> dict[str, Any]:
         raise FleetError(f"the fleet of {folder} is only just starting") from None
 
 
-def order_scale(folder: Path, replicas: int, pool: str | None) -> dict[str, Any]:
-    """The status afterwards. The coordinator's own deadlines bound the wait for it."""
+def request_scale(folder: Path, replicas: int, pool: str | None) -> dict[str, Any]:
+    """Returns the status afterwards. The coordinator's own deadlines bound the wait for it."""
     _require_running(folder)
-    orders, id = folder / records.ORDERS, secrets.token_hex(8)
-    order, reply = orders / f"{id}.{replicas}.{pool or ''}.order", orders / f"{id}.json"
+    requests, id = folder / records.SCALE_REQUESTS, secrets.token_hex(8)
+    request, reply = requests / f"{id}.{replicas}.{pool or ''}.order", requests / f"{id}.json"
     deadline = time.monotonic() + PICK_UP_SECONDS
     try:
-        orders.mkdir(exist_ok=True)
-        order.touch()
+        requests.mkdir(exist_ok=True)
+        request.touch()
     except OSError as error:
-        raise FleetError(f"cannot write to {orders}: {error.strerror}") from None
+        raise FleetError(f"cannot write to {requests}: {error.strerror}") from None
     try:
         while not reply.exists():
             _require_running(folder)
-            if time.monotonic() > deadline and order.exists():
+            if time.monotonic() > deadline and request.exists():
                 raise FleetError(f"the coordinator did not respond within {PICK_UP_SECONDS} s")
             time.sleep(POLL_SECONDS)
     finally:
-        order.unlink(missing_ok=True)
+        request.unlink(missing_ok=True)
     result = dict(json.loads(reply.read_bytes()))
     reply.unlink()
     if "error" in result:
         raise (ConfigError if result["usage"] else FleetError)(result["error"])
     return result
+
+
+async def serve(
+    folder: Path, status: Callable[[], Status], on_request: Callable[[ScaleRequest], None]
+) -> None:
+    """In the coordinator: keep the status file up to date, and pick up requests to scale."""
+    shown, written = None, 0.0
+    for unanswered in _take_requests(folder):  # meant for an earlier run
+        logger.warning("ignoring %s", unanswered)
+    while True:
+        try:
+            if (now := status()) != shown or time.time() > written + STATUS_EVERY_SECONDS:
+                shown, written = now, time.time()
+                _write(folder / records.STATUS, asdict(now) | {"time": written})
+            for request in _take_requests(folder):
+                on_request(request)
+        except OSError as error:  # the run's own records decide whether it can go on
+            logger.warning("cannot keep %s up to date: %s", folder, error)
+        await asyncio.sleep(POLL_SECONDS)
+
+
+async def answer(
+    folder: Path, request: ScaleRequest, scale: Callable[[int, str | None], Awaitable[Status]]
+) -> None:
+    try:
+        try:
+            reply = asdict(await scale(request.replicas, request.pool))
+        except (FleetError, ValueError) as error:
+            reply = {"error": str(error), "usage": type(error) is ValueError}
+        _write(folder / records.SCALE_REQUESTS / f"{request.id}.json", reply)
+    except OSError as error:
+        logger.warning("cannot answer %s: %s", request, error)
+
+
+def _take_requests(folder: Path) -> Iterator[ScaleRequest]:
+    for file in sorted((folder / records.SCALE_REQUESTS).glob("*.*.*.order")):
+        file.unlink()
+        id, count, pool = file.stem.split(".", 2)
+        yield ScaleRequest(id, int(count) if count.isdecimal() else -1, pool or None)
 
 
 def _require_running(folder: Path) -> None:
@@ -82,6 +114,7 @@ def _require_running(folder: Path) -> None:
 
 
 def _write(file: Path, content: dict[str, Any]) -> None:
+    """Unlike a record, it is not worth holding up the coordinator for an fsync."""
     partial = file.with_name(f".{file.name}")
     partial.write_bytes(records.json_line(content))
     partial.rename(file)

@@ -3,15 +3,13 @@
 import json
 import math
 import os
-from collections import Counter, defaultdict
+import secrets
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-
-from fleet.types import ErrorKind, Rollout
 
 FORMAT = 1
 
@@ -25,7 +23,7 @@ ROLLOUTS = "rollouts"
 CHECKPOINTS = "checkpoints"
 LOGS = "logs"
 STATUS = "status.json"
-ORDERS = "orders"
+SCALE_REQUESTS = "orders"
 OUTBOX = "outbox"
 TOKENIZER = "tokenizer.json"
 
@@ -58,6 +56,13 @@ def step_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def run_folder(run_dir: str | None) -> Path:
+    """Ray deletes a job's uploaded working directory, so a relative path never starts from one."""
+    default = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    base = Path.home() if "working_dir_files" in Path.cwd().parts else Path.cwd()
+    return base / os.path.expanduser(run_dir or default)
+
+
 def log_path(folder: Path, process: str) -> Path:
     return folder / LOGS / f"{process}.log"
 
@@ -78,48 +83,3 @@ def replace(file: Path, content: bytes) -> None:
 def finite_or_null(value: float) -> float | None:
     """Strict JSON has no NaN, and any number in its place would be made up."""
     return value if math.isfinite(value) else None
-
-
-@dataclass
-class Counts:
-    rollouts: int = 0
-    tokens: int = 0
-    errors: Counter[str] = field(default_factory=Counter)
-    retried: Counter[str] = field(default_factory=Counter)
-
-    def add(self, rollout: Rollout) -> None:
-        self.rollouts += 1
-        self.tokens += len(rollout.token_ids)
-        if rollout.error:
-            self.errors[rollout.error.value] += 1
-
-    def record(self) -> dict[str, Any]:
-        return {
-            "rollouts": self.rollouts,
-            "tokens": self.tokens,
-            "non_finite": self.errors[ErrorKind.NON_FINITE],
-            "errors": dict(self.errors),
-            "retried": dict(self.retried),
-        }
-
-
-@dataclass
-class Tally:
-    """One step's counts for one tag, in all and by replica."""
-
-    total: Counts = field(default_factory=Counts)
-    replicas: defaultdict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
-
-    def add(self, rollout: Rollout) -> None:
-        self.total.add(rollout)
-        if rollout.replica is not None:
-            self.replicas[rollout.replica].add(rollout)
-
-    def retry(self, replica: str, kind: str) -> None:
-        for counts in (self.total, self.replicas[replica]):
-            counts.retried[kind] += 1
-
-    def record(self, replicas: set[str]) -> dict[str, Any]:
-        names = sorted(replicas | self.replicas.keys(), key=lambda name: (len(name), name))
-        by_replica = {name: self.replicas[name].record() for name in names}
-        return {**self.total.record(), "replicas": by_replica}

@@ -4,9 +4,10 @@ import itertools
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,10 +15,55 @@ from fleet.errors import ConfigError, FleetError, describe, masked
 from fleet.runs import records
 from fleet.runs.claim import Progress, claim
 from fleet.runs.parts import Parts
-from fleet.types import Rollout
+from fleet.types import ErrorKind, Rollout
 
 SAVE_SECONDS = 2.0
 BEHIND_SECONDS = 4.0  # rollouts wait for a disk that has fallen so far behind
+
+
+@dataclass
+class Counts:
+    rollouts: int = 0
+    tokens: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    retried: Counter[str] = field(default_factory=Counter)
+
+    def add(self, rollout: Rollout) -> None:
+        self.rollouts += 1
+        self.tokens += len(rollout.token_ids)
+        if rollout.error:
+            self.errors[rollout.error.value] += 1
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "rollouts": self.rollouts,
+            "tokens": self.tokens,
+            "non_finite": self.errors[ErrorKind.NON_FINITE],
+            "errors": dict(self.errors),
+            "retried": dict(self.retried),
+        }
+
+
+@dataclass
+class Tally:
+    """One step's counts for one tag, in all and by replica."""
+
+    total: Counts = field(default_factory=Counts)
+    replicas: defaultdict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
+
+    def add(self, rollout: Rollout) -> None:
+        self.total.add(rollout)
+        if rollout.replica is not None:
+            self.replicas[rollout.replica].add(rollout)
+
+    def retry(self, replica: str, kind: str) -> None:
+        for counts in (self.total, self.replicas[replica]):
+            counts.retried[kind] += 1
+
+    def record(self, replicas: set[str]) -> dict[str, Any]:
+        names = sorted(replicas | self.replicas.keys(), key=lambda name: (len(name), name))
+        by_replica = {name: self.replicas[name].record() for name in names}
+        return {**self.total.record(), "replicas": by_replica}
 
 
 class RunWriter:
@@ -48,7 +94,10 @@ class RunWriter:
         except OSError as error:
             raise ConfigError(f"run_dir: cannot write to {folder}: {error.strerror}") from None
         self.step = progress.steps + bool(progress.open_step)
-        self._version = self.last_version = progress.version
+        self.last_version = progress.version
+        """The last that an earlier start of this run published."""
+        self.current_version: Callable[[], int] = lambda: self.last_version
+        """Asks the coordinator for the version in service, which each step's record names."""
         self._calls = progress.calls
         self._gathering = threading.Lock()  # of the step's figures, and never held for long
         self._saving = threading.Lock()  # of its files
@@ -59,7 +108,7 @@ class RunWriter:
     def _begin_step(self) -> None:
         self.step += 1
         self._began, self._busy = time.monotonic(), 0.0
-        self._tallies: defaultdict[str, records.Tally] = defaultdict(records.Tally)
+        self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._metrics: dict[str, float | None] = {}
         self._rows: list[dict[str, Any]] = []
         self._parts = Parts(self.folder, self.step)
@@ -83,8 +132,6 @@ class RunWriter:
             _append(
                 self._events, {"time": time.time(), "step": self.step, "event": kind, **details}
             )
-        if kind == "published" and not self._tallies:
-            self._version = details["version"]  # the first of a resumed run, which ends no step
 
     def next_call(self) -> int:
         """It is written before it is used, so that no resumed run draws its seeds again."""
@@ -128,7 +175,7 @@ class RunWriter:
         with self._saving, self._writing():
             with self._gathering:
                 moment, rows, self._rows = time.monotonic(), self._rows, []
-                record = self._changed and self._record(self._version, {}, published=False)
+                record = self._changed and self._record({}, published=False)
                 self._changed = False
             if record:
                 if rows or not (self.folder / records.OPEN_STEP).exists():
@@ -136,26 +183,23 @@ class RunWriter:
                 records.replace(self.folder / records.OPEN_STEP, records.json_line(record))
             self._saved = moment
 
-    def end_step(
-        self, weight_version: int, seconds: Mapping[str, float], *, published: bool
-    ) -> None:
+    def end_step(self, seconds: Mapping[str, float], *, published: bool) -> None:
         with self._saving, self._writing():
-            record = self._record(weight_version, seconds, published=published)
+            record = self._record(seconds, published=published)
             self._parts.end(self._rows, record)  # first, so that a step's record implies its file
             _append(self._steps, record)
             (self.folder / records.OPEN_STEP).unlink(missing_ok=True)
-            self._version = weight_version + published
             self._begin_step()
 
-    def close(self, weight_version: int) -> None:
+    def close(self) -> None:
         self._closing.set()
         with self._files:
             with self._saving:  # so that nothing is written once the claim has ended
                 if self.stopped:
                     return
             if self._tallies or self._metrics:
-                self.end_step(weight_version, {}, published=False)
-            self.event("run_closed", version=weight_version)
+                self.end_step({}, published=False)
+            self.event("run_closed", version=self.current_version())
             self.stopped = "the fleet is closed"
 
     def check(self) -> None:
@@ -163,14 +207,12 @@ class RunWriter:
         if self.stopped:
             raise FleetError(self.stopped)
 
-    def _record(
-        self, weight_version: int, seconds: Mapping[str, float], *, published: bool
-    ) -> dict[str, Any]:
+    def _record(self, seconds: Mapping[str, float], *, published: bool) -> dict[str, Any]:
         tallies = dict(self._tallies)
-        train = tallies.pop(records.TRAIN_TAG, records.Tally())
+        train = tallies.pop(records.TRAIN_TAG, Tally())
         return {
             "step": self.step,
-            "weight_version": weight_version,
+            "weight_version": self.current_version(),
             "published": published,
             "calls": self._calls,
             **train.record(self.replicas),

@@ -14,14 +14,14 @@ from fleet.runs import records
 from fleet.sync import deltas
 from fleet.sync.buckets import Bucket, Bytes, pack
 from fleet.sync.staging import Sent, Staging
-from fleet.sync.transports import Parcel, Transport, Undelivered
+from fleet.sync.transports import BucketRef, Transport, TransportError
 from fleet.sync.transports.directory import DirectoryTransport
 from fleet.sync.transports.object_store import ObjectStoreTransport
 
 BUCKETS_IN_FLIGHT = 2
 
-Deliver = Callable[[dict[str, Parcel]], Callable[[], int]]
-"""Has each store collect its parcel. What it returns waits, and says how many still take part."""
+Deliver = Callable[[dict[str, BucketRef]], Callable[[], int]]
+"""Has each store fetch a bucket. What it returns waits, and says how many still take part."""
 
 
 class Sender:
@@ -45,14 +45,14 @@ class Sender:
         try:
             try:
                 _pipe(buckets, route, deliver, unconfirmed)
-            except Undelivered as failure:
+            except TransportError as failure:
                 self.close()
                 sent.failure, self._failed_for = str(failure), far
                 for rest in unconfirmed, buckets:  # writing a bucket twice does no harm
                     _pipe(rest, [everywhere], deliver, deque())
         except BaseException as error:
             self.close()  # a group that was left in mid-bucket is out of step
-            if isinstance(error, Undelivered):
+            if isinstance(error, TransportError):
                 raise PublishRejected(str(error)) from error
             raise
         return sent
@@ -107,29 +107,32 @@ def _pipe(
     buckets: Iterable[Bucket], route: list[Transport], deliver: Deliver, unconfirmed: deque[Bucket]
 ) -> None:
     """The next bucket is made while the last ones travel."""
-    flights: deque[tuple[ExitStack, Callable[[], int], int]] = deque()
+    in_flight: deque[tuple[ExitStack, Callable[[], int], int]] = deque()
 
-    def land() -> None:
-        posted, wait, stores = flights.popleft()
-        with posted:
+    def confirm() -> None:
+        sending, wait, stores = in_flight.popleft()
+        with sending:
             if wait() < stores and len(route) > 1:  # the others would wait for it in a broadcast
-                raise Undelivered("a store dropped out")
+                raise TransportError("a store dropped out")
         unconfirmed.popleft()
 
     try:
         for bucket in buckets:
             unconfirmed.append(bucket)
-            if len(flights) == BUCKETS_IN_FLIGHT:
-                land()
-            with ExitStack() as posted:
-                parcels = [posted.enter_context(transport.post(bucket)) for transport in route]
-                wait = deliver({node: parcel for some in parcels for node, parcel in some.items()})
-                flights.append((posted.pop_all(), wait, sum(map(len, parcels))))
-        while flights:
-            land()
+            if len(in_flight) == BUCKETS_IN_FLIGHT:
+                confirm()
+            with ExitStack() as sending:
+                refs = [sending.enter_context(transport.send(bucket)) for transport in route]
+                wait = deliver({node: ref for some in refs for node, ref in some.items()})
+                in_flight.append((sending.pop_all(), wait, sum(map(len, refs))))
+        while in_flight:
+            confirm()
     finally:
-        for posted, wait, _ in flights:  # or one might be written after the image is sealed
-            with suppress(Undelivered, PublishRejected), posted:  # the first failure is on its way
+        for sending, wait, _ in in_flight:  # or one might be written after the image is sealed
+            with (
+                suppress(TransportError, PublishRejected),
+                sending,
+            ):  # the first failure is on its way
                 wait()
 
 

@@ -1,28 +1,48 @@
-"""Every node's weight store: broadcast into them, and refill one that lacks a version."""
+"""The coordinator's side of staging: fill each node's store, and refill one from another."""
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from fleet.control.protocol import Events, Hardware, Store
-from fleet.control.release import Release
-from fleet.control.roster import explain
-from fleet.errors import FleetError, PublishRejected
-from fleet.sync.digests import fingerprint
-from fleet.sync.manifest import image_bytes
-from fleet.sync.transports import Parcel, Undelivered
+from fleet.errors import FleetError, PublishRejected, explain
+from fleet.runs.writer import RunWriter
+from fleet.sync.digests import Digests, fingerprint
+from fleet.sync.manifest import Manifest, image_bytes
+from fleet.sync.transports import BucketRef, TransportError
 
 COPY_BYTES = 64 << 20
 
 T = TypeVar("T")
 
 
+class Store(Protocol):
+    """A node's WeightStore. Any exception but FleetError means that it has lost what it held."""
+
+    async def begin(self, publish_id: int, nbytes: int) -> None: ...
+    async def receive(self, publish_id: int, ref: BucketRef) -> None: ...
+    async def copy(self, peer: Any, publish_id: int, offset: int, length: int) -> None: ...
+    async def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str: ...
+    async def keep(self, publish_ids: Collection[int]) -> None: ...
+    def kill(self) -> None: ...
+
+
+@dataclass(eq=False)
+class StoredWeights:
+    """The weights of one publish, as the stores hold them."""
+
+    publish_id: int
+    manifest: Manifest
+    digests: Digests = field(default_factory=dict)
+    paths: dict[Store, str] = field(default_factory=dict)
+    """Of the image, in each store that has verified it."""
+
+
 class Staging(NamedTuple):
     """Where a sender is to send, and what it may send deltas against."""
 
-    ticket: int
+    publish_id: int
     sender: str
     stores: dict[str, int]
     """By node, a number that changes when its store is replaced."""
@@ -43,9 +63,9 @@ class Sent:
 class Stores:
     """A store that fails is left behind, and one that dies is replaced by an empty one."""
 
-    def __init__(self, hardware: Hardware, event: Events, deadline: float) -> None:
+    def __init__(self, open_store: Callable[[str], Store], run: RunWriter, deadline: float) -> None:
         self.last_failure = ""
-        self._hardware, self._event, self._deadline = hardware, event, deadline
+        self._open_store, self._run, self._deadline = open_store, run, deadline
         self._stores: dict[str, Store] = {}
         self._numbers: dict[str, int] = {}
         self._opened = itertools.count()
@@ -57,76 +77,80 @@ class Stores:
             raise FleetError(self.last_failure)
 
     async def begin(
-        self, release: Release, nodes: set[str], sender: str, base: Release | None
+        self, weights: StoredWeights, nodes: set[str], sender: str, base: StoredWeights | None
     ) -> Staging:
-        self._receiving = await self._make_room(release, nodes)
+        self._receiving = await self._make_room(weights, nodes)
         self._require(self._receiving)
-        staging = Staging(release.ticket, sender, {n: self._numbers[n] for n in self._receiving})
+        staging = Staging(
+            weights.publish_id, sender, {n: self._numbers[n] for n in self._receiving}
+        )
         if not base or any(
-            self._stores.get(n) not in base.holders for n in {*staging.stores, sender}
+            self._stores.get(n) not in base.paths for n in {*staging.stores, sender}
         ):
             return staging
-        path = base.holders[self._stores[sender]]
+        path = base.paths[self._stores[sender]]
         return staging._replace(base=fingerprint(base.digests), base_path=path)
 
-    async def write(self, release: Release, parcels: Mapping[str, Parcel], seconds: float) -> int:
-        """How many stores still take part. Raises Undelivered if the transport let one down."""
+    async def write(
+        self, weights: StoredWeights, refs: Mapping[str, BucketRef], seconds: float
+    ) -> int:
+        """How many stores still take part. Raises TransportError if the transport let one down."""
         receiving = self._receiving  # a newer publish may replace it meanwhile
-        undelivered: list[Undelivered] = []
+        failures: list[TransportError] = []
 
         async def receive(node: str, store: Store) -> None:
             try:
-                await store.receive(release.ticket, parcels[node])
-            except Undelivered as error:
-                undelivered.append(error)
+                await store.receive(weights.publish_id, refs[node])
+            except TransportError as error:
+                failures.append(error)
 
         receiving.intersection_update(await self._each(receiving, receive, seconds))
         self._require(receiving)
-        if undelivered:
-            raise undelivered[0]
+        if failures:
+            raise failures[0]
         return len(receiving)
 
-    async def seal(self, release: Release, nodes: set[str]) -> dict[str, str]:
-        self._require(paths := await self.images(release, nodes | self._receiving))
+    async def seal(self, weights: StoredWeights, nodes: set[str]) -> dict[str, str]:
+        self._require(paths := await self.images(weights, nodes | self._receiving))
         return paths
 
-    async def images(self, release: Release, nodes: set[str]) -> dict[str, str]:
+    async def images(self, weights: StoredWeights, nodes: set[str]) -> dict[str, str]:
         """The path of a verified image, on each node that holds one or can copy one."""
 
         def verify(_: str, store: Store) -> Awaitable[str]:
-            return store.verify(release.ticket, release.manifest, release.digests)
+            return store.verify(weights.publish_id, weights.manifest, weights.digests)
 
         paths = await self._each(nodes & self._stores.keys(), verify)
         if nodes - paths.keys():
             sources = paths or await self._each(self._stores.keys() - nodes, verify)
             for source in [self._stores[node] for node in sources if node in self._stores][:2]:
                 paths |= await self._each(
-                    await self._copy(release, source, nodes - {*paths}), verify
+                    await self._copy(weights, source, nodes - {*paths}), verify
                 )
-        release.holders |= {self._stores[n]: paths[n] for n in paths.keys() & self._stores.keys()}
+        weights.paths |= {self._stores[n]: paths[n] for n in paths.keys() & self._stores.keys()}
         return paths
 
-    def can_restore(self, release: Release) -> bool:
-        return not release.ticket or not release.holders.keys().isdisjoint(self._stores.values())
+    def holds(self, weights: StoredWeights) -> bool:
+        return not weights.paths.keys().isdisjoint(self._stores.values())
 
-    async def keep(self, release: Release | None) -> None:
-        tickets = [release.ticket] if release else []
-        await self._each(self._stores, lambda _, store: store.keep(tickets))
+    async def keep(self, weights: StoredWeights | None) -> None:
+        publish_ids = [weights.publish_id] if weights else []
+        await self._each(self._stores, lambda _, store: store.keep(publish_ids))
 
-    async def _copy(self, release: Release, source: Store, nodes: set[str]) -> set[str]:
+    async def _copy(self, weights: StoredWeights, source: Store, nodes: set[str]) -> set[str]:
         def copy(_: str, store: Store) -> Awaitable[None]:
-            return store.copy(source, release.ticket, offset, COPY_BYTES)
+            return store.copy(source, weights.publish_id, offset, COPY_BYTES)
 
-        nodes = await self._make_room(release, nodes)
-        for offset in range(0, image_bytes(release.manifest), COPY_BYTES):  # noqa: B007
+        nodes = await self._make_room(weights, nodes)
+        for offset in range(0, image_bytes(weights.manifest), COPY_BYTES):  # noqa: B007
             nodes = set(await self._each(nodes, copy))
         return nodes
 
-    async def _make_room(self, release: Release, nodes: set[str]) -> set[str]:
-        size, ready = image_bytes(release.manifest), set[str]()
+    async def _make_room(self, weights: StoredWeights, nodes: set[str]) -> set[str]:
+        size, ready = image_bytes(weights.manifest), set[str]()
         for _ in range(2):  # the first call may only discover that a store is dead
             ready |= set(
-                await self._each(nodes - ready, lambda _, s: s.begin(release.ticket, size))
+                await self._each(nodes - ready, lambda _, s: s.begin(weights.publish_id, size))
             )
         return ready
 
@@ -145,14 +169,14 @@ class Stores:
 
         async def one(node: str) -> None:
             if node not in self._stores:
-                self._stores[node] = self._hardware.open_store(node)
+                self._stores[node] = self._open_store(node)
                 self._numbers[node] = next(self._opened)
             store = self._stores[node]
             try:
                 results[node] = await asyncio.wait_for(call(node, store), deadline)
             except Exception as error:
                 self.last_failure = explain(error, "a node's weight store", deadline)
-                self._event("store_failed", node=node, reason=self.last_failure)
+                self._run.event("store_failed", node=node, reason=self.last_failure)
                 if not isinstance(error, FleetError) and self._stores.get(node) is store:
                     self._stores.pop(node).kill()
 

@@ -16,7 +16,7 @@ from fleet.sync.buckets import Bucket, pieces_of, write_at
 from fleet.sync.digests import Digests, digest, fingerprint
 from fleet.sync.manifest import Manifest
 from fleet.sync.threads import map_in_runs
-from fleet.sync.transports import Inbox, Parcel
+from fleet.sync.transports import BucketRef, Receiver
 
 
 class WeightStore:
@@ -27,46 +27,46 @@ class WeightStore:
 
     def __init__(self, folder: str | None = None) -> None:
         self._folder = folder and os.path.expanduser(folder)
-        self._inbox = Inbox()
+        self._receiver = Receiver()
         self._lock = threading.Lock()
         self._images: dict[int, int] = {}
-        """A file descriptor for each publish's ticket."""
+        """A file descriptor for each publish."""
         self._verified: dict[int, int] = {}
         """The fingerprint of each image that is whole."""
         self._spare: int | None = None
         """The image that left service last. Overwriting its pages is quicker than getting new."""
 
-    def begin(self, ticket: int, nbytes: int) -> None:
-        self.keep(self._images.keys() - {ticket})
+    def begin(self, publish_id: int, nbytes: int) -> None:
+        self.keep(self._images.keys() - {publish_id})
         with self._reporting(), self._lock:
-            self._images[ticket] = self._new_image() if self._spare is None else self._spare
+            self._images[publish_id] = self._new_image() if self._spare is None else self._spare
             self._spare = None
-            os.ftruncate(self._images[ticket], nbytes)
+            os.ftruncate(self._images[publish_id], nbytes)
 
-    def receive(self, ticket: int, parcel: Parcel) -> None:
-        self.write(ticket, parcel.collect(self._inbox))
+    def receive(self, publish_id: int, ref: BucketRef) -> None:
+        self.write(publish_id, ref.fetch(self._receiver))
 
-    def write(self, ticket: int, bucket: Bucket) -> None:
-        with self._reporting(), self._open(ticket) as image:
+    def write(self, publish_id: int, bucket: Bucket) -> None:
+        with self._reporting(), self._open(publish_id) as image:
             if not bucket.base:
                 for offset, data in pieces_of(bucket.spans, bucket.data):
                     write_at(image, offset, data)
                 return
-            tickets = {mark: ticket for ticket, mark in self._verified.copy().items()}
-            if bucket.base not in tickets:
+            publish_ids = {mark: publish_id for publish_id, mark in self._verified.copy().items()}
+            if bucket.base not in publish_ids:
                 raise FleetError("it does not hold the weights that a delta is based on")
-            with self._open(tickets[bucket.base]) as base:
+            with self._open(publish_ids[bucket.base]) as base:
                 deltas.apply(bucket, base, image)
 
-    def read(self, ticket: int, offset: int, length: int) -> Bucket:
-        with self._open(ticket) as image:
+    def read(self, publish_id: int, offset: int, length: int) -> Bucket:
+        with self._open(publish_id) as image:
             data = np.frombuffer(os.pread(image, length, offset), np.uint8)
         return Bucket([(offset, len(data))], data)
 
-    def verify(self, ticket: int, manifest: Manifest, digests: Digests) -> str:
+    def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
         """The path at which this node's workers can map the image, if it is what was sent."""
         with (
-            self._open(ticket) as image,
+            self._open(publish_id) as image,
             mmap.mmap(image, 0, access=mmap.ACCESS_READ) as mapping,
             memoryview(mapping) as view,
         ):
@@ -79,15 +79,15 @@ class WeightStore:
             wrong = [*compress(manifest, verdicts)]
         if wrong:
             raise FleetError(f"the bytes of {wrong[0]} differ from those that were sent")
-        self._verified[ticket] = fingerprint(digests)
-        return f"/proc/{os.getpid()}/fd/{self._images[ticket]}"
+        self._verified[publish_id] = fingerprint(digests)
+        return f"/proc/{os.getpid()}/fd/{self._images[publish_id]}"
 
-    def keep(self, tickets: Collection[int]) -> None:
+    def keep(self, publish_ids: Collection[int]) -> None:
         """Free every other image. One that is unfinished may yet be written to, so is no spare."""
         with self._lock:
-            for ticket in self._images.keys() - set(tickets):
-                unwanted: int | None = self._images.pop(ticket)
-                if self._verified.pop(ticket, None):
+            for publish_id in self._images.keys() - set(publish_ids):
+                unwanted: int | None = self._images.pop(publish_id)
+                if self._verified.pop(publish_id, None):
                     unwanted, self._spare = self._spare, unwanted
                 if unwanted is not None:
                     os.close(unwanted)
@@ -99,11 +99,11 @@ class WeightStore:
             return os.dup(file.fileno())
 
     @contextmanager
-    def _open(self, ticket: int) -> Iterator[int]:
+    def _open(self, publish_id: int) -> Iterator[int]:
         with self._lock:
-            if ticket not in self._images:
+            if publish_id not in self._images:
                 raise FleetError("it does not hold these weights")
-            image = os.dup(self._images[ticket])
+            image = os.dup(self._images[publish_id])
         try:
             yield image
         finally:

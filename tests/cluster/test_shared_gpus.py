@@ -8,7 +8,7 @@ import ray
 
 from fleet import FleetError
 from fleet.cluster import connection, placement
-from fleet.cluster.actors import RayHardware
+from fleet.cluster.hardware import RayHardware
 from fleet.config import load_config
 from fleet.plan import make_plan
 from fleet.recipes import job

@@ -97,12 +97,12 @@ async def test_a_stalled_replica_holds_up_only_what_it_has_room_for(fleet, gate)
 
 def test_both_serve_while_the_next_version_is_on_its_way(fleet, monkeypatch):
     old, new = version(1), version(2)
-    before, post, stored = fleet.publish(old).version, ObjectStoreTransport.post, []
+    before, post, stored = fleet.publish(old).version, ObjectStoreTransport.send, []
 
     @contextmanager
     def counted(transport, bucket):
-        with post(transport, bucket) as parcels:
-            yield parcels
+        with post(transport, bucket) as refs:
+            yield refs
         stored.append(len(bucket.data))
 
     def interrupted():
@@ -112,7 +112,7 @@ def test_both_serve_while_the_next_version_is_on_its_way(fleet, monkeypatch):
         assert_serves(fleet, old, before, ["r-0", "r-1"])
         yield last
 
-    monkeypatch.setattr(ObjectStoreTransport, "post", counted)
+    monkeypatch.setattr(ObjectStoreTransport, "send", counted)
     assert_serves(fleet, new, fleet.publish(interrupted()).version, ["r-0", "r-1"])
 
 

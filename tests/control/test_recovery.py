@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from fleet import ErrorKind, FleetError, Rollout
-from fleet.control import keeper
+from fleet.control import replicas
 from tests.support.scripted import POISON, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
@@ -38,7 +38,7 @@ async def test_a_replica_that_answers_pings_but_no_request_is_replaced(rig):
 
 async def test_an_idle_replica_that_dies_is_noticed(rig):
     rig.replicas[0].fail(crash)
-    await asyncio.sleep(2 * keeper.BEAT_SECONDS)
+    await asyncio.sleep(2 * replicas.HEARTBEAT_EVERY_SECONDS)
     assert rig.states() == ["starting", "serving"]
 
 
@@ -61,13 +61,13 @@ async def test_requests_and_publishes_wait_for_the_last_replica_to_come_back(sta
     rig.replicas[0].fail(crash)
     assert [r.error for r in await rig.generate(n=6)] == [None] * 6
     rig.replicas[0].fail(crash)
-    await asyncio.sleep(2 * keeper.BEAT_SECONDS)
+    await asyncio.sleep(2 * replicas.HEARTBEAT_EVERY_SECONDS)
     assert (await rig.publish()).replicas == ["r-0"]
 
 
 async def test_a_score_is_retried_too(rig):
     rig.replicas[0].fail(crash)
-    assert await rig.coordinator.score([[1, 2]] * 2, None) == [[-1.0]] * 2
+    assert await rig.coordinator.requests.score([[1, 2]] * 2, None) == [[-1.0]] * 2
 
 
 async def test_a_request_that_kills_its_replicas_gets_three_of_them(start):

@@ -5,7 +5,7 @@ from contextlib import aclosing
 import pytest
 
 from fleet import Sampling
-from fleet.control import prefixes
+from fleet.control import router
 from tests.support.scripted import settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
 @pytest.fixture(autouse=True)
 def _short_blocks(monkeypatch):
-    monkeypatch.setattr(prefixes, "BLOCK", 2)
+    monkeypatch.setattr(router, "BLOCK", 2)
 
 
 async def test_a_prompts_samples_stay_on_one_replica(start):
@@ -52,14 +52,16 @@ async def test_steady_traffic_for_any_pool_does_not_starve_a_request_for_one(sta
 
 async def test_a_stream_gives_each_rollout_as_it_finishes(rig):
     rig.replicas[0].token_seconds = 5
-    stream = rig.coordinator.stream([[1], [2]], Sampling(n=2), None, "train")
+    stream = rig.coordinator.requests.stream([[1], [2]], Sampling(n=2), None, "train")
     batches = [[(place, r.replica) for place, r in finished] async for finished in stream]
     assert list(map(sorted, batches)) == [[(2, "r-1"), (3, "r-1")], [(0, "r-0"), (1, "r-0")]]
 
 
 async def test_closing_a_stream_frees_its_requests(rig):
     rig.replicas[0].unblocked.clear()
-    async with aclosing(rig.coordinator.stream([[1], [2]], Sampling(), None, "train")) as stream:
+    async with aclosing(
+        rig.coordinator.requests.stream([[1], [2]], Sampling(), None, "train")
+    ) as stream:
         await anext(stream)
     await asyncio.sleep(1)
     assert rig.replicas[0].in_flight == 0

@@ -28,10 +28,10 @@ class FleetMachine(RuleBasedStateMachine):
         rolling=st.booleans(),
         staleness=st.integers(0, 2),
         two_pools=st.booleans(),
-        refereed=st.booleans(),
+        has_reference=st.booleans(),
     )
-    def start(self, replicas, restarts, verify_first, rolling, staleness, two_pools, refereed):
-        self.refereed, self.staleness = refereed, staleness
+    def start(self, replicas, restarts, verify_first, rolling, staleness, two_pools, has_reference):
+        self.has_reference, self.staleness = has_reference, staleness
         self.folder, self.loop = tempfile.TemporaryDirectory(), VirtualLoop()
         self.rig = Rig(
             Path(self.folder.name),
@@ -72,7 +72,9 @@ class FleetMachine(RuleBasedStateMachine):
         self.published += 1
 
         async def publish(weights):
-            report = await self.rig.publish(weights, trainer=weights if self.refereed else None)
+            report = await self.rig.publish(
+                weights, trainer=weights if self.has_reference else None
+            )
             assert report.version not in self.committed
             assert not bad
             self.committed[report.version] = weights
@@ -89,7 +91,7 @@ class FleetMachine(RuleBasedStateMachine):
 
     @rule(index=st.none() | anyone, times=st.integers(1, 4))
     def skip_loads(self, index, times):
-        if self.refereed:  # without a trainer, a fault that a whole pool shares cannot be seen
+        if self.has_reference:  # without a trainer, a fault that a whole pool shares cannot be seen
             everyone = self.rig.replicas
             for replica in everyone if index is None else [self.pick(everyone, index)]:
                 replica.skips = times
@@ -123,27 +125,27 @@ class FleetMachine(RuleBasedStateMachine):
 
     async def finish(self):
         outcomes = await asyncio.gather(*self.calls, return_exceptions=True)
-        roster = self.rig.coordinator._roster
+        replicas = self.rig.coordinator._replicas
         try:
-            await self.once_the_faults_stop_it_works(roster)
+            await self.once_the_faults_stop_it_works(replicas)
         except FleetError:
-            assert "min_replicas" in str(roster.halted)
+            assert "min_replicas" in str(replicas.halted)
         finally:
             await self.rig.close()
         for outcome in outcomes:  # a TimeoutError here is a wait without an end
             if isinstance(outcome, BaseException) and not isinstance(outcome, FleetError):
                 raise outcome
 
-    async def once_the_faults_stop_it_works(self, roster):
+    async def once_the_faults_stop_it_works(self, replicas):
         for replica in self.rig.replicas:
             replica.skips = 0
             for method in ("generate", "interrupt", "score", "reload", "probe", "ping"):
                 vars(replica).pop(method, None)
         await settle()
-        if any(member.health.may_serve for member in roster):
-            self.rollouts += await self.rig.generate(n=len(roster.staying()))
+        if any(replica.health.may_serve for replica in replicas):
+            self.rollouts += await self.rig.generate(n=len(replicas.staying()))
         self.committed[(await self.rig.publish(200, trainer=200)).version] = 200
-        self.rollouts += (rollouts := await self.rig.generate(n=len(roster.staying())))
+        self.rollouts += (rollouts := await self.rig.generate(n=len(replicas.staying())))
         assert {(r.error, *r.token_ids) for r in rollouts} == {(None, 200, 200)}
 
     def check_records(self):

@@ -3,16 +3,16 @@ import asyncio
 import pytest
 
 from fleet import FleetError, PublishRejected
-from fleet.sync.transports import Undelivered
+from fleet.sync.transports import TransportError
 from tests.support.scripted import POISON, bucket_of, crash, hang, settle
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(20)]
 
 
 def flip_a_bit(store):
-    async def receive(ticket, parcel):
+    async def receive(publish_id, ref):
         del store.receive
-        await store.write(ticket, bucket_of(parcel.collect(None).data[0] ^ 4))
+        await store.write(publish_id, bucket_of(ref.fetch(None).data[0] ^ 4))
 
     store.receive = receive
 
@@ -84,23 +84,23 @@ async def test_deltas_are_offered_only_while_every_store_holds_the_base(start):
 
 
 async def test_a_store_that_its_transport_let_down_can_take_the_bucket_again(rig):
-    async def undelivered(*_):
+    async def failures(*_):
         del rig.hardware.stores["r-1"].receive
-        raise Undelivered("planted")
+        raise TransportError("planted")
 
-    rig.hardware.stores["r-1"].receive = undelivered
-    with pytest.raises(Undelivered):
-        await rig.write(ticket := await rig.begin(), 9)
-    await rig.write(ticket, 9)
-    assert (await rig.commit(ticket, 9)).replicas == ["r-0", "r-1"]
+    rig.hardware.stores["r-1"].receive = failures
+    with pytest.raises(TransportError):
+        await rig.write(publish_id := await rig.begin(), 9)
+    await rig.write(publish_id, 9)
+    assert (await rig.commit(publish_id, 9)).replicas == ["r-0", "r-1"]
     assert rig.events("store_failed") == []
 
 
 async def test_a_store_that_failed_is_sent_no_more_of_that_publish(rig):
     rig.hardware.stores["r-1"].receive = crash
-    ticket = await rig.begin()
+    publish_id = await rig.begin()
     for _ in range(3):
-        await rig.write(ticket, 9)
+        await rig.write(publish_id, 9)
     assert len(rig.events("store_failed")) == 1
 
 

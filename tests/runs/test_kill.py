@@ -34,7 +34,7 @@ async def main():
     await rig.publish()
     await rig.generate([[1]] * 100, n=100)
     rig.run.add(BAD, tag="train", call=0, prompt_index=100, sample_index=0, seed=0)
-    rig.coordinator.log({"reward_mean": 0.5})
+    rig.run.log({"reward_mean": 0.5})
     print(flush=True)
     sys.stdin.readline()  # the loop itself stands still
     await rig.generate()
@@ -85,7 +85,7 @@ def test_what_was_returned_5_s_before_a_kill_is_stored_counted_and_resumed_from(
     assert (killed["weight_version"], killed["published"], killed["killed"]) == (1, False, True)
     assert killed["metrics"] == {"reward_mean": 0.5}
     assert (resumed.step, resumed.next_call()) == (3, 2)  # past the call of the last instant
-    resumed.close(1)
+    resumed.close()
 
 
 @pytest.mark.parametrize("whole_bytes", [1 << 30, 600], ids=["gathered", "left in parts"])
@@ -111,8 +111,8 @@ def test_a_kill_at_any_moment_leaves_each_saved_rollout_once(
             run.save()
         saved = 14
         add(run, [14])
-        run.end_step(0, {}, published=True)
-    run.close(1)
+        run.end_step({}, published=True)
+    run.close()
     step = folder / "rollouts" / "step-000001.parquet"
     assert (os.listdir(step.parent), step.is_file()) == ([step.name], whole_bytes > 600)
     assert pq.read_table(step)["seed"].to_pylist() == list(range(15))
@@ -122,7 +122,7 @@ def test_a_kill_at_any_moment_leaves_each_saved_rollout_once(
         # Between the two renames of a swap, a reader has to wait for the resume.
         if not {".replaced", ".whole"} <= {*os.listdir(copy / "rollouts")}:
             assert sorted(seeds := stored(copy)) == list(range(max(least, len(seeds))))
-        RunWriter(copy, "model: m", resume=True).close(0)
+        RunWriter(copy, "model: m", resume=True).close()
         (record,) = read_steps(copy)
         seeds = pq.read_table(copy / "rollouts" / step.name)["seed"].to_pylist()
         assert seeds == stored(copy) == list(range(record["rollouts"])) and len(seeds) >= least

@@ -62,7 +62,7 @@ def start(*overrides):
     run.event("run_opened", revision=plan.model.revision, config=run.config_file, **opened)
     resume.forget_environment(plan.config, Path("run"))
     run.add(GOOD, tag="train", call=run.next_call())
-    run.close(0)
+    run.close()
     return plan
 
 
@@ -108,7 +108,7 @@ def test_the_rest_may_change_and_each_starts_config_is_kept(monkeypatch):
 
 def test_a_run_that_recorded_nothing_is_held_to_nothing(push):
     (stillborn := RunWriter(Path("run"), "model: other")).event("run_opened", revision=SECOND)
-    stillborn.close(0)
+    stillborn.close()
     start()
     assert start().model.revision == FIRST
 

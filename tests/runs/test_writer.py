@@ -19,7 +19,7 @@ def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path):
     for rollout in (GOOD, BAD, BAD):
         run.add(rollout, tag="train")
     run.add(BAD, tag="eval")
-    run.end_step(0, {}, published=True)
+    run.end_step({}, published=True)
     (step,) = read_steps(tmp_path)
     assert (step["format"], step["step"], step["rollouts"], step["non_finite"]) == (1, 1, 3, 2)
     assert step["errors"] == {"non_finite": 2}
@@ -33,22 +33,22 @@ def test_a_step_counts_by_replica_and_keeps_failed_rollouts(run, tmp_path):
 def test_records_are_strict_json_and_a_later_value_hides_no_nan(run, tmp_path):
     run.log({"loss": math.nan, "reward": 0.25})
     run.log({"loss": 1.0, "reward": 0.5})
-    run.close(0)
+    run.close()
     step = json.loads((tmp_path / "steps.jsonl").read_text(), parse_constant=pytest.fail)
     assert step["metrics"] == {"loss": None, "reward": 0.5}
 
 
 @pytest.mark.parametrize(("unrecorded", "steps"), [([], [1]), ([GOOD], [1, 2])])
 def test_closing_ends_a_step_only_if_it_holds_something(run, tmp_path, unrecorded, steps):
-    run.end_step(0, {}, published=True)
+    run.end_step({}, published=True)
     for rollout in unrecorded:
         run.add(rollout, tag="train")
-    run.close(1)
+    run.close()
     assert [step["step"] for step in read_steps(tmp_path)] == steps
 
 
 def test_a_reader_ignores_a_torn_last_line(run, tmp_path):
-    run.end_step(0, {}, published=True)
+    run.end_step({}, published=True)
     with open(tmp_path / "steps.jsonl", "a") as file:
         file.write('{"format": 1, "st')
     assert len(read_steps(tmp_path)) == 1
@@ -57,15 +57,15 @@ def test_a_reader_ignores_a_torn_last_line(run, tmp_path):
 def test_a_second_writer_and_a_used_directory_are_refused(run, tmp_path):
     with pytest.raises(ConfigError, match="run_dir: another run is writing"):
         RunWriter(tmp_path, "other")
-    run.end_step(0, {}, published=True)
-    run.close(1)
+    run.end_step({}, published=True)
+    run.close()
     with pytest.raises(ConfigError, match=r"run_dir: .* already holds a run"):
         RunWriter(tmp_path, "other")
     assert (tmp_path / "config.yaml").read_text() == "model: m\n"
 
 
 def test_a_run_that_never_began_leaves_its_directory_usable(run, tmp_path):
-    run.close(0)
+    run.close()
     assert RunWriter(tmp_path, "other").step == 1
 
 
@@ -79,31 +79,31 @@ def test_a_users_own_config_is_not_overwritten(tmp_path):
 def test_a_failed_write_stops_the_run_with_its_cause(run, tmp_path):
     (tmp_path / "rollouts").rmdir()
     for attempt in (
-        lambda: run.end_step(0, {}, published=True),
+        lambda: run.end_step({}, published=True),
         lambda: run.add(GOOD, tag="train"),
     ):
         with pytest.raises(FleetError, match=r"cannot record step 1 in .*FileNotFound"):
             attempt()
-    run.close(0)
+    run.close()
     assert read_steps(tmp_path) == []
 
 
 def test_resuming_drops_torn_lines_and_carries_on(run, tmp_path):
     run.event("published", version=1)
-    run.end_step(0, {}, published=True)
-    run.close(1)
+    run.end_step({}, published=True)
+    run.close()
     for name in ("steps.jsonl", "events.jsonl"):
         with open(tmp_path / name, "a") as file:
             file.write('{"format": 1, "st')
     resumed = RunWriter(tmp_path, "model: m\n", resume=True)
     resumed.log({"a": 1})
-    resumed.close(1)
+    resumed.close()
     assert [step["step"] for step in read_steps(tmp_path)] == [1, 2]
     assert (resumed.last_version, read_events(tmp_path)[-1]["event"]) == (1, "run_closed")
 
 
 def test_resuming_needs_readable_records(run, tmp_path):
-    run.close(0)
+    run.close()
     (tmp_path / "steps.jsonl").write_text("not JSON\n")
     with pytest.raises(ConfigError, match=r"run_dir: the records in .* are damaged"):
         RunWriter(tmp_path, "model: m", resume=True)

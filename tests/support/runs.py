@@ -19,6 +19,7 @@ class ScriptedRun:
     def __init__(self, folder, steps=0):
         self.folder, self.writer = folder, RunWriter(folder, "model: m")
         TOKENIZER.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        self.writer.current_version = lambda: self.writer.step - 1
         self.event = self.writer.event
         self.event("run_opened")
         kernel = KERNEL | {"deferral": {"on": False, "reason": "the hidden size is padded"}}
@@ -51,9 +52,9 @@ class ScriptedRun:
         figures = {"peer_gap": 0.0, "trainer_gap": 0.25, "builds": 1, "conversions": version + 2}
         self.event("verified", version=version + 1, replicas=dict.fromkeys(REPLICAS, figures))
         self.event("published", version=version + 1, replicas=REPLICAS)
-        self.writer.end_step(version, {"stage": 0.1, "load": 0.2}, published=True)
+        self.writer.end_step({"stage": 0.1, "load": 0.2}, published=True)
         return self
 
     def close(self):
-        self.writer.close(self.writer.step - 1)
+        self.writer.close()
         return self

@@ -48,8 +48,8 @@ def bucket_of(weights):
     return Bucket([(0, 1)], np.array([weights], np.uint8))
 
 
-def parcel_of(weights):
-    return SimpleNamespace(collect=lambda _: bucket_of(weights))
+def ref_of(weights):
+    return SimpleNamespace(fetch=lambda _: bucket_of(weights))
 
 
 def digests_of(weights):
@@ -151,8 +151,8 @@ class LocalStore:
 
         return call
 
-    async def copy(self, peer, ticket, offset, length):
-        await self.write(ticket, await peer.read(ticket, offset, length))
+    async def copy(self, peer, publish_id, offset, length):
+        await self.write(publish_id, await peer.read(publish_id, offset, length))
 
     def kill(self):
         self.store.keep([])
@@ -201,43 +201,49 @@ class Rig:
         self.publisher = self.coordinator.publisher
 
     @property
+    def version(self):
+        return self.coordinator.status().version
+
+    @property
     def replicas(self):
         return list(self.hardware.replicas.values())
 
     async def generate(self, prompts=([1],), pool=None, tag="train", **sampling):
-        return (await self.coordinator.generate(prompts, Sampling(**sampling), pool, tag)).rollouts
+        return (
+            await self.coordinator.requests.generate(prompts, Sampling(**sampling), pool, tag)
+        ).rollouts
 
     async def publish(self, weights=None, *, trainer=None, noise=0.01, adapter=None):
         """`trainer` is the weights that the reference holds, if there is one."""
-        weights = self.publisher.version + 1 if weights is None else weights
-        ticket = await self.begin(trainer is not None, adapter)
+        weights = self.version + 1 if weights is None else weights
+        publish_id = await self.begin(trainer is not None, adapter)
         try:
-            await self.write(ticket, weights)
-            committing = asyncio.create_task(self.commit(ticket, weights))
-            while question := await self.publisher.question(ticket):
-                logprob = -1.0 - trainer - noise * question.jittered
-                self.publisher.answer(ticket, [[logprob] * 2] * len(question.sequences))
+            await self.write(publish_id, weights)
+            committing = asyncio.create_task(self.commit(publish_id, weights))
+            while request := await self.publisher.next_to_score(publish_id):
+                logprob = -1.0 - trainer - noise * request.jittered
+                self.publisher.scored(publish_id, [[logprob] * 2] * len(request.sequences))
             return await committing
         except PublishRejected as rejection:
-            await self.publisher.reject(ticket, str(rejection))
+            await self.publisher.reject(publish_id, str(rejection))
             raise
 
-    async def begin(self, refereed=False, adapter=None):
+    async def begin(self, has_reference=False, adapter=None):
         """`adapter` is a module and its rank. Its factors have no values."""
         module, rank = adapter or (None, 0)
         shapes = dict(zip(factor_names(module), [(rank, 0), (0, rank)], strict=True))
         self.factors = shapes if adapter else {}
         self.staging = await self.publisher.begin(
-            with_adapter(MANIFEST, self.factors), refereed, "r-0"
+            with_adapter(MANIFEST, self.factors), has_reference, "r-0"
         )
-        return self.staging.ticket
+        return self.staging.publish_id
 
-    async def write(self, ticket, weights):
-        await self.publisher.write(ticket, dict.fromkeys(self.hardware.stores, parcel_of(weights)))
+    async def write(self, publish_id, weights):
+        await self.publisher.write(publish_id, dict.fromkeys(self.hardware.stores, ref_of(weights)))
 
-    async def commit(self, ticket, weights):
+    async def commit(self, publish_id, weights):
         digests = digests_of(weights) | dict.fromkeys(self.factors, digest(b""))
-        return await self.publisher.commit(ticket, digests, Sent())
+        return await self.publisher.commit(publish_id, digests, Sent())
 
     async def close(self):
         await self.coordinator.close()

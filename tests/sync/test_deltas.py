@@ -22,9 +22,9 @@ def described(data):
     return {"w": Entry("uint8", (), 0, len(data))}, {"w": digest(data)}
 
 
-def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
+def send(store, publish_id, data, cuts=(), size=1 << 20, base=None):
     """Returns the image's path and fingerprint, and the buckets as they travelled."""
-    store.begin(ticket, len(data))
+    store.begin(publish_id, len(data))
     ends = sorted({0, len(data), *(cut % len(data) for cut in cuts)})
     pieces = [(start, data[start:end]) for start, end in pairwise(ends)]
     buckets = list(pack(reversed(pieces), size))
@@ -33,9 +33,9 @@ def send(store, ticket, data, cuts=(), size=1 << 20, base=None):
             buckets = [*deltas.encode(reversed(pieces), size, image.fileno(), base[1])]
     for bucket in buckets * 2:  # a bucket may be sent again
         assert sum(length for _, length in bucket.spans) <= size
-        store.write(ticket, bucket)
+        store.write(publish_id, bucket)
     manifest, digests = described(data)
-    return store.verify(ticket, manifest, digests), fingerprint(digests), buckets
+    return store.verify(publish_id, manifest, digests), fingerprint(digests), buckets
 
 
 @settings(max_examples=40)

@@ -14,8 +14,8 @@ from fleet.sync.digests import digest, fingerprint
 from fleet.sync.manifest import Entry
 from fleet.sync.staging import Staging
 from fleet.sync.store import WeightStore
-from fleet.sync.transports import Undelivered
-from fleet.sync.transports.directory import DirectoryParcel
+from fleet.sync.transports import TransportError
+from fleet.sync.transports.directory import DirectoryRef
 
 DATA = np.random.default_rng(0).integers(256, size=5 << 20, dtype=np.uint8)
 MANIFEST = {"w": Entry("uint8", (), 0, len(DATA))}
@@ -25,8 +25,8 @@ STORES = {"here": 0, "there": 1}
 @pytest.fixture
 def send(monkeypatch, tmp_path):
     @contextmanager
-    def post(transport, bucket):
-        yield dict.fromkeys(transport._nodes, SimpleNamespace(collect=lambda _: bucket))
+    def in_memory(transport, bucket):
+        yield dict.fromkeys(transport._nodes, SimpleNamespace(fetch=lambda _: bucket))
 
     def send(stores=STORES, lose_after=None, base=None):
         """Returns what was sent, once every store is seen to hold the whole."""
@@ -40,15 +40,15 @@ def send(monkeypatch, tmp_path):
                 staging = staging._replace(base=fingerprint(digests), base_path=path)
             store.begin(1, len(DATA))
 
-        def deliver(parcels):
+        def deliver(refs):
             def wait():
-                for node, parcel in parcels.items():
-                    if isinstance(parcel, DirectoryParcel):
-                        files.append(parcel.file)
+                for node, ref in refs.items():
+                    if isinstance(ref, DirectoryRef):
+                        files.append(ref.file)
                         if lose_after is not None and len(files) > lose_after:
-                            raise Undelivered("planted")
-                    nodes[node].receive(1, parcel)
-                return len(parcels)
+                            raise TransportError("planted")
+                    nodes[node].receive(1, ref)
+                return len(refs)
 
             return wait
 
@@ -58,7 +58,7 @@ def send(monkeypatch, tmp_path):
         assert not any(file.exists() for file in files)
         return sent
 
-    monkeypatch.setattr(sender.ObjectStoreTransport, "post", post)
+    monkeypatch.setattr(sender.ObjectStoreTransport, "send", in_memory)
     weights = {"transport": "directory", "bucket_mib": 1}
     config = load_config({"model": "m", "pools": {"r": {}}, "weights": weights})
     ours = sender.Sender(SimpleNamespace(config=config), tmp_path)
@@ -84,20 +84,20 @@ def test_deltas_that_a_transport_lost_are_sent_again_as_deltas(send):
     assert (sent.failure, sent.bytes < len(DATA) / 20) == ("planted", True)
 
 
-def test_a_bucket_is_made_and_posted_while_earlier_ones_are_written():
+def test_a_bucket_is_made_and_sent_while_earlier_ones_are_written():
     def buckets():
         for number in range(5):
             log.append(f"make {number}")
             yield number
 
     @contextmanager
-    def post(number):
-        log.append(f"post {number}")
+    def send(number):
+        log.append(f"send {number}")
         yield {"there": number}
 
-    def deliver(parcels):
-        return lambda: log.append(f"written {parcels['there']}") or 1
+    def deliver(refs):
+        return lambda: log.append(f"written {refs['there']}") or 1
 
     log = []
-    sender._pipe(buckets(), [SimpleNamespace(post=post)], deliver, deque())
-    assert log[:7] == ["make 0", "post 0", "make 1", "post 1", "make 2", "written 0", "post 2"]
+    sender._pipe(buckets(), [SimpleNamespace(send=send)], deliver, deque())
+    assert log[:7] == ["make 0", "send 0", "make 1", "send 1", "make 2", "written 0", "send 2"]

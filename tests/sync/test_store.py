@@ -12,16 +12,16 @@ from fleet.sync.manifest import Entry
 from fleet.sync.store import WeightStore
 
 
-def stage(store, ticket, pieces, size=4, lose=None):
-    store.begin(ticket, sum(len(data) for _, data in pieces))
+def stage(store, publish_id, pieces, size=4, lose=None):
+    store.begin(publish_id, sum(len(data) for _, data in pieces))
     buckets = pack(((at, np.frombuffer(data, np.uint8)) for at, data in pieces), size)
     for index, bucket in enumerate(buckets):
         assert len(bucket.data) <= size
         if index != lose:
-            store.write(ticket, bucket)
+            store.write(publish_id, bucket)
     manifest = {f"t{i}": Entry("uint8", (), at, len(data)) for i, (at, data) in enumerate(pieces)}
     digests = {f"t{i}": digest(data) for i, (_, data) in enumerate(pieces)}
-    return Path(store.verify(ticket, manifest, digests))
+    return Path(store.verify(publish_id, manifest, digests))
 
 
 @given(st.lists(st.binary(max_size=40), max_size=8), st.integers(1, 50), st.randoms())
@@ -43,9 +43,9 @@ def test_a_store_on_disk_leaves_no_file(tmp_path):
 
 def test_it_never_holds_more_than_two_images():
     store, files = WeightStore(), set()
-    for ticket in range(1, 6):
-        image = stage(store, ticket, [(0, data := bytes([ticket]) * (9 - ticket))])
-        store.keep([ticket])
+    for publish_id in range(1, 6):
+        image = stage(store, publish_id, [(0, data := bytes([publish_id]) * (9 - publish_id))])
+        store.keep([publish_id])
         assert image.read_bytes() == data
         files.add(image.stat().st_ino)
     assert len(files) == 2

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fleet.sync.buckets import Bucket
-from fleet.sync.transports import Inbox, Undelivered
-from fleet.sync.transports.collective import CollectiveParcel, CollectiveTransport, Meeting
+from fleet.sync.transports import Receiver, TransportError
+from fleet.sync.transports.collective import CollectiveRef, CollectiveTransport, Rendezvous
 from fleet.sync.transports.directory import DirectoryTransport
 
 NODES = ["a", "b"]
@@ -18,33 +18,33 @@ BUCKETS = [
 ]
 
 
-def carry(transport, bucket, inboxes):
-    with ThreadPoolExecutor() as threads, transport.post(bucket) as parcels:
-        received = list(threads.map(lambda node: parcels[node].collect(inboxes[node]), inboxes))
+def carry(transport, bucket, receivers):
+    with ThreadPoolExecutor() as threads, transport.send(bucket) as refs:
+        received = list(threads.map(lambda node: refs[node].fetch(receivers[node]), receivers))
     return [(one.spans, one.data.tobytes(), one.base) for one in received]
 
 
 @pytest.mark.parametrize("kind", ["collective", "directory"])
 def test_every_node_gets_each_bucket_also_from_a_second_sender(kind, tmp_path):
-    inboxes = {node: Inbox() for node in NODES}
+    receivers = {node: Receiver() for node in NODES}
     for _ in range(2):
         transport = DirectoryTransport(NODES, tmp_path)
         if kind == "collective":
             transport = CollectiveTransport(NODES, "127.0.0.1", 30, nccl=False)
         for bucket in BUCKETS:
             expected = bucket.spans, bucket.data.tobytes(), bucket.base
-            assert carry(transport, bucket, inboxes) == [expected] * 2
+            assert carry(transport, bucket, receivers) == [expected] * 2
         transport.close()
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.timeout(30)
 def test_a_broadcast_is_abandoned_when_a_member_stops_taking_part():
-    inboxes = {node: Inbox() for node in NODES}
+    receivers = {node: Receiver() for node in NODES}
     transport = CollectiveTransport(NODES, "127.0.0.1", 1, nccl=False)
-    carry(transport, BUCKETS[0], inboxes)
-    with pytest.raises(Undelivered, match="the broadcast failed"):
-        carry(transport, BUCKETS[0], {"a": inboxes["a"]})
+    carry(transport, BUCKETS[0], receivers)
+    with pytest.raises(TransportError, match="the broadcast failed"):
+        carry(transport, BUCKETS[0], {"a": receivers["a"]})
     transport.close()
 
 
@@ -52,13 +52,13 @@ def test_a_broadcast_is_abandoned_when_a_member_stops_taking_part():
 def test_a_rendezvous_that_cannot_be_reached_is_given_up_at_once():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        parcel = CollectiveParcel(Meeting("id", *deaf.getsockname(), 2, False, 60), 1)
-        with pytest.raises(Undelivered, match="refused"):
-            parcel.collect(Inbox())
+        ref = CollectiveRef(Rendezvous("id", *deaf.getsockname(), 2, False, 60), 1)
+        with pytest.raises(TransportError, match="refused"):
+            ref.fetch(Receiver())
 
 
 def test_a_folder_that_a_node_cannot_see_is_named(tmp_path):
-    with DirectoryTransport(NODES, tmp_path).post(BUCKETS[0]) as parcels:
-        parcels["a"].file.unlink()
-        with pytest.raises(Undelivered, match=f"cannot share {tmp_path}"):
-            parcels["a"].collect(Inbox())
+    with DirectoryTransport(NODES, tmp_path).send(BUCKETS[0]) as refs:
+        refs["a"].file.unlink()
+        with pytest.raises(TransportError, match=f"cannot share {tmp_path}"):
+            refs["a"].fetch(Receiver())

@@ -1,4 +1,4 @@
-"""How a bucket reaches other nodes. A transport posts it, and each store collects its parcel."""
+"""How a bucket reaches other nodes. A transport sends it, and each store fetches it by a ref."""
 
 import threading
 from collections.abc import Mapping
@@ -10,26 +10,26 @@ from fleet.errors import FleetError
 from fleet.sync.buckets import Bucket
 
 
-class Undelivered(FleetError):
+class TransportError(FleetError):
     """The transport failed. The store is sound, and can take the bucket another way."""
 
 
 @dataclass
-class Inbox:
-    """What a store keeps from one parcel to the next."""
+class Receiver:
+    """What a store keeps from one bucket to the next."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     groups: dict[Any, Any] = field(default_factory=dict)
 
 
-class Parcel(Protocol):
-    """Small, since it passes through the coordinator."""
+class BucketRef(Protocol):
+    """Where one store finds a bucket. It must be small, since it passes through the coordinator."""
 
-    def collect(self, inbox: Inbox) -> Bucket: ...
+    def fetch(self, receiver: Receiver) -> Bucket: ...
 
 
 class Transport(Protocol):
-    def post(self, bucket: Bucket) -> AbstractContextManager[Mapping[str, Parcel]]:
-        """Start sending, and give each node's parcel. Leave once they have been collected."""
+    def send(self, bucket: Bucket) -> AbstractContextManager[Mapping[str, BucketRef]]:
+        """Start sending, and give each node's ref. Leave once they have been fetched."""
 
     def close(self) -> None: ...

@@ -3,27 +3,26 @@
 The group is torch's bare process group, so it has nothing to do with the trainer's own.
 """
 
-import os
 import secrets
 import socket
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import ray
 import torch
 import torch.distributed as dist
 
+from fleet.config.environment import overriding
 from fleet.errors import describe
 from fleet.sync.buckets import Bucket
-from fleet.sync.transports import Inbox, Parcel, Undelivered
+from fleet.sync.transports import BucketRef, Receiver, TransportError
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     id: str
     host: str
     port: int
@@ -35,22 +34,18 @@ class Meeting(NamedTuple):
 class Group:
     """Rank 0 sends. A bucket describes itself, so any call may receive the next."""
 
-    def __init__(self, meeting: Meeting, rank: int, store: Any, device: torch.device) -> None:
-        self._device, self._timeout = device, timedelta(seconds=meeting.seconds)
-        kind: Any = getattr(dist, "ProcessGroupNCCL" if meeting.nccl else "ProcessGroupGloo")
-        options = kind.Options() if meeting.nccl else kind._Options()
+    def __init__(self, rendezvous: Rendezvous, rank: int, store: Any, device: torch.device) -> None:
+        self._device, self._timeout = device, timedelta(seconds=rendezvous.seconds)
+        kind: Any = getattr(dist, "ProcessGroupNCCL" if rendezvous.nccl else "ProcessGroupGloo")
+        options = kind.Options() if rendezvous.nccl else kind._Options()
         options._timeout = self._timeout
-        if meeting.nccl:
+        if rendezvous.nccl:
             options.config.blocking = 0  # or joining would have no deadline
         else:
-            options._devices = [kind.create_device(hostname=own_address(meeting.host))]
+            options._devices = [kind.create_device(hostname=own_address(rendezvous.host))]
         # At a timeout NCCL's watchdog would end the process. With this it ends only the group.
-        with (
-            patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2")
-            if meeting.nccl
-            else nullcontext()
-        ):
-            self._group = kind(store, rank, meeting.size, options)
+        with overriding({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"} if rendezvous.nccl else {}):
+            self._group = kind(store, rank, rendezvous.size, options)
 
     def send(self, bucket: Bucket) -> None:
         header = torch.from_numpy(bucket.header())
@@ -77,33 +72,36 @@ class Group:
         self._group.broadcast([tensor], options).wait(self._timeout)  # NCCL blocks only if timed
 
 
-class CollectiveParcel(NamedTuple):
-    meeting: Meeting
+class CollectiveRef(NamedTuple):
+    rendezvous: Rendezvous
     rank: int
 
-    def collect(self, inbox: Inbox) -> Bucket:
-        with inbox.lock, _reporting():
-            if self.meeting not in inbox.groups:
-                inbox.groups = {self.meeting: None}  # a group that fails is not tried again
-                inbox.groups[self.meeting] = self._join()
-            group: Group | None = inbox.groups[self.meeting]
+    def fetch(self, receiver: Receiver) -> Bucket:
+        with receiver.lock, _reporting():
+            if self.rendezvous not in receiver.groups:
+                receiver.groups = {self.rendezvous: None}  # a group that fails is not tried again
+                receiver.groups[self.rendezvous] = self._join()
+            group: Group | None = receiver.groups[self.rendezvous]
             if group is None:
-                raise Undelivered("the broadcast was abandoned")
+                raise TransportError("the broadcast was abandoned")
             try:
                 return group.receive()
             except RuntimeError:
-                inbox.groups[self.meeting] = None
+                receiver.groups[self.rendezvous] = None
                 group.abandon()
                 raise
 
     def _join(self) -> Group:
         # A store reserves no GPU. It borrows a bucket's room on its node's first.
-        meeting, device = self.meeting, torch.device("cuda:0" if self.meeting.nccl else "cpu")
-        timeout = timedelta(seconds=meeting.seconds)
+        rendezvous, device = (
+            self.rendezvous,
+            torch.device("cuda:0" if self.rendezvous.nccl else "cpu"),
+        )
+        timeout = timedelta(seconds=rendezvous.seconds)
         # torch would keep trying a port that a firewall blocks, for far longer than its timeout.
-        socket.create_connection((meeting.host, meeting.port), meeting.seconds / 2).close()
-        store = dist.TCPStore(meeting.host, meeting.port, timeout=timeout)
-        return Group(meeting, self.rank, dist.PrefixStore(meeting.id, store), device)
+        socket.create_connection((rendezvous.host, rendezvous.port), rendezvous.seconds / 2).close()
+        store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timeout)
+        return Group(rendezvous, self.rank, dist.PrefixStore(rendezvous.id, store), device)
 
 
 class CollectiveTransport:
@@ -113,22 +111,24 @@ class CollectiveTransport:
         self._nodes = list(nodes)
         listener = socket.create_server((host, 0))
         port, timeout = listener.getsockname()[1], timedelta(seconds=seconds)
-        meeting = Meeting(secrets.token_hex(8), host, port, len(self._nodes) + 1, nccl, seconds)
+        rendezvous = Rendezvous(
+            secrets.token_hex(8), host, port, len(self._nodes) + 1, nccl, seconds
+        )
         store = dist.TCPStore(
             host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
         )
         device = torch.device("cuda", torch.cuda.current_device()) if nccl else torch.device("cpu")
-        self._meeting, self._thread = meeting, ThreadPoolExecutor(1)
+        self._rendezvous, self._thread = rendezvous, ThreadPoolExecutor(1)
         self._group = self._thread.submit(
-            Group, meeting, 0, dist.PrefixStore(meeting.id, store), device
+            Group, rendezvous, 0, dist.PrefixStore(rendezvous.id, store), device
         )
 
     @contextmanager
-    def post(self, bucket: Bucket) -> Iterator[dict[str, Parcel]]:
+    def send(self, bucket: Bucket) -> Iterator[dict[str, BucketRef]]:
         sending = self._thread.submit(lambda: self._group.result().send(bucket))
-        yield {node: CollectiveParcel(self._meeting, i) for i, node in enumerate(self._nodes, 1)}
+        yield {node: CollectiveRef(self._rendezvous, i) for i, node in enumerate(self._nodes, 1)}
         with _reporting():
-            sending.result(2 * self._meeting.seconds)
+            sending.result(2 * self._rendezvous.seconds)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -145,4 +145,4 @@ def _reporting() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError) as error:
-        raise Undelivered(f"the broadcast failed: {describe(error)}") from error
+        raise TransportError(f"the broadcast failed: {describe(error)}") from error

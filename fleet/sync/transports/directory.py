@@ -11,13 +11,13 @@ from safetensors.numpy import load_file, save_file
 
 from fleet.errors import describe
 from fleet.sync.buckets import Bucket
-from fleet.sync.transports import Inbox, Parcel, Undelivered
+from fleet.sync.transports import BucketRef, Receiver, TransportError
 
 
-class DirectoryParcel(NamedTuple):
+class DirectoryRef(NamedTuple):
     file: Path
 
-    def collect(self, inbox: Inbox) -> Bucket:
+    def fetch(self, receiver: Receiver) -> Bucket:
         with _reporting(self.file):
             arrays = load_file(self.file)
         return Bucket.of(arrays["header"].tolist(), arrays["data"])
@@ -28,14 +28,14 @@ class DirectoryTransport:
         self._nodes, self._folder = list(nodes), folder
 
     @contextmanager
-    def post(self, bucket: Bucket) -> Iterator[dict[str, Parcel]]:
+    def send(self, bucket: Bucket) -> Iterator[dict[str, BucketRef]]:
         file = self._folder / f"bucket-{secrets.token_hex(8)}.safetensors"
         with _reporting(file):
             self._folder.mkdir(exist_ok=True)
         try:
             with _reporting(file):
                 save_file({"header": bucket.header(), "data": bucket.data}, file)
-            yield dict.fromkeys(self._nodes, DirectoryParcel(file))
+            yield dict.fromkeys(self._nodes, DirectoryRef(file))
         finally:
             file.unlink(missing_ok=True)
 
@@ -48,4 +48,4 @@ def _reporting(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise Undelivered(f"cannot share {file.parent}: {describe(error)}") from error
+        raise TransportError(f"cannot share {file.parent}: {describe(error)}") from error

@@ -9,18 +9,18 @@ from ray.exceptions import RayError
 
 from fleet.errors import describe
 from fleet.sync.buckets import Bucket
-from fleet.sync.transports import Inbox, Parcel, Undelivered
+from fleet.sync.transports import BucketRef, Receiver, TransportError
 
 
-class ObjectStoreParcel(NamedTuple):
+class ObjectStoreRef(NamedTuple):
     reference: Any
     seconds: float
 
-    def collect(self, inbox: Inbox) -> Bucket:
+    def fetch(self, receiver: Receiver) -> Bucket:
         try:
             return cast(Bucket, ray.get(self.reference, timeout=self.seconds))
         except RayError as error:
-            raise Undelivered(f"a bucket did not arrive: {describe(error)}") from error
+            raise TransportError(f"a bucket did not arrive: {describe(error)}") from error
 
 
 class ObjectStoreTransport:
@@ -28,8 +28,8 @@ class ObjectStoreTransport:
         self._nodes, self._seconds = list(nodes), seconds
 
     @contextmanager
-    def post(self, bucket: Bucket) -> Iterator[dict[str, Parcel]]:
-        yield dict.fromkeys(self._nodes, ObjectStoreParcel(ray.put(bucket), self._seconds))
+    def send(self, bucket: Bucket) -> Iterator[dict[str, BucketRef]]:
+        yield dict.fromkeys(self._nodes, ObjectStoreRef(ray.put(bucket), self._seconds))
 
     def close(self) -> None:
         pass

@@ -27,7 +27,7 @@ class Trainer:
         return int((folder / "updates").read_text())
 
     def publish(self):
-        self.run.end_step(0, {}, published=True)
+        self.run.end_step({}, published=True)
 
     def loop(self, steps=0, **settings):
         loop = Checkpointing(self, self, Train(**settings))
@@ -73,7 +73,7 @@ def test_a_kill_around_the_publish_resumes_from_what_was_committed(trainer, comm
 def test_only_an_evaluation_of_the_checkpoints_own_weights_counts(trainer):
     def killed(**metrics):
         trainer.run.log(metrics)
-        trainer.run.end_step(0, {}, published=False)
+        trainer.run.end_step({}, published=False)
         return trainer.loop().evaluated()
 
     assert (killed(), killed(eval_reward_mean=0.1)) == (False, True)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from fleet import FleetError, PublishRejected
-from fleet.control.publisher import Publisher
+from fleet.control.publish import Publisher
 from fleet.engine.canary import Sample
 from fleet.engine.protocol import Findings, Violation
 from tests.support.scripted import (
@@ -190,9 +190,9 @@ async def test_the_trainer_holds_up_a_reload_only_if_the_canary_changed(rig, tok
 
     def answer(*arguments):
         states.append(rig.states())
-        Publisher.answer(rig.publisher, *arguments)
+        Publisher.scored(rig.publisher, *arguments)
 
-    states, rig.publisher.answer = [], answer
+    states, rig.publisher.scored = [], answer
     for replica in rig.replicas:
         replica.probe = probe
     await rig.publish(9, trainer=9)
@@ -200,10 +200,10 @@ async def test_the_trainer_holds_up_a_reload_only_if_the_canary_changed(rig, tok
 
 
 async def test_a_trainer_that_never_answers_costs_only_its_publish(rig):
-    ticket = await rig.begin(refereed=True)
-    await rig.write(ticket, 9)
+    publish_id = await rig.begin(has_reference=True)
+    await rig.write(publish_id, 9)
     with pytest.raises(PublishRejected, match="did not score the canary"):
-        await rig.commit(ticket, 9)
+        await rig.commit(publish_id, 9)
     assert await served(rig) == {("r-0", 0, 0), ("r-1", 0, 0)}
 
 
@@ -235,10 +235,10 @@ async def test_guards_that_only_record_leave_the_replica_serving(start):
 
 
 async def test_a_newer_publish_replaces_one_that_was_left_unfinished(rig):
-    abandoned = await rig.begin(refereed=True)
-    asking = asyncio.create_task(rig.publisher.question(abandoned))
+    abandoned = await rig.begin(has_reference=True)
+    asking = asyncio.create_task(rig.publisher.next_to_score(abandoned))
     await settle()
-    newer = await rig.begin(refereed=False)
+    newer = await rig.begin(has_reference=False)
     assert await asking is None
     with pytest.raises(PublishRejected, match="a newer publish"):
         await rig.write(abandoned, 1)

@@ -1,0 +1,147 @@
+"""The control plane's Hardware on Ray: it starts and stops the actors of replicas and stores."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.actor import ActorProxy
+from ray.exceptions import RayError
+from ray.util.placement_group import remove_placement_group
+
+from fleet.cluster import placement
+from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, ReplicaActor, unwrapped
+from fleet.errors import FleetError, describe
+from fleet.plan import Plan
+from fleet.runs import records
+from fleet.sync.buckets import Bucket
+from fleet.sync.digests import Digests
+from fleet.sync.manifest import Manifest
+from fleet.sync.sender import BUCKETS_IN_FLIGHT
+from fleet.sync.store import WeightStore
+from fleet.sync.transports import BucketRef
+
+STOP_SECONDS = 20
+
+logger = logging.getLogger(__name__)
+
+
+class RayHardware:
+    def __init__(
+        self, plan: Plan, reservations: Mapping[str, placement.Reservation], patience: float
+    ) -> None:
+        self._plan, self._patience = plan, patience
+        self._pools = {pool.name: pool for pool in plan.pools}
+        self._folder = Path(str(plan.config.run_dir))
+        self._reservations = dict(reservations)
+        self._actors: dict[str, ActorProxy[ReplicaActor]] = {}
+
+    def nodes(self) -> set[str]:
+        return {node for reservation in self._reservations.values() for node in reservation.nodes}
+
+    async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
+        needs = dict.fromkeys(replicas, self._pools[pool])
+        self._reservations |= await asyncio.to_thread(
+            placement.place_replicas, self._plan, needs, self._patience, self.nodes()
+        )
+
+    def launch(self, pool: str, replica: str, restarts: int) -> RemoteEngine:
+        if previous := self._actors.get(replica):
+            kill(previous)
+        options = self._reservations[replica].options()
+        if self._pools[pool].spans_nodes:  # its GPU is for the worker that vLLM puts beside it
+            options["num_gpus"] = 0
+        actor = ray.remote(ReplicaActor).options(
+            name=actor_name(self._folder, replica, restarts),
+            max_concurrency=UNLIMITED_CALLS,
+            **options,
+        )
+        log = records.log_path(self._folder, replica)
+        self._actors[replica] = actor.remote(replica, self._plan, self._pools[pool], log)
+        return RemoteEngine(self._actors[replica])
+
+    async def release(self, replica: str, *, gently: bool) -> None:
+        if actor := self._actors.pop(replica, None):
+            try:
+                if gently:
+                    await asyncio.wait_for(actor.stop.remote(), STOP_SECONDS)
+            except (TimeoutError, RayError) as error:
+                logger.warning("killing a replica that did not stop: %r", error)
+            finally:
+                kill(actor)
+        if reservation := self._reservations.pop(replica, None):
+            remove_placement_group(reservation.group)
+
+    def open_store(self, node: str) -> "RemoteStore":
+        options = {"num_cpus": 0, "max_concurrency": BUCKETS_IN_FLIGHT, **placement.on_node(node)}
+        actor = ray.remote(WeightStoreActor).options(**options)
+        return RemoteStore(actor.remote(self._plan.config.weights.store_dir))
+
+
+def actor_name(folder: Path, replica: str, restarts: int) -> str:
+    return f"{folder}:{replica}:{restarts}"
+
+
+def kill(actor: ActorProxy[Any]) -> None:
+    ray.kill(actor)  # type: ignore[arg-type]  # Ray's own annotation predates its typed handles
+
+
+class WeightStoreActor:
+    def __init__(self, folder: str | None = None) -> None:
+        self._store = WeightStore(folder)
+
+    @ray.method
+    def begin(self, publish_id: int, nbytes: int) -> None:
+        self._store.begin(publish_id, nbytes)
+
+    @ray.method
+    def receive(self, publish_id: int, ref: BucketRef) -> None:
+        self._store.receive(publish_id, ref)
+
+    @ray.method
+    def write(self, publish_id: int, bucket: Bucket) -> None:
+        self._store.write(publish_id, bucket)
+
+    @ray.method
+    def read(self, publish_id: int, offset: int, length: int) -> Bucket:
+        return self._store.read(publish_id, offset, length)
+
+    @ray.method
+    def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
+        return self._store.verify(publish_id, manifest, digests)
+
+    @ray.method
+    def keep(self, publish_ids: Collection[int]) -> None:
+        self._store.keep(publish_ids)
+
+
+class RemoteStore:
+    """A WeightStoreActor as the control plane's Store."""
+
+    def __init__(self, actor: ActorProxy[WeightStoreActor]) -> None:
+        self.actor = actor
+
+    async def begin(self, publish_id: int, nbytes: int) -> None:
+        await unwrapped(self.actor.begin.remote(publish_id, nbytes))
+
+    async def receive(self, publish_id: int, ref: BucketRef) -> None:
+        await unwrapped(self.actor.receive.remote(publish_id, ref))
+
+    async def copy(self, peer: "RemoteStore", publish_id: int, offset: int, length: int) -> None:
+        """By reference, so that the bytes go from store to store."""
+        try:
+            bucket = peer.actor.read.remote(publish_id, offset, length)
+            await unwrapped(self.actor.write.remote(publish_id, bucket))
+        except Exception as error:  # it may be the peer's, and this store's next call will tell
+            raise FleetError(f"cannot copy from another node: {describe(error)}") from error
+
+    async def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
+        return await unwrapped(self.actor.verify.remote(publish_id, manifest, digests))
+
+    async def keep(self, publish_ids: Collection[int]) -> None:
+        await unwrapped(self.actor.keep.remote(publish_ids))
+
+    def kill(self) -> None:
+        kill(self.actor)

@@ -1,0 +1,255 @@
+"""A publish: stage the weights on every node, reload the replicas, and commit or roll back."""
+
+import asyncio
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from fleet.config import Config
+from fleet.control.health import LOADABLE, Event
+from fleet.control.reload import Reload, Reloader
+from fleet.control.replicas import Replica, ReplicaSet
+from fleet.control.router import Router
+from fleet.control.verify import ScoreReply, ScoreRequest, TrainerScores
+from fleet.control.versions import Version, Versions
+from fleet.errors import PublishRejected
+from fleet.runs.writer import RunWriter
+from fleet.sync.adapter import ranks_of
+from fleet.sync.digests import Digests
+from fleet.sync.manifest import Manifest
+from fleet.sync.staging import Sent, Staging, StoredWeights, Stores
+from fleet.sync.transports import BucketRef
+from fleet.types import PublishReport, ReplicaState
+
+
+@dataclass
+class Pending:
+    """The publish in progress."""
+
+    version: Version
+    weights: StoredWeights
+    trainer: TrainerScores | None
+    sent: Sent = field(default_factory=Sent)
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    began: float = field(default_factory=time.monotonic)
+
+
+class Publisher:
+    """The trainer calls `begin`, then `write` for each bucket, and then `commit` or `reject`."""
+
+    def __init__(
+        self,
+        config: Config,
+        run: RunWriter,
+        replicas: ReplicaSet,
+        router: Router,
+        versions: Versions,
+        stores: Stores,
+        reloader: Reloader,
+    ) -> None:
+        self._config, self._run, self._replicas, self._router = config, run, replicas, router
+        self._versions, self._stores, self._reloader = versions, stores, reloader
+        self._ids = itertools.count(1)
+        self._pending: Pending | None = None
+
+    async def begin(self, manifest: Manifest, has_reference: bool, sender: str) -> Staging:
+        """Replaces any publish still being staged, so a trainer that died blocks nobody."""
+        async with self._versions.lock:
+            self._check()
+            await self._drop()
+            _check_adapter(self._replicas, manifest)
+            current, weights = self._versions.current, StoredWeights(next(self._ids), manifest)
+            trainer = TrainerScores(self._replicas.load_seconds) if has_reference else None
+            self._pending = Pending(Version(current.number + 1, weights), weights, trainer)
+            if not self._config.weights.deltas:
+                return await self._stores.begin(weights, self._nodes(), sender, None)
+            nodes = self._nodes() | {sender}  # its own node keeps the base of its next delta
+            return await self._stores.begin(weights, nodes, sender, current.weights)
+
+    async def write(self, publish_id: int, refs: Mapping[str, BucketRef]) -> int:
+        """Have each node fetch a bucket. Returns how many nodes still take part."""
+        weights = self._staged(publish_id).weights
+        return await self._stores.write(weights, refs, self._config.timeouts.reload)
+
+    async def commit(self, publish_id: int, digests: Digests, sent: Sent) -> PublishReport:
+        async with self._versions.lock:
+            pending = self._staged(publish_id)
+            try:
+                pending.weights.digests, pending.sent = digests, sent
+                if reason := sent.failure:
+                    self._run.event("transport_failed", transport=sent.transport, reason=reason)
+                    sent.transport = "object_store"
+                await self._replicas.until(lambda: any(r.state in LOADABLE for r in self._replicas))
+                paths = await self._seal(pending)
+                await _make_room_for_adapter(self._replicas, pending)
+                pending.seconds["stage"] = time.monotonic() - pending.began
+                report = await self._install(pending, paths)
+            finally:
+                await self._drop()
+            if not self._config.weights.rolling:
+                return report
+            await self._reloader.restore()  # the half that went on serving
+            serving = self._replicas.having(ReplicaState.SERVING)
+            return replace(report, replicas=[replica.name for replica in serving])
+
+    async def reject(self, publish_id: int | None, reason: str) -> None:
+        self._run.event("publish_rejected", version=self._versions.current.number, reason=reason)
+        async with self._versions.lock:
+            if self._find(publish_id):
+                await self._drop()
+
+    async def next_to_score(self, publish_id: int) -> ScoreRequest | None:
+        """What the trainer must score for the commit to go on. None once the commit has ended."""
+        pending = self._find(publish_id)
+        return await pending.trainer.requests.get() if pending and pending.trainer else None
+
+    def scored(self, publish_id: int, reply: ScoreReply) -> None:
+        if (pending := self._find(publish_id)) and pending.trainer:
+            pending.trainer.replies.put_nowait(reply)
+
+    async def _seal(self, pending: Pending) -> dict[str, str]:
+        """Meanwhile the trainer scores the last canary, most of which a small step will repeat."""
+        sealing = asyncio.create_task(self._stores.seal(pending.weights, self._nodes()))
+        try:
+            if pending.trainer:
+                baselines = self._versions.current.baselines.values()
+                await pending.trainer.score(baseline.probe for baseline in baselines)
+        finally:
+            paths = await sealing
+        return paths
+
+    async def _install(
+        self, pending: Pending, paths: Mapping[str, str], *, may_retry: bool = True
+    ) -> PublishReport:
+        reload = self._reloader.begin(pending.version, paths, pending.trainer)
+        crashed: list[Replica] = []
+        try:
+            await self._load(reload, pending)
+            if not reload.failure():
+                with self._router.closed():
+                    await self._drain_the_rest(pending)
+                    if not reload.failure():
+                        return self._advance(pending, reload)
+            failure, failed = reload.failure(), reload.in_failed_pools()
+            if len(failed) < 2 and all(r.state is ReplicaState.STARTING for r in failed):
+                crashed = failed or self._replicas.having(ReplicaState.STARTING)
+        except PublishRejected as rejection:
+            failure = str(rejection)
+        finally:
+            reload.abandon()
+        if touched := [replica.name for replica in reload.tried]:
+            self._run.event("rolled_back", version=self._versions.current.number, replicas=touched)
+        await self._reloader.restore()
+        # One crash or a disagreement may be a replica's own fault, which would not come twice.
+        if not (may_retry and (crashed or reload.canary.tied)):
+            raise PublishRejected(f"the weights did not pass: {failure}")
+        await self._replicas.until(lambda: ReplicaState.STARTING not in {r.state for r in crashed})
+        paths = await self._stores.seal(pending.weights, self._nodes())
+        return await self._install(pending, paths, may_retry=False)
+
+    async def _load(self, reload: Reload, pending: Pending) -> None:
+        current, settings = self._versions.current, self._config.weights
+        no_way_back = current.weights and not self._stores.holds(current.weights)
+        await reload.load_in_waves(
+            one_first=bool(settings.verify_first or no_way_back),
+            rolling=settings.rolling and current.is_loadable,
+        )
+        for stage, seconds in reload.seconds.items():
+            pending.seconds[stage] += seconds
+        if not (reload.failure() or pending.trainer):
+            began = time.monotonic()
+            await self._reloader.prove(reload)
+            pending.seconds["verify"] += time.monotonic() - began
+
+    async def _drain_the_rest(self, pending: Pending) -> None:
+        """No request outlasts the version that it was admitted under."""
+        began, number = time.monotonic(), pending.version.number
+        if busy := [replica for replica in self._replicas if replica.in_flight]:
+            await asyncio.gather(*(self._replicas.drain(replica, number) for replica in busy))
+        pending.seconds["drain"] += time.monotonic() - began
+
+    def _advance(self, pending: Pending, reload: Reload) -> PublishReport:
+        """Without an await, so that no rollout can name a version before it is on record."""
+        self._check()
+        passing = set(reload.passing())
+        report = PublishReport(
+            version=pending.version.number,
+            step=self._run.step,
+            replicas=[replica.name for replica in self._replicas if replica in passing],
+            bytes=pending.sent.bytes,
+            transport=pending.sent.transport,
+            seconds=dict(pending.seconds),
+        )
+        missed = None if self._config.weights.rolling else f"it missed version {report.version}"
+        for replica in self._replicas:
+            if replica.state is ReplicaState.SERVING:
+                self._replicas.report(replica, Event.OUTDATED, missed)
+            elif replica.health.stranded:
+                self._replicas.report(replica, Event.OUTDATED)
+        reload.admit()
+        self._versions.commit(pending.version, report)
+        return report
+
+    async def _drop(self) -> None:
+        """End the publish in progress. The stores keep only the version in service."""
+        if pending := self._pending:
+            self._pending = None
+            if pending.trainer:
+                pending.trainer.requests.put_nowait(None)
+            await self._stores.keep(self._versions.current.weights)
+
+    def _find(self, publish_id: int | None) -> Pending | None:
+        pending = self._pending
+        return pending if pending and pending.weights.publish_id == publish_id else None
+
+    def _staged(self, publish_id: int) -> Pending:
+        if not (pending := self._find(publish_id)):
+            raise PublishRejected("a newer publish began before this one was whole")
+        return pending
+
+    def _nodes(self) -> set[str]:
+        return {node for replica in self._replicas.staying() for node in replica.nodes}
+
+    def _check(self) -> None:
+        self._run.check()
+        self._replicas.check()
+
+
+def _check_adapter(replicas: ReplicaSet, manifest: Manifest) -> None:
+    """Refuse a LoRA adapter that vLLM cannot serve, before anything is sent or restarted."""
+    modules = ranks_of(manifest)
+    for adaptable in {replica.info.adaptable for replica in replicas.staying() if replica.info}:
+        for module in modules:
+            if not adaptable:
+                raise PublishRejected("vLLM has no LoRA support for this architecture")
+            if module.rpartition(".")[2] not in adaptable:
+                raise PublishRejected(
+                    f"vLLM cannot adapt {module}. It can adapt: {', '.join(adaptable)}"
+                )
+
+
+async def _make_room_for_adapter(replicas: ReplicaSet, pending: Pending) -> None:
+    """vLLM makes room for an adapter only when an engine starts, so restart those that lack it."""
+    rank = max(ranks_of(pending.weights.manifest).values(), default=0)
+
+    async def restart(replica: Replica) -> None:
+        replicas.report(replica, Event.LOADING)
+        await replicas.drain(replica, pending.version.number)
+        replicas.report(replica, Event.RECONFIGURED, f"to make room for an adapter of rank {rank}")
+
+    def all_started() -> bool:
+        return not replicas.having(ReplicaState.STARTING)
+
+    def lacking() -> list[Replica]:
+        return [replica for replica in replicas.staying() if replica.lora_rank < rank]
+
+    for pool, current in replicas.lora_ranks.items():
+        replicas.lora_ranks[pool] = max(current, rank)
+    while lacking():  # again only after a start that failed, and those are capped
+        await replicas.until(all_started)
+        if any(replicas.lora_ranks[replica.pool] < rank for replica in lacking()):
+            raise PublishRejected(f"replicas did not start with LoRA. {replicas.reasons()}")
+        await asyncio.gather(*map(restart, lacking()))
+        await replicas.until(all_started)

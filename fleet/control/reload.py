@@ -1,0 +1,264 @@
+"""Put a version on replicas: drain each, load it, verify it, and admit those that pass.
+
+A publish does this with a new version. Rollbacks, restarts and joins do it with the one in service.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+
+from fleet.control.health import LOADABLE, Event
+from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
+from fleet.control.verify import CanaryCheck, Guards, TrainerScores, too_far
+from fleet.control.versions import Version, Versions
+from fleet.engine import canary
+from fleet.engine.canary import Probe
+from fleet.engine.protocol import Image
+from fleet.errors import PublishRejected, RequestRefused
+from fleet.sync.staging import Stores
+from fleet.types import ReplicaState
+
+STAGES = ("drain", "load", "verify")
+
+
+class Reload:
+    """One attempt with one version. A replica that has passed so far stays RELOADING."""
+
+    def __init__(
+        self,
+        replicas: ReplicaSet,
+        guards: Guards,
+        version: Version,
+        paths: Mapping[str, str],
+        trainer: TrainerScores | None,
+    ) -> None:
+        """`paths` says where the version's image is, on each node that has it."""
+        self.version, self.canary = version, CanaryCheck(guards, version, trainer)
+        self.tried: list[Replica] = []
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self._replicas, self._guards, self._paths, self._trainer = replicas, guards, paths, trainer
+
+    def reaches(self, replica: Replica) -> bool:
+        """Whether the weights are on all of the replica's nodes."""
+        return not self.version.weights or self._paths.keys() >= set(replica.nodes)
+
+    def can_load(self, replica: Replica) -> bool:
+        return replica.state in LOADABLE and self.reaches(replica)
+
+    def passing(self, pool: str | None = None) -> list[Replica]:
+        loaded = (replica for replica in self.tried if replica.state is ReplicaState.RELOADING)
+        return [replica for replica in loaded if pool in (None, replica.pool)]
+
+    def verified(self, pool: str | None = None) -> list[Replica]:
+        """The same, less those that failed the canary while guards only record."""
+        return [replica for replica in self.passing(pool) if replica in self.canary.probes]
+
+    def in_failed_pools(self) -> list[Replica]:
+        """The replicas of pools in which none passed, which is what bad weights look like."""
+        served = {replica.pool for replica in self.passing()}
+        failed = (replica for replica in self.tried if replica.pool not in served)
+        return [replica for replica in failed if replica.state is not ReplicaState.REMOVED]
+
+    def failure(self) -> str | None:
+        """Why the version cannot be put in service, if it cannot."""
+        if failed := self.in_failed_pools():
+            return "; ".join(f"{replica.name}: {replica.reason}" for replica in failed[:4])
+        return None if self.passing() else "no replica could load them"
+
+    async def load_in_waves(self, *, one_first: bool, rolling: bool) -> None:
+        """Load a new version. When rolling, half of each pool goes on serving the old one."""
+        if one_first:
+            await self.load(self._one_per_pool(sparing=0))
+            await self.load(self._one_per_pool(sparing=1))  # the first may have been at fault
+            if self.failure():
+                return
+        done = await self._load_half() if rolling else set()
+        untried = self._untried()
+        await self.load(
+            replica for pool in untried if pool not in done for replica in untried[pool]
+        )
+        self.compare_peers()
+
+    async def load(self, replicas: Iterable[Replica]) -> None:
+        """Load these at once, with every check that needs no peer."""
+        ends = dict.fromkeys(STAGES, began := time.monotonic())  # a stage ends with its slowest
+        await asyncio.gather(*(self._load(replica, ends) for replica in replicas))
+        await self.canary.check_against_trainer(self.verified())
+        ends["verify"] = time.monotonic()
+        for stage, end in ends.items():
+            self.seconds[stage] += max(0.0, end - began)
+            began = max(began, end)
+
+    def compare_peers(self) -> None:
+        for pool in dict.fromkeys(replica.pool for replica in self.verified()):
+            self.canary.check_against_peers(pool, self.verified(pool))
+
+    async def load_again(self, replica: Replica, *, scrambled: bool = False) -> Probe:
+        """Load a replica that is passing this reload or another, and return its canary."""
+        if replica.state is ReplicaState.RELOADING:
+            await self._load_weights(replica, scrambled=scrambled)
+        if replica.state is not ReplicaState.RELOADING:
+            raise ReplicaLost(f"{replica.name}: {replica.reason}")
+        return await self._probe(replica)
+
+    def admit(self) -> None:
+        """Put the replicas that passed in service."""
+        number, self.version.baselines = self.version.number, self.canary.baselines
+        self._guards.record_passes(number, {r: self.canary.gaps[r] for r in self.verified()})
+        for replica in self.passing():
+            replica.version, replica.rollouts, replica.non_finite = number, 0, 0
+            replica.failing_prompts.clear()
+            self._replicas.report(replica, Event.VERIFIED)
+
+    def abandon(self) -> None:
+        """The replicas that passed and were not admitted hold a version that is not in service."""
+        for replica in self.passing():
+            self._replicas.report(replica, Event.OUTDATED)
+
+    def _untried(self) -> dict[str, list[Replica]]:
+        pools, tried = defaultdict(list), set(self.tried)
+        for replica in self._replicas:
+            if self.can_load(replica) and replica not in tried:
+                pools[replica.pool].append(replica)
+        return pools
+
+    def _one_per_pool(self, sparing: int) -> list[Replica]:
+        """One for each pool that has none passing, if that leaves `sparing` others untouched."""
+        pools = self._untried().items()
+        return [rest[0] for pool, rest in pools if len(rest) > sparing and not self.passing(pool)]
+
+    async def _load_half(self) -> set[str]:
+        """Returns the pools in which enough passed. Without a trainer, two must agree."""
+        enough, untried, half = 1 if self._trainer else 2, self._untried(), list[Replica]()
+        for pool, replicas in untried.items():
+            passed = len(self.passing(pool))
+            half += replicas[: max(enough - passed, (len(replicas) - passed + 1) // 2)]
+        await self.load(half)
+        return {pool for pool in untried if len(self.passing(pool)) >= enough}
+
+    async def _load(self, replica: Replica, ends: dict[str, float]) -> None:
+        if not self.can_load(replica):
+            return
+        just_started = self.version.number == replica.version == 0
+        self._replicas.report(replica, Event.LOADING)
+        self.tried.append(replica)
+        await self._replicas.drain(replica, self.version.number)
+        ends["drain"] = time.monotonic()
+        if replica.state is not ReplicaState.RELOADING:
+            self.tried.remove(replica)  # it was lost before it met these weights
+            return
+        replica.version = None
+        with suppress(ReplicaLost):
+            if not just_started:
+                await self._load_weights(replica)
+            ends["load"] = time.monotonic()
+            if replica.state is ReplicaState.RELOADING:
+                self.canary.check_alone(replica, await self._probe(replica))
+
+    async def _load_weights(self, replica: Replica, *, scrambled: bool = False) -> None:
+        number, image, seconds = self.version.number, None, self._replicas.load_seconds
+        if weights := self.version.weights:
+            paths = {node: self._paths[node] for node in replica.nodes}
+            image = Image(paths, weights.manifest, weights.digests, scrambled)
+        load = partial(replica.engine.reload, number, image)
+        try:
+            findings = await self._replicas.call(
+                replica, f"loading version {number}", seconds, load
+            )
+        except RequestRefused as refusal:
+            self._replicas.report(replica, Event.STRANDED, str(refusal))
+        else:
+            self._guards.examine(replica, number, findings)
+
+    async def _probe(self, replica: Replica) -> Probe:
+        seconds = self._replicas.load_seconds
+        return await self._replicas.call(replica, "the canary", seconds, replica.engine.probe)
+
+
+class Reloader:
+    """Makes reloads, and keeps every replica on the version in service."""
+
+    def __init__(
+        self, replicas: ReplicaSet, guards: Guards, versions: Versions, stores: Stores
+    ) -> None:
+        self._replicas, self._guards = replicas, guards
+        self._versions, self._stores = versions, stores
+
+    def begin(
+        self, version: Version, paths: Mapping[str, str], trainer: TrainerScores | None = None
+    ) -> Reload:
+        return Reload(self._replicas, self._guards, version, paths, trainer)
+
+    async def keep_restoring(self) -> None:
+        while True:
+            await self._replicas.until(self._in_need)
+            async with self._versions.lock:
+                await self.restore()
+
+    async def restore(self) -> None:
+        """Reload each stale or quarantined replica once. The caller holds the versions' lock."""
+        if not (self._versions.current.is_loadable and (replicas := self._in_need())):
+            return
+        reload = await self._of_current(replicas)
+        for replica in replicas:
+            if not reload.can_load(replica):
+                reason = (
+                    f"its node cannot get version {reload.version.number}, so it awaits a publish"
+                )
+                self._replicas.report(replica, Event.STRANDED, reason)
+        await reload.load(replicas)
+        reload.compare_peers()
+        reload.admit()
+
+    async def prove(self, reload: Reload) -> None:
+        """Check a new version for which no trainer gave scores. Raises PublishRejected.
+
+        Replicas that share a fault agree with each other. But such a fault makes the canary jump,
+        or leaves it just as it was. One replica of the pool then loads other weights and the new
+        ones again, and what it finds holds for all that agreed with it.
+        """
+        for pool, baseline in [*reload.canary.baselines.items()]:
+            for replica in reload.verified(pool):
+                with suppress(ReplicaLost):  # then the next one tries
+                    await self._prove_on(replica, reload, baseline.probe)
+                    break
+
+    async def _prove_on(self, replica: Replica, reload: Reload, probe: Probe) -> None:
+        old, new, pool = self._versions.current, reload.version, replica.pool
+        if pool in old.baselines:
+            before = old.baselines[pool].probe
+            if canary.gap_between(probe, before) > self._guards.trainer_limit(pool):
+                # A lasting fault spoils the old version too, and a passing one is gone by now.
+                if (rollback := await self._of_current([replica])).reaches(replica):
+                    self._expect(replica, old, await rollback.load_again(replica), before)
+            elif canary.identical(probe, before) and old.digests != new.digests:
+                if canary.identical(await reload.load_again(replica, scrambled=True), probe):
+                    self._disprove(replica, new, canary.UNMOVED)
+            else:
+                return
+        self._expect(replica, new, await reload.load_again(replica), probe)
+
+    def _expect(self, replica: Replica, version: Version, probe: Probe, earlier: Probe) -> None:
+        limit = self._guards.peer_limit(replica.pool)
+        if defect := canary.defect(probe, version.number):
+            self._disprove(replica, version, defect)
+        elif (gap := canary.gap_between(probe, earlier)) > limit:
+            self._disprove(replica, version, too_far(gap, "those of its earlier load", limit))
+
+    def _disprove(self, replica: Replica, version: Version, detail: str) -> None:
+        self._guards.fail(replica, version.number, "reload", detail)
+        if self._guards.enforced:
+            raise PublishRejected(f"{replica.name}: {replica.reason}")
+
+    async def _of_current(self, replicas: list[Replica]) -> Reload:
+        version, nodes = self._versions.current, {n for replica in replicas for n in replica.nodes}
+        paths = await self._stores.images(version.weights, nodes) if version.weights else {}
+        return self.begin(version, paths)
+
+    def _in_need(self) -> list[Replica]:
+        self._replicas.check()
+        loadable = self._versions.current.is_loadable
+        return [replica for replica in self._replicas if loadable and replica.health.needs_load]

@@ -1,0 +1,307 @@
+"""The set of replicas: what is known of each, calls to its engine, and its start and restart."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol, TypeVar
+
+from fleet.config import Config
+from fleet.control.health import GONE, Event, Health
+from fleet.engine.protocol import EngineHandle, EngineInfo, Findings
+from fleet.errors import FleetError, RequestRefused, explain
+from fleet.runs.writer import RunWriter
+from fleet.sync.staging import Store
+from fleet.types import KernelStatus, ReplicaState, ReplicaStatus
+
+HEARTBEAT_EVERY_SECONDS = 2.0
+INTERRUPT_EVERY_SECONDS = 0.25  # again, for a request that was still on its way to the engine
+# A reload has a deadline of its own, and a heartbeat would only queue behind it.
+NEED_HEARTBEAT = {ReplicaState.STALE, ReplicaState.SERVING, ReplicaState.DRAINING}
+
+T = TypeVar("T")
+
+
+class Hardware(Protocol):
+    """What the control plane needs of a cluster. Ray provides it, and scripts do in tests."""
+
+    def nodes(self) -> set[str]:
+        """The nodes on which replicas are reserved."""
+
+    async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
+        """Reserve room for all of these replicas, or for none."""
+
+    def launch(self, pool: str, replica: str, restarts: int) -> EngineHandle:
+        """Start a process for the replica's engine, and kill its previous one."""
+
+    async def release(self, replica: str, *, gently: bool) -> None:
+        """Stop the replica's engine and give up its room."""
+
+    def open_store(self, node: str) -> Store: ...
+
+
+class ReplicaLost(FleetError):
+    """The replica left service during a call. Its health already says so."""
+
+
+@dataclass(eq=False)
+class Replica:
+    name: str
+    pool: str
+    profile: str
+    health: Health = field(default_factory=Health)
+    reason: str | None = None
+    """Why it is out of service."""
+    engine: EngineHandle = field(init=False, repr=False)
+    info: EngineInfo | None = None
+    """Of its latest engine. None until the first has started."""
+    version: int | None = None
+    """The version that it holds. None while that is in doubt."""
+    kernel: KernelStatus | None = None
+    lora_rank: int = 0
+    """The largest adapter that its latest engine has room for."""
+    in_flight: int = 0
+    rollouts: int = 0
+    non_finite: int = 0
+    failing_prompts: set[int] = field(default_factory=set)
+    """Hashes of the prompts that gave a non-finite rollout. All three count from its last load."""
+    epoch: int = 0
+    """Grows whenever it is taken out of service, which voids the calls that it was answering."""
+    deadlines: set[asyncio.Timeout] = field(default_factory=set)
+    idle: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def state(self) -> ReplicaState:
+        return self.health.state
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.info.nodes if self.info else ()
+
+    @property
+    def capacity(self) -> int:
+        return self.info.capacity if self.info else 0
+
+    @property
+    def status(self) -> ReplicaStatus:
+        info = None if self.state in (ReplicaState.STARTING, *GONE) else self.info
+        return ReplicaStatus(
+            name=self.name,
+            pool=self.pool,
+            profile=self.profile,
+            state=self.state,
+            version=self.version if info else None,
+            pid=info.pid if info else None,
+            node=info.address if info else None,
+            kernel=self.kernel,
+            max_model_len=self.info.max_model_len if self.info else None,
+            restarts=self.health.restarts,
+            reason=self.reason,
+        )
+
+    def void_calls(self) -> None:
+        self.epoch += 1
+        self.version = None
+        for deadline in self.deadlines:
+            if not deadline.expired():
+                deadline.reschedule(asyncio.get_running_loop().time())
+
+
+class ReplicaSet:
+    """Every replica that the fleet has had, and the one place where their health changes."""
+
+    def __init__(self, config: Config, run: RunWriter, load_seconds: float) -> None:
+        self.all: list[Replica] = []
+        self.load_seconds = load_seconds
+        """The deadline of one reload."""
+        self.halted: str | None = None
+        """Why the fleet does no more work."""
+        self.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
+        """By pool, the largest adapter that an engine is started with room for. 0 for none."""
+        self.on_change: Callable[[Replica | None], None] = lambda _: None
+        self._config, self._run = config, run
+        self._changed = asyncio.Event()
+
+    def __iter__(self) -> Iterator[Replica]:
+        return iter(self.all)
+
+    def having(self, state: ReplicaState) -> list[Replica]:
+        return [replica for replica in self if replica.state is state]
+
+    def staying(self) -> list[Replica]:
+        """The replicas that serve, or may serve again."""
+        return [r for r in self if r.state not in (*GONE, ReplicaState.DRAINING)]
+
+    def may_serve(self, pools: Container[str]) -> bool:
+        """Whether a request may wait for a replica of these pools."""
+        return not self.halted and any(r.pool in pools and r.health.may_serve for r in self)
+
+    def report(self, replica: Replica, event: Event, reason: str | None = None) -> None:
+        """Advance a replica's state machine, and record what users should know of that."""
+        before = replica.health
+        replica.health = before.after(event, self._config.recovery.max_restarts)
+        if replica.health == before or self.halted:
+            return self._notify(replica)
+        if event in (Event.SUSPECT, Event.BROKEN, Event.RECONFIGURED) or replica.state in GONE:
+            replica.void_calls()
+        if replica.state is ReplicaState.FAILED and before.has_started:
+            reason = f"{reason}, after {before.restarts} restart(s)"
+        if reason:
+            replica.reason = reason
+            state = "restarting" if replica.state is ReplicaState.STARTING else replica.state
+            planned = {"planned": True} if event is Event.RECONFIGURED else {}
+            self._run.event(f"replica_{state}", replica=replica.name, reason=reason, **planned)
+        elif replica.state is ReplicaState.SERVING and replica.reason:
+            replica.reason = None
+            self._run.event("replica_readmitted", replica=replica.name, version=replica.version)
+        if replica.state is ReplicaState.FAILED:
+            self._require_minimum()
+        self._notify(replica)
+
+    async def call(
+        self, replica: Replica, doing: str, seconds: float, call: Callable[[], Awaitable[T]]
+    ) -> T:
+        """Call an engine. A failure or an overrun takes its replica out of service.
+
+        Raises ReplicaLost then, and as soon as anything else takes it out.
+        """
+        epoch = replica.epoch
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                replica.deadlines.add(deadline)
+                try:
+                    return await call()
+                finally:
+                    replica.deadlines.remove(deadline)
+        except RequestRefused:
+            raise
+        except Exception as error:
+            if replica.epoch == epoch:
+                self.report(replica, Event.BROKEN, explain(error, doing, seconds))
+            raise ReplicaLost(f"{replica.name}: {replica.reason}") from error
+
+    async def drain(self, replica: Replica, version: int) -> None:
+        """Empty a replica to which the router admits nothing more.
+
+        Requests that may continue under `version` are interrupted. The rest finish or time out.
+        """
+        staleness, seconds = self._config.max_staleness, self._config.timeouts.heartbeat
+        interrupt = partial(replica.engine.interrupt, version - staleness)
+        while replica.in_flight:
+            if staleness and replica.version is not None:
+                with suppress(ReplicaLost):  # which ends its requests too
+                    await self.call(replica, "interrupting", seconds, interrupt)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(replica.idle.wait(), INTERRUPT_EVERY_SECONDS)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for what starts and loads bring about. They have deadlines and a limited number."""
+        while not condition():
+            self.check()
+            await self._changed.wait()
+
+    def halt(self, reason: str) -> None:
+        if not self.halted:
+            self.halted = reason
+            self._notify()
+
+    def check(self) -> None:
+        if self.halted:
+            raise FleetError(self.halted)
+
+    def reasons(self) -> str:
+        out = (r for r in self if r.reason and r.state is not ReplicaState.REMOVED)
+        return "; ".join(f"{replica.name}: {replica.reason}" for replica in out)
+
+    def _require_minimum(self) -> None:
+        if (left := len(self.staying())) < (minimum := self._config.recovery.min_replicas):
+            self.halt(
+                f"the fleet has stopped: {left} replica(s) can still serve, and "
+                f"recovery.min_replicas is {minimum}. {self.reasons()}"
+            )
+            self._run.event("halted", reason=self.halted)
+
+    def _notify(self, replica: Replica | None = None) -> None:
+        if replica:
+            replica.changed.set()
+        self._changed.set()
+        self._changed = asyncio.Event()
+        self.on_change(replica)
+
+
+class Supervisor:
+    """Starts each replica's engine, sends it heartbeats, restarts it, and at last releases it."""
+
+    def __init__(
+        self,
+        config: Config,
+        run: RunWriter,
+        replicas: ReplicaSet,
+        hardware: Hardware,
+        examine: Callable[[Replica, int, Findings], None],
+    ) -> None:
+        """`examine` acts on what an engine's workers found when they loaded a version."""
+        self._config, self._run, self._replicas = config, run, replicas
+        self._hardware, self._examine = hardware, examine
+        self._working_ranks = dict(replicas.lora_ranks)
+        """By pool, a LoRA rank with which its engines are known to start."""
+        self._begun: set[str] = set()
+        """Only a pool's first engine proves its reload. If that fails, so does the start."""
+
+    async def supervise(self, replica: Replica) -> None:
+        """Until the replica has failed for good or been removed."""
+        while replica.state not in GONE and not self._replicas.halted:
+            replica.changed.clear()
+            with suppress(ReplicaLost):  # its health says what comes next
+                if replica.state is ReplicaState.STARTING:
+                    await self._start(replica)
+                elif replica.state is ReplicaState.DRAINING and not replica.in_flight:
+                    self._replicas.report(replica, Event.DRAINED, "the pool was scaled down")
+                else:
+                    await self._heartbeat(replica)
+        if replica.state in GONE:
+            await self._hardware.release(replica.name, gently=False)
+
+    async def _start(self, replica: Replica) -> None:
+        ranks, pool = self._replicas.lora_ranks, replica.pool
+        rank = replica.lora_rank = ranks[pool]
+        unproven = pool not in self._begun or rank > self._working_ranks[pool]
+        self._begun.add(pool)
+        try:
+            # Where guards only record, it would go on to serve what a failed proof had spoiled.
+            await self._start_engine(replica, unproven and self._config.guards == "enforce")
+        except ReplicaLost:
+            if rank > self._working_ranks[pool]:  # an adapter must not cost a pool its engines
+                ranks[pool] = self._working_ranks[pool]
+        else:
+            self._working_ranks[pool] = max(self._working_ranks[pool], rank)
+            ranks[pool] = max(ranks[pool], rank)
+            self._replicas.report(replica, Event.STARTED)
+
+    async def _start_engine(self, replica: Replica, prove: bool) -> None:
+        replica.engine = self._hardware.launch(replica.pool, replica.name, replica.health.restarts)
+        start, epoch = partial(replica.engine.start, replica.lora_rank, prove), replica.epoch
+        info = await self._replicas.call(replica, "starting", self._config.timeouts.start, start)
+        self._run.event(
+            "replica_started",
+            replica=replica.name,
+            profile=replica.profile,
+            pid=info.pid,
+            node=info.address,
+        )
+        replica.kernel = None
+        self._examine(replica, 0, info.findings)
+        if replica.epoch != epoch:
+            raise ReplicaLost(f"{replica.name}: {replica.reason}")
+        replica.info, replica.version = info, 0
+
+    async def _heartbeat(self, replica: Replica) -> None:
+        try:
+            async with asyncio.timeout(HEARTBEAT_EVERY_SECONDS):
+                await replica.changed.wait()
+        except TimeoutError:
+            if replica.state in NEED_HEARTBEAT or replica.in_flight:
+                seconds = self._config.timeouts.heartbeat
+                await self._replicas.call(replica, "a heartbeat", seconds, replica.engine.ping)

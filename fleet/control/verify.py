@@ -1,0 +1,223 @@
+"""What the results of the checks mean: which replicas may serve a version, and which may not."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from fleet.config import Config
+from fleet.control.health import Event
+from fleet.control.replicas import Replica, ReplicaSet
+from fleet.control.versions import Baseline, Version
+from fleet.engine import canary
+from fleet.engine.canary import Probe, Scores
+from fleet.engine.protocol import Findings
+from fleet.errors import PublishRejected
+from fleet.profiles import PROFILES
+from fleet.runs.writer import RunWriter
+from fleet.types import KernelStatus, ReplicaState
+
+VIOLATIONS_RECORDED = 20
+
+
+class Guards:
+    """A failed check is always an event. It also removes the replica, unless guards only record."""
+
+    def __init__(self, config: Config, run: RunWriter, replicas: ReplicaSet) -> None:
+        self.enforced = config.guards == "enforce"
+        self._config, self._run, self._replicas = config, run, replicas
+
+    def peer_limit(self, pool: str) -> float:
+        """How far a canary of this pool may lie from those of its other replicas."""
+        settings = self._config.pools[pool]
+        return PROFILES[settings.profile].peer_gap * settings.canary_slack
+
+    def trainer_limit(self, pool: str) -> float:
+        settings = self._config.pools[pool]
+        return PROFILES[settings.profile].trainer_gap * settings.canary_slack
+
+    def fail(self, replica: Replica, version: int, check: str, detail: str) -> None:
+        self._run.event(
+            "check_failed", replica=replica.name, version=version, check=check, detail=detail
+        )
+        if self.enforced:
+            # A captured graph that reads a stale address is beyond the reach of any reload.
+            broken = check == "audit" or replica.state is ReplicaState.STARTING
+            reason = f"version {version} failed the {check}: {detail}"
+            self._replicas.report(replica, Event.BROKEN if broken else Event.SUSPECT, reason)
+
+    def examine(self, replica: Replica, version: int, findings: Findings) -> None:
+        """Act on what the workers found in a load: the digests, the ledger and the audit."""
+        before, replica.kernel, violations = replica.kernel, findings.kernel, findings.violations
+        if violations or _without_counts(before) != _without_counts(replica.kernel):
+            self._run.event(
+                "audited",
+                replica=replica.name,
+                version=version,
+                kernel=replica.kernel and asdict(replica.kernel),
+                violation_count=len(violations),
+                violations=[asdict(violation) for violation in violations[:VIOLATIONS_RECORDED]],
+            )
+        for check, detail in findings.faults.items():
+            self.fail(replica, version, check, detail)
+        if violations:
+            more = f" (and {len(violations) - 1} more)" if len(violations) > 1 else ""
+            self.fail(replica, version, "audit", f"{violations[0]}{more}")
+
+    def record_passes(self, version: int, gaps: dict[Replica, dict[str, float]]) -> None:
+        """One event for the whole fleet, with each replica's gaps and kernel counts."""
+        figures = {}
+        for replica, own in gaps.items():
+            figures[replica.name] = {kind: round(gap, 6) for kind, gap in own.items()}
+            if kernel := replica.kernel:
+                figures[replica.name].update(builds=kernel.builds, conversions=kernel.conversions)
+        if figures:
+            self._run.event("verified", version=version, replicas=figures)
+
+
+def _without_counts(kernel: KernelStatus | None) -> KernelStatus | None:
+    """The `verified` event has the counts, so a routine reload needs no `audited` event."""
+    return kernel and replace(kernel, builds=0, conversions=0)
+
+
+class ScoreRequest(NamedTuple):
+    sequences: list[tuple[int, ...]]
+    jittered: bool
+    """Whether the trainer should disturb its rounding while it scores them."""
+
+
+ScoreReply = Sequence[Sequence[float]] | str
+"""The logprobs of each sequence, or why the trainer has none."""
+
+
+class TrainerScores:
+    """The trainer's logprobs of the canary. Nothing can call a trainer, so it polls for work."""
+
+    def __init__(self, deadline: float) -> None:
+        self.requests: asyncio.Queue[ScoreRequest | None] = asyncio.Queue()
+        """None ends them."""
+        self.replies: asyncio.Queue[ScoreReply] = asyncio.Queue()
+        self.known: dict[tuple[int, ...], Sequence[float]] = {}
+        self._jittered: dict[tuple[int, ...], Sequence[float]] = {}
+        self._deadline = deadline
+
+    async def score(self, probes: Iterable[Probe], *, jittered: bool = False) -> Scores:
+        known = self._jittered if jittered else self.known
+        if unknown := sorted({s.sequence for probe in probes for s in probe} - known.keys()):
+            self.requests.put_nowait(ScoreRequest(unknown, jittered))
+            try:
+                reply = await asyncio.wait_for(self.replies.get(), self._deadline)
+            except TimeoutError:
+                reply = f"the trainer did not score the canary within {self._deadline:.3g} s"
+            if isinstance(reply, str):
+                raise PublishRejected(reply)
+            known.update(zip(unknown, reply, strict=True))
+        return known
+
+
+class CanaryCheck:
+    """Judges the canaries of one version: each alone, against the trainer, and against peers."""
+
+    def __init__(self, guards: Guards, version: Version, trainer: TrainerScores | None) -> None:
+        self.probes: dict[Replica, Probe] = {}
+        """Of the replicas that have not failed it."""
+        self.gaps: defaultdict[Replica, dict[str, float]] = defaultdict(dict)
+        self.baselines = dict(version.baselines)
+        self.tied = False
+        """Whether replicas disagreed, with no way to tell which is right."""
+        self._guards, self._version, self._trainer = guards, version, trainer
+
+    def check_alone(self, replica: Replica, probe: Probe) -> None:
+        if defect := canary.defect(probe, self._version.number):
+            self._fail(replica, defect)
+        else:
+            self.probes[replica] = probe
+
+    async def check_against_trainer(self, replicas: list[Replica]) -> None:
+        if not (trainer := self._trainer):
+            return
+        unchecked = {r: self.probes[r] for r in replicas if not self.gaps[r]}
+        await trainer.score(
+            probe
+            for replica, probe in unchecked.items()
+            if canary.gap_to_trainer(probe, trainer.known)
+            > self._guards.trainer_limit(replica.pool)
+        )
+        for replica, probe in unchecked.items():
+            gap = canary.gap_to_trainer(probe, trainer.known)
+            limit = self._guards.trainer_limit(replica.pool)
+            # Noisy weights earn a wider limit. The trainer measures the noise, since a faulty
+            # replica would excuse itself.
+            if gap > limit:
+                jittered = await trainer.score([probe], jittered=True)
+                noise = canary.trainer_noise(probe, trainer.known, jittered)
+                self.gaps[replica]["trainer_noise"] = noise
+                limit = max(limit, min(limit * noise / canary.USUAL_NOISE, canary.WIDEST_GAP))
+            self._check_gap(replica, "trainer_gap", gap, limit, "the trainer's")
+
+    def check_against_peers(self, pool: str, replicas: list[Replica]) -> None:
+        """Call it once all of the pool's replicas that will load the version have done so."""
+        if pool not in self.baselines:
+            self._check_against_another_pool(pool, replicas)
+        if replicas := [replica for replica in replicas if replica in self.probes]:
+            if baseline := self.baselines.get(pool) or self._choose_baseline(pool, replicas):
+                self._check_against(baseline, pool, replicas)
+            else:
+                self._fail_all(replicas)
+
+    def _choose_baseline(self, pool: str, replicas: list[Replica]) -> Baseline | None:
+        """The canary that most replicas match or, failing that, the one nearest the trainer."""
+        probes, limit = [self.probes[r] for r in replicas], self._guards.peer_limit(pool)
+        if len(replicas) == 1 and not self._trainer and self._version.weights:
+            return Baseline(probes[0], only_source=replicas[0])
+        for probe in probes:
+            if 2 * sum(canary.gap_between(probe, other) <= limit for other in probes) > len(probes):
+                return Baseline(probe)
+        if self._trainer:
+            return Baseline(self.probes[min(replicas, key=lambda r: self.gaps[r]["trainer_gap"])])
+        return None
+
+    def _check_against(self, baseline: Baseline, pool: str, replicas: list[Replica]) -> None:
+        source, limit = baseline.only_source, self._guards.peer_limit(pool)
+        gaps = {r: canary.gap_between(self.probes[r], baseline.probe) for r in replicas}
+        agreeing = [replica for replica, gap in gaps.items() if gap <= limit]
+        # An unconfirmed baseline that no other replica matches may itself be the wrong one, so
+        # its source is reloaded too. The source alone cannot overturn it.
+        if source and not agreeing and replicas != [source]:
+            del self.baselines[pool]
+            self._fail_all([*replicas, source])
+            return
+        self.baselines[pool] = baseline if agreeing == [source] else Baseline(baseline.probe)
+        for replica, gap in gaps.items():
+            self._check_gap(replica, "peer_gap", gap, limit, "its pool's")
+
+    def _check_against_another_pool(self, pool: str, replicas: list[Replica]) -> None:
+        """For a pool that missed the publish. Other kernels may differ as much as a trainer's."""
+        for other, baseline in self._version.baselines.items():
+            if not baseline.only_source:
+                limit = max(map(self._guards.trainer_limit, (pool, other)))
+                for replica in replicas:
+                    gap = canary.gap_between(self.probes[replica], baseline.probe)
+                    if not gap <= limit:
+                        self._fail(replica, too_far(gap, f"those of pool {other}", limit))
+                return
+
+    def _check_gap(self, replica: Replica, kind: str, gap: float, limit: float, whose: str) -> None:
+        self.gaps[replica][kind] = gap
+        if not gap <= limit:
+            self._fail(replica, too_far(gap, whose, limit))
+
+    def _fail_all(self, replicas: list[Replica]) -> None:
+        self.tied = True
+        for replica in dict.fromkeys(replicas):
+            self._fail(replica, "its pool disagrees, and no side has a majority")
+
+    def _fail(self, replica: Replica, detail: str) -> None:
+        self.probes.pop(replica, None)
+        if replica.state in (ReplicaState.RELOADING, ReplicaState.SERVING):
+            self._guards.fail(replica, self._version.number, "canary", detail)
+
+
+def too_far(gap: float, whose: str, limit: float) -> str:
+    return f"its logprobs are {gap:.3g} from {whose}, and {limit:.3g} is allowed"

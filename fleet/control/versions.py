@@ -1,0 +1,59 @@
+"""The version in service. Every other part asks here, and keeps no copy of it."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fleet.control.replicas import Replica
+from fleet.engine.canary import Probe
+from fleet.runs.writer import RunWriter
+from fleet.sync.digests import Digests
+from fleet.sync.staging import StoredWeights
+from fleet.types import PublishReport
+
+
+class Baseline(NamedTuple):
+    """The canary that a replica must match if it loads the version later."""
+
+    probe: Probe
+    only_source: Replica | None = None
+    """The replica that gave it, for as long as no trainer and no peer has confirmed it."""
+
+
+@dataclass(eq=False)
+class Version:
+    """All that is needed to put one version of the weights on a replica, and to verify it."""
+
+    number: int
+    weights: StoredWeights | None = None
+    """None for version 0, which replicas read from the checkpoint."""
+    baselines: dict[str, Baseline] = field(default_factory=dict)
+    """By pool."""
+
+    @property
+    def digests(self) -> Digests:
+        return self.weights.digests if self.weights else {}
+
+    @property
+    def is_loadable(self) -> bool:
+        """A resumed run knows only the number of its last version, until its first publish."""
+        return self.number == 0 or self.weights is not None
+
+
+class Versions:
+    def __init__(self, run: RunWriter) -> None:
+        self.current = Version(run.last_version)
+        self.lock = asyncio.Lock()
+        """Held by whoever loads replicas or changes the version."""
+        self._run = run
+        run.current_version = lambda: self.current.number
+
+    def commit(self, version: Version, report: PublishReport) -> None:
+        """Put a version in service, and end the step of the one before it."""
+        try:
+            self._run.event("published", **vars(report))
+            if self.current.is_loadable:  # the first publish of a resumed run ends no step
+                self._run.end_step(report.seconds, published=True)
+        finally:  # the replicas hold it, even if the disk is full
+            self.current = version
+        self._run.check()
