@@ -4,7 +4,8 @@ import torch
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import ref_nvfp4_quant
 
 from fleet.bench.results import compare, paired, timed
-from fleet.quant import mxfp4, nvfp4
+from fleet.profiles.kimi_k3 import mxfp4
+from fleet.profiles.nvfp4 import codec
 from tests.support.compressed import compress
 
 
@@ -26,6 +27,6 @@ def measure(name, weights, ours, reference, target):
 torch.set_num_threads(1)
 torch.manual_seed(0)
 granite_w13 = (torch.randn(32, 1024, 1024) * 0.02).bfloat16()
-measure("NVFP4", granite_w13, nvfp4.quantize, vllm_reference, target=20)
+measure("NVFP4", granite_w13, codec.quantize, vllm_reference, target=20)
 k3_w1 = (torch.randn(3072, 3584) * 0.02).bfloat16()
 measure("MXFP4", k3_w1, mxfp4.quantize, compress, target=10)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from fleet.profiles import PROFILES
 from fleet.sync.checklist import Checklist
 from fleet.sync.export import Exporter
 
@@ -66,7 +67,7 @@ with tempfile.TemporaryDirectory() as folder:
     writer.start()  # in a process of its own, to keep it out of the peak
     writer.join(300)
     imports, began = peak_gb(), time.perf_counter()
-    manifest = Exporter(Path(folder)).manifest
+    manifest = Exporter(Path(folder), PROFILES["kimi_k3"]).manifest
     built = time.perf_counter()
     checklist = Checklist(manifest, tied={})
     for tensor in tensors():

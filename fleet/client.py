@@ -201,7 +201,7 @@ class Fleet:
     def _exporter(self) -> "Exporter":
         from fleet.sync.export import Exporter
 
-        return Exporter(fetch(self._plan.model))
+        return Exporter(fetch(self._plan.model), self._plan.export_profile)
 
     def _request(
         self, prompts: Iterable[Prompt], sampling: Sampling | None, pool: str | None, tag: str

@@ -9,8 +9,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
-from fleet.engine import moe
-from fleet.quant import nvfp4
+from fleet.profiles.nvfp4 import codec, moe
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
@@ -22,11 +21,11 @@ class CapturedMoEMethod(moe.Nvfp4MoEMethod):
     _captured = None
 
     def round_weights(self, layer):
-        nvfp4.dequantize(self.quantize(layer.w13_weight), out=layer.w13_weight)
+        codec.dequantize(self.quantize(layer.w13_weight), out=layer.w13_weight)
         down = self.quantize(layer.w2_weight)
         self._fresh_scales = down.global_scales
         unscaled = down._replace(global_scales=torch.ones_like(down.global_scales))
-        nvfp4.dequantize(unscaled, out=layer.w2_weight)
+        codec.dequantize(unscaled, out=layer.w2_weight)
 
     def process_weights_after_loading(self, layer):
         super().process_weights_after_loading(layer)

@@ -24,7 +24,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fleet import Fleet, PublishRejected, Sampling
-from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.runs.reader import read_events, read_steps
 
 VOCABULARY = 320

@@ -46,15 +46,15 @@ def edit_next_load(fleet, replica, edit, *, before_digests=False):
     """edit(name, tensor) gives the tensors that one rank gets in place of that one."""
 
     def plant(worker):
-        from fleet.engine import transfer
+        from fleet.engine import worker as ours
 
         def edited(tensors):
             return ((name, new) for name, tensor in tensors for new in edit(name, tensor))
 
-        model, read = worker.get_model(), transfer.read_image
+        model, read = worker.get_model(), ours.read_image
 
         def read_once(*arguments):
-            transfer.read_image = read
+            ours.read_image = read
             return edited(read(*arguments))
 
         def load_once(tensors):
@@ -62,7 +62,7 @@ def edit_next_load(fleet, replica, edit, *, before_digests=False):
             return model.load_weights(edited(tensors))
 
         if before_digests:
-            transfer.read_image = read_once
+            ours.read_image = read_once
         else:
             model.load_weights = load_once
 

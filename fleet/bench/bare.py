@@ -36,8 +36,9 @@ async def reload(llm: Any, folder: Path, keep: bool, recycle: bool) -> None:
     def load(worker: Any) -> None:
         from vllm.config import set_current_vllm_config
 
-        from fleet.engine import compat, cpu_linears
-        from fleet.engine.cpu_memory import recycling
+        from fleet.engine import private
+        from fleet.engine.cpu import repairs
+        from fleet.engine.cpu.repairs import recycling
         from fleet.sync.checkpoint import read_checkpoint
         from fleet.sync.manifest import layer_order
 
@@ -46,11 +47,11 @@ async def reload(llm: Any, folder: Path, keep: bool, recycle: bool) -> None:
         if keep:
             worker.kept_tensors = tensors
         with set_current_vllm_config(worker.vllm_config):
-            compat.start_reload(model := worker.get_model())
+            private.start_reload(model := worker.get_model())
             with recycling(worker.device) if recycle else nullcontext():
                 model.load_weights(tensors)
-            compat.finish_reload(model, worker.model_config, worker.device)
-        cpu_linears.mend_after_load(model, worker.device)
+            private.finish_reload(model, worker.model_config, worker.device)
+        repairs.mend_after_load(model, worker.device)
 
     await llm.pause_generation(mode="abort", clear_cache=True)
     await llm.collective_rpc(load)

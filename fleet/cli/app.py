@@ -69,7 +69,7 @@ def check(
 ) -> None:
     """Validate a config and its task, and print the plan, starting nothing."""
     plan = _plan(config, overrides, to_start=False)
-    from fleet.cli.plan import print_plan, print_task
+    from fleet.cli.check import print_plan, print_task
     from fleet.recipes.task import prepare_task
 
     task = prepare_task(plan)[0] if plan.trainer else None
@@ -99,7 +99,7 @@ def drill(
 ) -> None:
     """Prove that this model reloads correctly on this hardware."""
     plan = _plan(config, overrides)
-    from fleet.drill.run import drill
+    from fleet.drill import drill
 
     verdicts = drill(plan.config)
     rows = ((pool, check, "pass" if ok else "FAIL", detail) for pool, check, ok, detail in verdicts)

@@ -26,7 +26,6 @@ from fleet.engine import environment
 from fleet.engine.canary import Probe
 from fleet.engine.protocol import EngineInfo, Findings, Image, Request
 from fleet.errors import FleetError, describe
-from fleet.models.model import fetch
 from fleet.plan import Plan, PoolPlan, installed, memory
 from fleet.runs import live
 from fleet.runs.logs import send_output_to
@@ -40,7 +39,6 @@ from fleet.types import Batch, PublishReport, Rollout, Sampling, Status
 UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
 PING_EVERY_SECONDS = 10
 PING_SECONDS = 120
-DEFAULT_CAPACITY = 256
 
 T = TypeVar("T")
 
@@ -158,24 +156,14 @@ class ReplicaActor:
     @ray.method
     async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
         send_output_to(self._log)
-        environment.configure(self._plan, self._pool, self._name)
-        from fleet.engine.engine import Engine  # vLLM reads its environment on import
-        from fleet.engine.proof import prove_reload
-
-        self._engine = await Engine.start(fetch(self._plan.model), self._pool, lora_rank)
-        settings = self._plan.config.pools[self._pool.name]
-        findings = await self._engine.watch(waive_deferral=settings.waive_deferral)
-        if prove and not findings.violations:
-            findings = await prove_reload(self._engine, settings) or findings
-        return EngineInfo(
-            pid=os.getpid(),
-            nodes=_nodes(),
-            address=ray.util.get_node_ip_address(),
-            max_model_len=self._engine.max_model_len,
-            capacity=self._pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY,
-            findings=findings,
-            adaptable=await self._engine.adaptable(),
+        address, cluster = ray.util.get_node_ip_address(), ray.get_runtime_context().gcs_address
+        environment.configure(
+            self._plan, self._pool, self._name, node_ip=address, ray_address=cluster
         )
+        from fleet.engine.engine import Engine  # vLLM reads its environment on import
+
+        self._engine = await Engine.start(self._plan, self._pool, lora_rank=lora_rank, prove=prove)
+        return self._engine.info(pid=os.getpid(), nodes=_nodes(), address=address)
 
     @ray.method
     async def generate(self, request: Request) -> Rollout:

@@ -20,7 +20,7 @@ from fleet.errors import FleetError, describe
 from fleet.plan import Plan, PoolPlan, installed, sharing
 from fleet.plan.memory import GIB, usable
 from fleet.plan.planner import CPU_PER_RANK
-from fleet.profiles import vllm_objection
+from fleet.profiles import PROFILES
 
 Bundle = dict[str, float]
 
@@ -231,5 +231,5 @@ def compare_software(
         if vllm != first_vllm:
             raise FleetError(f"{node} has vLLM {vllm}, but {first} has {first_vllm}")
         for profile in profiles:
-            if objection := vllm_objection(profile, vllm):
+            if objection := PROFILES[profile].vllm_objection(vllm):
                 raise FleetError(f"{node}: {objection}")

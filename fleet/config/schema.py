@@ -22,7 +22,7 @@ def bounded(default: float | None, low: float, high: float) -> Any:
 class Pool:
     """A group of identical replicas."""
 
-    profile: Literal["bf16", "nvfp4", "kimi_k3"] = "bf16"
+    profile: str = "bf16"
     """How the weights are served: `bf16`, or quantized as `nvfp4` or `kimi_k3`."""
     replicas: int = bounded(1, 1, MAX_REPLICAS)
     """How many vLLM engines the pool starts with."""

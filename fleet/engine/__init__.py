@@ -1,1 +1,1 @@
-"""All that touches vLLM: the replica's actor, and what runs in each of its workers."""
+"""All that touches vLLM: a replica's engine, and what runs in each of its workers."""

@@ -22,6 +22,8 @@ USUAL_NOISE = 0.1
 """The profiles' tolerances are for weights whose logprobs move by no more under rounding."""
 WIDEST_GAP = 4.0
 """However noisy the weights. Unrelated ones lie further apart than this."""
+SAME = 0.01
+"""The gap allowed between two loads of the same weights, on an engine that repeats itself."""
 UNMOVED = "loading other weights did not change its output"
 
 Scores = Mapping[tuple[int, ...], Sequence[float]]
@@ -80,6 +82,20 @@ def gap_between(first: Probe, second: Probe) -> float:
 def identical(first: Probe, second: Probe) -> bool:
     """Rounding spreads almost any change in the weights to some of these logprobs."""
     return [sample.candidates for sample in first] == [sample.candidates for sample in second]
+
+
+def reload_fault(cold: Probe, scrambled: Probe, restored: Probe, limit: float) -> str | None:
+    """What is wrong with an engine that loaded scrambled weights, and then its checkpoint again."""
+    if gap_between(scrambled, cold) <= SAME:
+        return UNMOVED
+    if found := defect(restored, 0):
+        return f"with the checkpoint loaded again, {found}"
+    if (gap := gap_between(restored, cold)) > limit:
+        return (
+            f"with the checkpoint loaded again, its logprobs are {gap:.3g} from its cold start, "
+            f"and {limit:.3g} is allowed"
+        )
+    return None
 
 
 def _differences(sampled: Sequence[float], whole: Sequence[float]) -> list[float]:

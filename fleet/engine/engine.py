@@ -1,11 +1,18 @@
-"""One vLLM engine, speaking in rollouts and weight versions."""
+"""One vLLM engine, which speaks in rollouts and weight versions.
+
+vLLM reads its environment when it is imported, so `environment.configure` comes before this import.
+"""
 
 import asyncio
 import itertools
+import math
 import os
-from pathlib import Path
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+import numpy as np
 from vllm import AsyncEngineArgs, RequestOutput, SamplingParams
 from vllm.distributed.weight_transfer.base import (
     WeightTransferInitRequest,
@@ -17,18 +24,24 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from fleet.engine import canary, lora, plugin
-from fleet.engine.hardware import on_sm100
-from fleet.engine.outputs import mend_text, to_rollout, to_sample
-from fleet.engine.protocol import Findings, Image, Request
+from fleet.config import Pool
+from fleet.engine import canary, lora
+from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Request
+from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import RequestRefused, describe
-from fleet.plan import PoolPlan
+from fleet.models.model import fetch
+from fleet.plan import Plan, PoolPlan
 from fleet.profiles import PROFILES
 from fleet.sync import adapter
-from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Rollout
+from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Rollout, Sampling
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+DEFAULT_CAPACITY = 256
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 CHECKPOINT: dict[str, Any] = {"paths": {}, "manifest": {}, "digests": {}}
+"""The update that loads the checkpoint again."""
 CANARY = SamplingParams(
     output_kind=RequestOutputKind.FINAL_ONLY,
     max_tokens=canary.TOKENS,
@@ -40,8 +53,10 @@ CANARY = SamplingParams(
 
 
 class Engine:
-    def __init__(self, llm: AsyncLLM) -> None:
-        self.llm = llm
+    def __init__(self, llm: AsyncLLM, capacity: int) -> None:
+        self.llm, self._capacity = llm, capacity
+        self._findings = Findings()
+        self._adaptable: tuple[str, ...] = ()
         self._request_ids = map(str, itertools.count())
         self._version = 0
         self._adapter: LoRARequest | None = None
@@ -51,20 +66,36 @@ class Engine:
         self.max_model_len: int = llm.model_config.max_model_len
 
     @classmethod
-    async def start(cls, model: Path, pool: PoolPlan, lora_rank: int = 0) -> "Engine":
-        plugin.register()
+    async def start(cls, plan: Plan, pool: PoolPlan, *, lora_rank: int, prove: bool) -> Self:
+        """Load version 0, with room for an adapter if `lora_rank` is above 0, and audit it.
+
+        With `prove`, also check that a reload gives what the cold start gave.
+        """
         arguments = engine_arguments(pool) | (lora.engine_arguments(lora_rank) if lora_rank else {})
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(model), **arguments))
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(fetch(plan.model)), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
-        return cls(llm)
+        self = cls(llm, pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY)
+        settings = plan.config.pools[pool.name]
+        self._findings = Findings.of_ranks(
+            await self._call(WorkerExtension.fleet_watch, pool.profile, settings.waive_deferral)
+        )
+        if prove and not self._findings.violations:
+            self._findings = await self._prove_reload(settings) or self._findings
+        self._adaptable = tuple((await self._call(WorkerExtension.fleet_adaptable))[0])
+        return self
 
-    async def watch(self, *, waive_deferral: bool) -> Findings:
-        """Begin the lifecycle audit."""
-        return Findings.of_ranks(await self.collective_rpc("fleet_watch", waive_deferral))
-
-    async def adaptable(self) -> tuple[str, ...]:
-        return tuple((await self.collective_rpc("fleet_adaptable"))[0])
+    def info(self, *, pid: int, nodes: tuple[str, ...], address: str) -> EngineInfo:
+        """What its start found, together with where it runs."""
+        return EngineInfo(
+            pid=pid,
+            nodes=nodes,
+            address=address,
+            max_model_len=self.max_model_len,
+            capacity=self._capacity,
+            findings=self._findings,
+            adaptable=self._adaptable,
+        )
 
     async def generate(self, request: Request) -> Rollout:
         begun, sampling, name = request.begun, request.sampling, next(self._request_ids)
@@ -128,25 +159,38 @@ class Engine:
         update = {"paths": image.paths, "manifest": entries, "digests": image.digests}
         return await self._load(version, update | {"scrambled": image.scrambled})
 
-    async def scramble(self) -> Findings:
-        """Load weights that differ from the checkpoint's in every tensor, and are no version."""
-        return await self._load(-1, CHECKPOINT | {"scrambled": True})
+    async def _prove_reload(self, pool: Pool) -> Findings | None:
+        """Compare a reload with the cold start. Replicas that share a fault would agree on it.
+
+        Scrambled weights go in first, since loading the same ones would hide what a load leaves
+        stale. Returns None if the checkpoint itself is unsound, which its canary will report.
+        """
+        cold, again = await self.probe(), await self.probe()
+        if canary.defect(cold, 0):
+            return None
+        noise = canary.SAME if canary.identical(cold, again) else PROFILES[pool.profile].peer_gap
+        if (findings := await self._load(-1, CHECKPOINT | {"scrambled": True})).violations:
+            return findings
+        scrambled = await self.probe()
+        findings = await self.reload(0, None)
+        fault = canary.reload_fault(cold, scrambled, await self.probe(), pool.canary_slack * noise)
+        return replace(findings, faults={"reload": fault}) if fault else findings
 
     async def _load(self, version: int, update: dict[str, Any]) -> Findings:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
         await self.llm.pause_generation(mode="abort", clear_cache=True)  # KV is per version
-        await self.collective_rpc("fleet_before_load")
+        await self._call(WorkerExtension.fleet_before_load)
         await self.llm.start_weight_update()
         await self.llm.update_weights(WeightTransferUpdateRequest(update_info=update))
         await self.llm.finish_weight_update(str(version))
         self._version = version
         self._adapter = lora.REQUEST if any(map(adapter.is_factor, update["manifest"])) else None
-        findings = Findings.of_ranks(await self.collective_rpc("fleet_after_load"))
+        findings = Findings.of_ranks(await self._call(WorkerExtension.fleet_after_load))
         await self.llm.resume_generation()
         return findings
 
     async def probe(self) -> canary.Probe:
-        """As one batch, so that like replicas round alike."""
+        """Run the canary as one batch, so that the replicas of a pool round alike."""
         room = max(1, self.max_model_len - canary.TOKENS)
         prompts = [self.llm.get_tokenizer().encode(text)[:room] for text in canary.PROMPTS]
         await self.llm.pause_generation(mode="keep", clear_cache=False)
@@ -162,13 +206,23 @@ class Engine:
     async def ping(self) -> None:
         await self.llm.check_health()
         if self.llm.get_num_unfinished_requests():  # idle ranks would spin for a while after it
-            await self.collective_rpc("fleet_ping")
+            await self._call(WorkerExtension.fleet_ping)
 
     async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
+        """Call method(worker, *args) in each of vLLM's workers."""
         return list(await self.llm.collective_rpc(method, args=args))
 
     def stop(self) -> None:
         self.llm.shutdown()
+
+    async def _call(
+        self,
+        method: Callable[Concatenate[WorkerExtension, P], R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[R]:
+        """Each rank's result. Only the name travels, since vLLM refuses to pickle a function."""
+        return list(await self.llm.collective_rpc(method.__name__, args=args, kwargs=kwargs))
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self.llm.get_tokenizer().decode(token_ids, skip_special_tokens=True))
@@ -183,4 +237,92 @@ class Engine:
 
 def engine_arguments(pool: PoolPlan) -> dict[str, Any]:
     """The plan's arguments, completed for the hardware that the replica landed on."""
-    return pool.engine | (PROFILES[pool.profile].sm100 if on_sm100() else {})
+    return {**pool.engine, **(PROFILES[pool.profile].sm100 if on_sm100() else {})}
+
+
+def to_rollout(
+    begun: Rollout, output: RequestOutput, sampling: Sampling, *, interrupted: bool = False
+) -> Rollout:
+    """`begun` holds the prompt, and what was sampled before any reload."""
+    completion, finish_reason = output.outputs[0], output.outputs[0].finish_reason
+    sampled = zip(completion.logprobs, completion.token_ids, strict=True)
+    logprobs = begun.logprobs + [at[token].logprob for at, token in sampled]
+    spans = completion.weight_versions or ()
+    versions = [int(span.version) for span in spans for _ in range(span.start, span.end)]
+    # vLLM's flag sees NaN anywhere in the logits but no infinity, hence both checks.
+    first_bad = next((i for i, value in enumerate(logprobs) if not math.isfinite(value)), None)
+    error = detail = None
+    if first_bad is not None:
+        error, detail = ErrorKind.NON_FINITE, f"token {first_bad} has logprob {logprobs[first_bad]}"
+    elif output.metrics.is_corrupted:
+        error, detail = ErrorKind.NON_FINITE, "the engine saw NaN in the logits"
+    elif interrupted and finish_reason == "abort":
+        finish_reason = INTERRUPTED
+    elif finish_reason not in ("stop", "length"):
+        error, detail = ErrorKind.ENGINE_ERROR, f"the engine ended it: {finish_reason}"
+    return Rollout(
+        prompt_ids=begun.prompt_ids,
+        token_ids=[*begun.token_ids, *completion.token_ids],
+        logprobs=logprobs,
+        text=completion.text,
+        finish_reason=finish_reason,
+        weight_versions=begun.weight_versions + versions,
+        error=error,
+        error_detail=detail,
+        top_logprobs=begun.top_logprobs + _likeliest(completion.logprobs, sampling.top_logprobs),
+        routed_experts=_continued(begun.routed_experts, completion.routed_experts),
+    )
+
+
+def _likeliest(positions: Sequence[Any], count: int) -> list[dict[int, float]]:
+    """vLLM lists the sampled token too, and those that top-k or top-p gave no chance."""
+
+    def top(at: Any) -> dict[int, float]:
+        possible = {token: e.logprob for token, e in at.items() if math.isfinite(e.logprob)}
+        return dict(sorted(possible.items(), key=lambda item: -item[1])[:count])
+
+    return list(map(top, positions)) if count else []
+
+
+def _continued(before: Any, after: Any) -> Any:
+    """Each position keeps the routing under which its next token was sampled."""
+    if before is None or after is None:
+        return after if before is None else before
+    return np.concatenate([before, after[len(before) :]])
+
+
+def mend_text(
+    rollout: Rollout, stops: Sequence[str], decode: Callable[[list[int]], str]
+) -> Rollout:
+    """For a rollout that was continued: a character or a stop string may straddle the break."""
+    tokens = rollout.token_ids
+
+    def has_stopped(count: int) -> bool:
+        text = decode(tokens[:count])
+        return any(stop in text for stop in stops)
+
+    if rollout.error or not has_stopped(len(tokens)):  # vLLM leaves a stop token out of the text
+        return replace(
+            rollout, text=decode(tokens[: -1 if rollout.finish_reason == "stop" else None])
+        )
+    count = bisect_left(range(len(tokens)), True, key=has_stopped)
+    text, routed = decode(tokens[:count]), rollout.routed_experts
+    return replace(
+        rollout,
+        token_ids=tokens[:count],
+        logprobs=rollout.logprobs[:count],
+        weight_versions=rollout.weight_versions[:count],
+        top_logprobs=rollout.top_logprobs[:count],
+        routed_experts=None if routed is None else routed[: len(rollout.prompt_ids) + count - 1],
+        text=text[: min(text.find(stop) for stop in stops if stop in text)],
+        finish_reason="stop",
+    )
+
+
+def to_sample(prompt_ids: list[int], output: RequestOutput) -> canary.Sample:
+    rollout = to_rollout(Rollout(prompt_ids=prompt_ids), output, Sampling())
+    positions = output.outputs[0].logprobs
+    candidates = [{token: entry.logprob for token, entry in at.items()} for at in positions]
+    return canary.Sample(
+        prompt_ids, rollout.token_ids, candidates, rollout.weight_versions, bool(rollout.error)
+    )

@@ -4,9 +4,8 @@ import os
 import sysconfig
 from pathlib import Path
 
-import ray
-
 from fleet.config.environment import LOOPBACK
+from fleet.engine import plugin
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.installed import threads_each
 from fleet.profiles import PROFILES
@@ -28,17 +27,22 @@ def required_variables(plan: Plan) -> dict[str, str]:
     return variables
 
 
-def configure(plan: Plan, pool: PoolPlan, replica: str) -> None:
-    """Call before vLLM is imported. Its processes inherit what is set here."""
+def configure(plan: Plan, pool: PoolPlan, replica: str, *, node_ip: str, ray_address: str) -> None:
+    """Call before vLLM is imported. Its processes inherit what is set here.
+
+    Only a replica that spans nodes uses the two addresses.
+    """
+    profile = PROFILES[pool.profile]
     os.environ.update(required_variables(plan))
-    address = ray.util.get_node_ip_address() if pool.spans_nodes else LOOPBACK
+    os.environ[plugin.MODULES] = " ".join(profile.plugins(plan.model.shape))
+    address = node_ip if pool.spans_nodes else LOOPBACK
     os.environ["VLLM_HOST_IP"] = address
     if address == LOOPBACK:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if pool.spans_nodes:  # or vLLM's engine core might start a cluster of its own
-        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+        os.environ["RAY_ADDRESS"] = ray_address
     if plan.device == "cuda":
-        os.environ.update(PROFILES[pool.profile].cuda_environment)
+        os.environ.update(profile.cuda_environment)
         # vLLM turns FlashInfer off unless ninja is on the PATH, as in an activated environment.
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
         # vLLM writes its compile cache's index without a lock.

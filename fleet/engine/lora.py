@@ -6,17 +6,15 @@ from itertools import chain
 from typing import Any
 
 import torch
-from vllm import AsyncEngineArgs
-from vllm.lora import layers
-from vllm.lora.layers import BaseLayerWithLoRA, FusedMoE3DWithLoRA, FusedMoEWithLoRA
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_supported_lora_modules, parse_fine_tuned_lora_name
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.models import supports_lora
 from vllm.model_executor.utils import get_packed_modules_mapping
 
+from fleet.engine import private
 from fleet.sync.adapter import RANKS, factor_names, module_of
 
 # A worker that lacked the adapter would look for it at this path, and fail rather than go without.
@@ -25,20 +23,8 @@ REQUEST = LoRARequest("fleet", 1, "/dev/null")
 
 def engine_arguments(rank: int) -> dict[str, Any]:
     """For an engine with room for an adapter of this rank."""
-    arguments = {"enable_lora": True, "max_lora_rank": min(r for r in RANKS if r >= rank)}
-    if hasattr(AsyncEngineArgs, "enable_lora_embedding_modules"):  # 0.35, where it is off
-        arguments["enable_lora_embedding_modules"] = True
-    return arguments
-
-
-def leave_experts_alone() -> None:
-    """With LoRA on, vLLM moves every MoE to a kernel that takes adapters, and has none for CPUs.
-
-    No option stops that. The fleet adapts no experts, so they keep their profile's kernel.
-    """
-    FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
-    for wrapper in FusedMoEWithLoRA, FusedMoE3DWithLoRA:
-        wrapper.can_replace_layer = staticmethod(lambda **_: False)
+    room = min(r for r in RANKS if r >= rank)
+    return {"enable_lora": True, "max_lora_rank": room, **private.LORA_ON_EMBEDDINGS}
 
 
 def adaptable(model: torch.nn.Module) -> list[str]:
@@ -52,8 +38,8 @@ def adaptable(model: torch.nn.Module) -> list[str]:
     # vLLM would take adapters on these, and apply them wrongly.
     if any(hasattr(part, "permute_qk_weight_for_rotary") for part in model.modules()):
         names -= {"q_proj", "k_proj", "qkv_proj"}  # it reorders their rows, and not an adapter's
-    if not hasattr(layers, "MLAKVBProjWithLoRA"):
-        names -= {"kv_b_proj"}  # before 0.35, decoding reads a copy that leaves the adapter out
+    if not private.ADAPTS_KV_B_PROJ:
+        names -= {"kv_b_proj"}
     return sorted(names - {"experts"})
 
 

@@ -1,19 +1,16 @@
-"""Registers our parts with vLLM. They do nothing in an engine that does not ask for them."""
+"""The fleet's vLLM plugin. vLLM runs it in every process of every engine on the machine.
 
-from functools import cache
+It does nothing unless a replica of the fleet started that engine, and then it registers only what
+the replica's profile asks for.
+"""
+
+import os
+from importlib import import_module
+
+MODULES = "FLEET_VLLM_PLUGINS"
+"""The variable through which a replica passes `Profile.plugins` on to its engine's processes."""
 
 
-@cache  # vLLM refuses a second registration
 def register() -> None:
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-    from vllm.model_executor.layers.quantization import register_quantization_config
-
-    from fleet.engine.moe import Nvfp4Config
-    from fleet.miniature import plugin as miniature
-    from fleet.profiles import PORTABLE_NVFP4
-
-    WeightTransferEngineFactory.register_engine(
-        "fleet", "fleet.engine.transfer", "StoreTransferEngine"
-    )
-    register_quantization_config(PORTABLE_NVFP4)(Nvfp4Config)
-    miniature.register()
+    for module in os.environ.get(MODULES, "").split():
+        import_module(module)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 PACKED_MXFP4 = "mxfp4-pack-quantized"
+PACKED, SCALE = "_packed", "_scale"
+"""A checkpoint of that format stores a weight as two tensors, whose names end in these."""
 
 
 @dataclass(frozen=True)

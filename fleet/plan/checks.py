@@ -8,13 +8,43 @@ from typing import Any
 from fleet.config import Config, Pool
 from fleet.errors import ConfigError, suggest
 from fleet.models.shape import Shape
-from fleet.plan import installed, kimi_k3
-from fleet.profiles import PROFILES, REFUSED_ENGINE_KEYS, vllm_objection
+from fleet.plan import installed
+from fleet.profiles import EVERY_PROFILE, PROFILES
 
-NVFP4_BLOCK = 16
 ROUTED_EXPERTS = "enable_return_routed_experts"
 
-# Those that the plan or the router computes with, and the most that each may be.
+_OWNED = "the fleet depends on its own value"
+_NOT_RELOADED = "a reload would not reach all of the weights in use"
+_NOT_THE_MODEL = "version 0 must be the checkpoint that `model` names"
+_TOPOLOGY = "size a pool with its `replicas` and `tensor_parallel`"
+
+REFUSED_ENGINE_KEYS: dict[str, str] = {
+    **dict.fromkeys(EVERY_PROFILE, _OWNED),
+    **dict.fromkeys(["override_generation_config", "skip_tokenizer_init", "runner"], _OWNED),
+    **dict.fromkeys(["quantization", "quantization_config"], "the pool's profile chooses it"),
+    **dict.fromkeys(["model", "model_weights", "revision", "tokenizer"], _NOT_THE_MODEL),
+    **dict.fromkeys(["speculative_config", "cpu_offload_gb", "offload_group_size"], _NOT_RELOADED),
+    **dict.fromkeys(["enable_lora", "max_lora_rank", "lora_dtype"], "set the top-level `lora`"),
+    **dict.fromkeys(
+        ["kv_transfer_config", "kv_offloading_size"], "it could reuse KV across weight versions"
+    ),
+    **dict.fromkeys(
+        [
+            "tensor_parallel_size",
+            "pipeline_parallel_size",
+            "data_parallel_size",
+            "prefill_context_parallel_size",
+            "distributed_executor_backend",
+            "nnodes",
+        ],
+        _TOPOLOGY,
+    ),
+    **dict.fromkeys(["max_num_queued_reqs", "max_num_queued_tokens"], "the coordinator queues"),
+    "max_logprobs": "the canary needs the default",
+    "seed": "set the top-level `seed`",
+}
+
+# Arguments that the plan or the router computes with, and the most that each may be.
 _POSITIVE = {"max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**63, "gpu_memory_utilization": 1}
 _SECTIONS = {"attention_config", "compilation_config", "kernel_config"}
 _SCALARS: dict[str, set[type]] = {
@@ -80,36 +110,40 @@ def check_sinks(key: str, sinks: Container[str]) -> None:
         raise ConfigError(f"{key}: wandb is not installed")
 
 
+def check_profile_names(config: Config) -> None:
+    for name, pool in config.pools.items():
+        if pool.profile not in PROFILES:
+            raise ConfigError(
+                f"pools.{name}.profile: expected one of {', '.join(PROFILES)}, "
+                f"not '{pool.profile}'.{suggest(pool.profile, PROFILES)}"
+            )
+
+
 def check_profile(name: str, config: Config, shape: Shape, device: str) -> None:
     pool, version = config.pools[name], installed.vllm_version()
-    if version and (objection := vllm_objection(pool.profile, version)):
-        raise ConfigError(f"pools.{name}.profile: {objection}")
-    for prefix, arguments in ("engine", config.engine), (f"pools.{name}.engine", pool.engine):
-        for key, value in PROFILES[pool.profile].fixed.items():
-            if arguments.get(key, value) != value:
-                raise ConfigError(f"{prefix}.{key}: the {pool.profile} profile needs {value}")
-        if pool.profile == "kimi_k3":
-            kimi_k3.check_engine_arguments(prefix, arguments, shape)
-    if pool.profile == "kimi_k3":
-        kimi_k3.check_model(f"pools.{name}", shape, pool.tensor_parallel, device)
-    elif shape.quantization:
-        raise ConfigError(
-            f"pools.{name}.profile: {pool.profile} needs an unquantized checkpoint, since the "
-            f"trainer sends BF16.{' Use kimi_k3.' if shape.latent else ''}"
-        )
-    elif pool.profile == "nvfp4":
-        _check_nvfp4(name, pool, shape)
+    profile, key = PROFILES[pool.profile], f"pools.{name}"
+    if version and (objection := profile.vllm_objection(version)):
+        raise ConfigError(f"{key}.profile: {objection}")
+    for prefix, arguments in ("engine", config.engine), (f"{key}.engine", pool.engine):
+        for argument, value in profile.fixed.items():
+            if arguments.get(argument, value) != value:
+                raise ConfigError(f"{prefix}.{argument}: the {profile.name} profile needs {value}")
+        profile.check_arguments(prefix, arguments, shape)
+    if not profile.accepts(shape):
+        advice = next((f" Use {p.name}." for p in PROFILES.values() if p.accepts(shape)), "")
+        raise ConfigError(f"{key}.profile: {profile.name} needs {profile.checkpoint}.{advice}")
+    profile.check_pool(key, shape, pool.tensor_parallel, device)
 
 
-def _check_nvfp4(name: str, pool: Pool, shape: Shape) -> None:
-    if not shape.experts:
-        raise ConfigError(f"pools.{name}.profile: nvfp4 quantizes experts, and the model has none")
-    if shape.hidden % NVFP4_BLOCK or shape.expert_width % (NVFP4_BLOCK * pool.tensor_parallel):
-        raise ConfigError(
-            f"pools.{name}.tensor_parallel: NVFP4 needs the hidden size ({shape.hidden}) and each "
-            f"rank's share of an expert ({shape.expert_width} / {pool.tensor_parallel}) "
-            f"to be multiples of {NVFP4_BLOCK}"
-        )
+def check_one_export(config: Config) -> None:
+    """A publish is exported once, and every pool loads the same bytes."""
+    first, *others = (PROFILES[pool.profile] for pool in config.pools.values())
+    for other in others:
+        if type(other).naming is not type(first).naming:
+            raise ConfigError(
+                f"pools: {first.name} and {other.name} export weights differently, "
+                "so one fleet cannot have both"
+            )
 
 
 def check_topology(prefix: str, pool: Pool, shape: Shape) -> None:

@@ -1,36 +1,27 @@
 """Combine a config with its model's shape into engine arguments and resource requests."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 from omegaconf import OmegaConf
 
-from fleet import miniature
 from fleet.config import Config, Train
 from fleet.errors import ConfigError
 from fleet.models.model import Model
 from fleet.models.shape import Shape
-from fleet.plan import installed, memory
-from fleet.plan.checks import (
-    ROUTED_EXPERTS,
-    check_engine_arguments,
-    check_profile,
-    check_routing,
-    check_run_dir,
-    check_sinks,
-    check_topology,
-)
+from fleet.plan import checks, installed, memory
 from fleet.plan.resume import resumed
-from fleet.profiles import EVERY_PROFILE, PROFILES
+from fleet.profiles import EVERY_PROFILE, PROFILES, Profile
 
 # GPUs and memory are what runs out. A whole CPU per rank would keep the fleet off small machines.
 CPU_PER_RANK = 0.1
 CPU_MAX_MODEL_LEN = 4096
-EXECUTORS = {"cuda": "mp", "cpu": "fleet.engine.executor.ForkingExecutor"}
-SPANNING_EXECUTORS = {"cuda": "ray", "cpu": "fleet.engine.ray_executor.CpuRayExecutor"}
+EXECUTORS = {"cuda": "mp", "cpu": "fleet.engine.cpu.executors.ForkingExecutor"}
+SPANNING_EXECUTORS = {"cuda": "ray", "cpu": "fleet.engine.cpu.executors.CpuRayExecutor"}
 CPU_ROUTING = {
-    "scheduler_cls": "fleet.engine.cpu_routing.RoutingScheduler",
-    "worker_cls": "fleet.engine.cpu_routing.RoutingWorker",
+    "scheduler_cls": "fleet.engine.cpu.routing.RoutingScheduler",
+    "worker_cls": "fleet.engine.cpu.routing.RoutingWorker",
 }
 
 
@@ -89,6 +80,11 @@ class Plan:
         return self.trainer.workers if self.trainer else 1
 
     @property
+    def export_profile(self) -> Profile:
+        """The one that exports a publish. Any pool's will do, since they all export alike."""
+        return PROFILES[self.pools[0].profile]
+
+    @property
     def trusts_remote_code(self) -> bool:
         return any(pool.engine.get("trust_remote_code") for pool in self.pools)
 
@@ -98,17 +94,27 @@ class Plan:
 
 
 def make_plan(config: Config, *, to_start: bool = True) -> Plan:
-    check_run_dir(config.run_dir)
-    check_sinks("dashboard.sinks", config.dashboard.sinks)
+    """Raises ConfigError. A plan that is not `to_start` may have a model that cannot be fetched."""
+    checks.check_run_dir(config.run_dir)
+    checks.check_sinks("dashboard.sinks", config.dashboard.sinks)
+    checks.check_profile_names(config)
     config, revision = resumed(config)
-    model = Model.find(config.model, revision=revision, for_planning=not to_start)
+    model = find_model(config.model, revision=revision, for_planning=not to_start)
     device = _choose_device(config)
-    check_engine_arguments("engine", config.engine, model.shape)
+    checks.check_engine_arguments("engine", config.engine, model.shape)
     pools = [_plan_pool(config, name, model.shape, device) for name in config.pools]
+    checks.check_one_export(config)
     asked = config.train.gpus_per_worker if config.train else None
     gpus = int(device == "cuda") if asked is None else asked
-    trainer = _plan_trainer(config.train, model.shape, gpus) if config.train else None
+    trainer = _plan_trainer(config.train, model, gpus) if config.train else None
     return Plan(config, model, device, pools, trainer, gpus)
+
+
+def find_model(name: str, *, revision: str | None = None, for_planning: bool = False) -> Model:
+    for profile in PROFILES.values():
+        if model := profile.find_model(name, for_planning=for_planning):
+            return model
+    return Model.find(name, revision=revision)
 
 
 def _choose_device(config: Config) -> str:
@@ -121,10 +127,10 @@ def _choose_device(config: Config) -> str:
 
 def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan:
     pool, ranks = config.pools[name], config.pools[name].tensor_parallel
-    check_topology(f"pools.{name}", pool, shape)
-    check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
+    checks.check_topology(f"pools.{name}", pool, shape)
+    checks.check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
     profile = PROFILES[pool.profile]
-    check_profile(name, config, shape, device)
+    checks.check_profile(name, config, shape, device)
     spans = pool.span_nodes and ranks > 1
     executors = SPANNING_EXECUTORS if spans else EXECUTORS
     engine = {
@@ -136,7 +142,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         # Left unset inside a placement group, vLLM would choose its Ray executor.
         "distributed_executor_backend": "uni" if ranks == 1 else executors[device],
     }
-    check_routing(name, engine, shape)
+    checks.check_routing(name, engine, shape)
     weight_bytes = memory.weights(shape)
     resources = {"CPU": round(CPU_PER_RANK * ranks, 1), "memory": memory.engine_processes(ranks)}
     if device == "cpu":
@@ -144,7 +150,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         kv = memory.kv_per_rank(shape, ranks, max(memory.CPU_KV_TOKENS, 2 * length))
         engine["kv_cache_memory_bytes"] = engine.get("kv_cache_memory_bytes") or kv
         engine.setdefault("enforce_eager", True)
-        if engine.pop(ROUTED_EXPERTS, False):
+        if engine.pop(checks.ROUTED_EXPERTS, False):
             engine |= CPU_ROUTING
         kv_bytes = ranks * engine["kv_cache_memory_bytes"]
         resources["memory"] += weight_bytes + kv_bytes
@@ -163,13 +169,14 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
     )
 
 
-def _merge(*layers: dict[str, Any]) -> dict[str, Any]:
+def _merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Deeply, so that setting one key of `compilation_config` keeps the profile's others."""
-    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*layers)))
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*map(dict, layers))))
 
 
-def _plan_trainer(train: Train, shape: Shape, gpus: int) -> TrainerPlan:
-    if shape.quantization and shape.model_type != miniature.MODEL_TYPE:
+def _plan_trainer(train: Train, model: Model, gpus: int) -> TrainerPlan:
+    shape = model.shape
+    if shape.quantization and not model.loader:
         raise ConfigError("train: the built-in trainer cannot hold this model. Set train: null")
     if train.layers is not None and train.layers > shape.layers:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")

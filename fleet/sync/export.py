@@ -1,26 +1,23 @@
 """Turn whatever a trainer publishes into exactly the manifest's tensors, or refuse it."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from fleet.errors import PublishRejected, describe
+from fleet.profiles import PROFILES, Naming, Profile
 from fleet.sync.adapter import is_factor
 from fleet.sync.checklist import Checklist, is_plain_float, wire_dtype
 from fleet.sync.checkpoint import NamedTensors, read_checkpoint, read_headers
 from fleet.sync.digests import Digester, Digests
-from fleet.sync.kimi_k3 import PACKED, KimiK3Naming
 from fleet.sync.manifest import Manifest, lay_out, layer_order
 from fleet.sync.modules import WRAPPERS, Adapted, tensors_of
-
-if TYPE_CHECKING:
-    from fleet.sync.naming import TransformersNaming
 
 Weights = torch.nn.Module | Mapping[str, torch.Tensor] | NamedTensors | str | os.PathLike[str]
 
@@ -28,9 +25,9 @@ PIECE_VALUES = 1 << 20  # cast, checked and hashed at once, however large the te
 
 
 class Exporter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, profile: Profile = PROFILES["bf16"]) -> None:
         stored = dict(read_headers(folder))
-        self._naming = _naming_of(folder, stored.keys())
+        self._naming = profile.naming(folder, stored.keys()) or _default_naming(folder)
         self.manifest = lay_out(
             (name, str(wire).removeprefix("torch."), wire.itemsize, shape)
             for name, (shape, dtype) in stored.items()
@@ -85,10 +82,8 @@ class Exporter:
                 yield from (item for item in stored if self._naming.is_weight(item[0]))
 
 
-def _naming_of(folder: Path, stored: Collection[str]) -> "KimiK3Naming | TransformersNaming":
-    if any(name.endswith(PACKED) for name in stored):
-        return KimiK3Naming(stored)
-    from fleet.sync.naming import TransformersNaming  # K3 is spared a heavy import
+def _default_naming(folder: Path) -> Naming:
+    from fleet.sync.naming import TransformersNaming  # slow to import
 
     return TransformersNaming(folder)
 

@@ -61,7 +61,6 @@ def test_the_packaged_default_is_the_shipped_one():
         (CLEAN + "    replcas: 1", "pools.rollout.replcas: unknown key. Did you mean: 'replicas'"),
         (CLEAN + "    tensor_parallel: two", "pools.rollout.tensor_parallel: .*'two'.*Integer"),
         (CLEAN + "    tensor_parallel: 0", "pools.rollout.tensor_parallel: must be from 1"),
-        (CLEAN + "    profile: fp8", "pools.rollout.profile: .*bf16"),
         (CLEAN + "    replicas: 3", "line 5: found duplicate key replicas"),
         (CLEAN + "    engine:\n    - a: 1", "pools.rollout.engine: expected a mapping"),
         (CLEAN + "seed: !!int x", "invalid literal"),

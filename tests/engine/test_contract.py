@@ -31,13 +31,13 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from fleet import Rollout, Sampling
 from fleet.config import load_config
-from fleet.engine import engine, environment, lora, plugin
-from fleet.engine.lifecycle.audit import Audit
+from fleet.engine import engine, environment, lora
+from fleet.engine.audit import Audit
 from fleet.engine.protocol import Request
-from fleet.engine.transfer import StoreTransferEngine
-from fleet.engine.worker import WorkerExtension
+from fleet.engine.worker import StoreTransferEngine, WorkerExtension
 from fleet.plan import make_plan
-from fleet.profiles import EVERY_PROFILE, PROFILES, REFUSED_ENGINE_KEYS
+from fleet.plan.checks import REFUSED_ENGINE_KEYS
+from fleet.profiles import EVERY_PROFILE, PROFILES
 from fleet.sync.adapter import RANKS, factor_names
 from fleet.sync.export import Exporter
 from tests.support.layers import CPU, worker_context
@@ -86,17 +86,17 @@ def llm():
     llm = create_autospec(AsyncLLM, instance=True)
     llm.model_config = SimpleNamespace(max_model_len=8)
     llm.generate.side_effect = stream
-    llm.collective_rpc.return_value = []
+    llm.collective_rpc.return_value = [{"violations": [], "kernels": []}]
     return llm
 
 
 @pytest.mark.anyio
-async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tmp_path):
+async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tiny_llama):
     assert "weight_versions" in {field.name for field in fields(CompletionOutput)}
     inspect.signature(AsyncLLM.from_engine_args).bind(engine_args=None)
     monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda _: llm)
-    pool = SimpleNamespace(profile="bf16", engine=EVERY_PROFILE)
-    ours = await engine.Engine.start(tmp_path, pool, lora_rank=12)
+    plan = make_plan(load_config({"model": tiny_llama, "pools": {"a": {}}}))
+    ours = await engine.Engine.start(plan, plan.pools[0], lora_rank=12, prove=False)
     rollout = await ours.generate(Request(Rollout(prompt_ids=[5]), Sampling(), seed=1, timeout=10))
     assert (rollout.error, rollout.weight_versions) == (None, [3])
     assert await ours.score([5, 7]) == [-1.0]
@@ -113,13 +113,14 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tmp_path):
 @pytest.mark.parametrize("sm100", [False, True])
 @pytest.mark.parametrize("file", GPU_CONFIGS, ids=str)
 def test_every_gpu_config_is_valid_for_vllm(file, sm100, tiny_moe, monkeypatch):
-    plugin.register()
     monkeypatch.setattr(engine, "on_sm100", lambda: sm100)
     config = load_config(file)
     if config.train:  # its model is on the hub; this one stands in for its shape
         config.model, config.train, config.engine["max_model_len"] = str(tiny_moe), None, 512
     plan = make_plan(config, to_start=False)
     for pool in plan.pools:
+        for plugin in PROFILES[pool.profile].plugins(plan.model.shape):
+            import_module(plugin)
         arguments = AsyncEngineArgs(model=str(tiny_moe), **engine.engine_arguments(pool))
         # These hold what arrived as dictionaries and strings, and refuse what they do not know.
         assert isinstance(arguments.compilation_config, CompilationConfig)
@@ -154,7 +155,7 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
             return get_model(vllm_config=config), config
 
     model, config = cold_start(first)
-    audit, exporter = Audit(model, CPU), Exporter(first)
+    audit, exporter = Audit(model, CPU, PROFILES[profile]), Exporter(first)
     transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
     with worker_context(config), staged(exporter, second) as image:
         audit.before_load()
@@ -184,7 +185,7 @@ def test_an_adapter_goes_into_vllms_lora_layers_and_the_experts_keep_their_kerne
         manager = LRUCacheWorkerLoRAManager(config, CPU, model.embedding_modules)
         manager.create_lora_manager(model, config)
         assert {"k_proj", "o_proj"} <= set(lora.adaptable(model))
-        audit = Audit(model, CPU)
+        audit = Audit(model, CPU, PROFILES["bf16"])
         transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
         with staged(exporter, load(tiny_moe).state_dict() | factors) as image:
             audit.before_load()

@@ -7,8 +7,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
-from fleet.engine import compat
-from fleet.engine.cpu_linears import refresh_tied_heads, speed_up_fallbacks
+from fleet.engine import private
+from fleet.engine.cpu.repairs import refresh_tied_heads, speed_up_fallbacks
 from fleet.models import matmul
 from tests.support.layers import CPU
 
@@ -35,9 +35,9 @@ def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker, packi
     def logit():
         return head.quant_method.apply(head, torch.ones(1, 32, dtype=torch.bfloat16))[0, 0]
 
-    compat.start_reload(model)
+    private.start_reload(model)
     table.weight.weight_loader(table.weight, torch.full((64, 32), 2.0))
-    compat.finish_reload(model, None, CPU)
+    private.finish_reload(model, None, CPU)
     assert logit() == 32
     refresh_tied_heads(model)
     assert logit() == 64

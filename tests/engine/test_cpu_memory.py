@@ -1,7 +1,7 @@
 import torch
 
-from fleet.engine.cpu_memory import LARGE_BYTES, Recycler
-from fleet.engine.ledger import Ledger
+from fleet.engine.audit.ledger import Ledger
+from fleet.engine.cpu.repairs import LARGE_BYTES, Recycler
 from fleet.sync.digests import digest
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fleet.engine.cpu_seeds import spare_generators_in_prefill
+from fleet.engine.cpu.repairs import spare_generators_in_prefill
 
 
 def test_upstream_still_rewinds_generators_by_their_offset():

@@ -9,7 +9,7 @@ from vllm.outputs import WeightVersionSpan
 
 from fleet import Rollout, Sampling
 from fleet.config import load_config
-from fleet.engine import engine, hardware, outputs
+from fleet.engine import engine, worker
 from fleet.plan import make_plan
 
 FIT_TINY_MODEL = ["engine.max_model_len=64", "train.layers=1"]
@@ -36,7 +36,7 @@ def test_an_output_is_judged_by_flag_logprobs_and_ending(logprob, flagged, finis
         weight_versions=[WeightVersionSpan("2", 0, 1), WeightVersionSpan("3", 1, 2)],
     )
     output = SimpleNamespace(outputs=[completion], metrics=SimpleNamespace(is_corrupted=flagged))
-    rollout = outputs.to_rollout(Rollout(prompt_ids=[1]), output, Sampling())
+    rollout = engine.to_rollout(Rollout(prompt_ids=[1]), output, Sampling())
     assert (rollout.error, rollout.weight_versions) == (error, [2, 3])
 
 
@@ -48,7 +48,7 @@ def test_a_continued_rollout_has_the_text_of_all_its_tokens(finish_reason, stops
     ids = list("aé bc".encode())
     each = {"token_ids": ids, "logprobs": [0.0] * 6, "weight_versions": [0, 0, 1, 1, 1, 1]}
     rollout = Rollout(prompt_ids=[1], finish_reason=finish_reason, **each)
-    mended = outputs.mend_text(rollout, stops, lambda ids: bytes(ids).decode(errors="replace"))
+    mended = engine.mend_text(rollout, stops, lambda ids: bytes(ids).decode(errors="replace"))
     assert (mended.text, mended.finish_reason) == (text, "stop" if stops else finish_reason)
     assert all(getattr(mended, name) == values[:kept] for name, values in each.items())
 
@@ -60,7 +60,7 @@ def test_a_continued_rollout_has_the_text_of_all_its_tokens(finish_reason, stops
 def test_nvfp4_selects_upstreams_method_on_sm100_only(tiny_moe, family, quantization, backend):
     config = load_config("configs/nvfp4_etp4.yaml", [f"model={tiny_moe}", *FIT_TINY_MODEL])
     gpu = SimpleNamespace(is_cuda=lambda: True, is_device_capability_family=family.__eq__)
-    with patch.object(hardware, "current_platform", gpu):
+    with patch.object(worker, "current_platform", gpu):
         arguments = engine.engine_arguments(make_plan(config).pools[0])
     assert (arguments["quantization"], arguments.get("moe_backend")) == (quantization, backend)
     assert (arguments["tensor_parallel_size"], arguments["enable_expert_parallel"]) == (4, False)

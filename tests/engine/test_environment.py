@@ -13,13 +13,15 @@ from fleet.config import load_config
 from fleet.engine import environment
 from fleet.plan import make_plan, memory
 
+ADDRESSES = {"node_ip": "127.0.0.1", "ray_address": "127.0.0.1:0"}
+
 
 def test_replicas_on_gpus_do_not_share_a_compile_cache(tiny_llama):
     config = {"model": tiny_llama, "device": "cuda", "pools": {"r": {"replicas": 2}}}
     plan, caches = make_plan(load_config(config)), set()
     for replica in plan.pools[0].replicas:
         with patch.dict(os.environ):
-            environment.configure(plan, plan.pools[0], replica)
+            environment.configure(plan, plan.pools[0], replica, **ADDRESSES)
             caches.add(os.environ.get("VLLM_CACHE_ROOT"))
     assert len(caches) == 2
 
@@ -28,7 +30,7 @@ def test_replicas_on_gpus_do_not_share_a_compile_cache(tiny_llama):
 def test_flashinfer_finds_ninja_though_the_environment_is_not_activated(tiny_llama):
     plan = make_plan(load_config({"model": tiny_llama, "device": "cuda", "pools": {"r": {}}}))
     with patch.dict(os.environ, PATH="/nowhere"):
-        environment.configure(plan, plan.pools[0], "r-0")
+        environment.configure(plan, plan.pools[0], "r-0", **ADDRESSES)
         assert shutil.which("ninja")
 
 

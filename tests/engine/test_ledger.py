@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fleet.engine.ledger import Ledger
+from fleet.engine.audit.ledger import Ledger
 from fleet.engine.protocol import Findings
 from fleet.sync.digests import digest
 

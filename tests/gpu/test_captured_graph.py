@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch._inductor.compile_fx import compile_fx
 
-from fleet.engine.lifecycle.audit import Audit
-from fleet.quant import nvfp4
+from fleet.engine.audit import Audit
+from fleet.profiles import PROFILES
+from fleet.profiles.nvfp4 import codec
 from tests.support import fp4
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -22,9 +23,9 @@ class Nvfp4MoEMethod:
     moe_kernel = moe_quant_config = None
 
     def round_weights(self, layer, weights):
-        encoded = nvfp4.quantize(weights)
+        encoded = codec.quantize(weights)
         unscaled = encoded._replace(global_scales=torch.ones_like(encoded.global_scales))
-        nvfp4.dequantize(unscaled, out=layer.w2_weight)
+        codec.dequantize(unscaled, out=layer.w2_weight)
         return encoded.global_scales
 
     def load(self, layer, weights, rebuild=False):
@@ -71,7 +72,7 @@ def test_a_graph_follows_a_refresh_and_not_a_rebuild(device, rebuild):
     captured_kernel = method.moe_kernel  # held, so that the graph reads stale memory and not freed
     replay = capture(captured_kernel.apply, x)
 
-    audit = Audit(layer, torch.device(device))
+    audit = Audit(layer, torch.device(device), PROFILES["nvfp4"])
     audit.before_load()
     method.load(layer, second, rebuild)
     flagged = {attribute for _, attribute, _ in audit.after_load()}
@@ -98,7 +99,7 @@ def test_a_module_that_was_just_compiled_and_captured_is_audited():
         return compile_fx(graph, inputs)
 
     replay = capture(torch.compile(model, backend=compile_and_keep, fullgraph=True), x)
-    audit = Audit(model, torch.device("cuda"))
+    audit = Audit(model, torch.device("cuda"), PROFILES["bf16"])
 
     audit.before_load()
     model[0].weight.mul_(2)

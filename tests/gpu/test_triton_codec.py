@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from fleet.quant import nvfp4
+from fleet.profiles.nvfp4 import codec
 from tests.support import fp4
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -20,19 +20,19 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def triton_kernels(monkeypatch):
     if INTERPRETED:
-        from fleet.quant import triton_kernels
+        from fleet.profiles.nvfp4 import triton_kernels
 
-        monkeypatch.setattr(nvfp4, "_kernels", lambda _: triton_kernels)
+        monkeypatch.setattr(codec, "_kernels", lambda _: triton_kernels)
 
 
 @pytest.mark.parametrize("case", fp4.hard_cases())
 def test_it_matches_the_oracle_bit_for_bit(case):
     weights = fp4.hard_cases()[case].to(DEVICE)
     values, block_scales = fp4.oracle(weights)
-    encoded = nvfp4.quantize(weights)
+    encoded = codec.quantize(weights)
     fp4.assert_same_bits(fp4.unpack(encoded.packed), values)
     fp4.assert_same_bits(encoded.block_scales, block_scales)
-    fp4.assert_same_bits(nvfp4.dequantize(encoded), fp4.rounded(weights))
+    fp4.assert_same_bits(codec.dequantize(encoded), fp4.rounded(weights))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -41,7 +41,7 @@ def test_the_kernel_finds_a_non_finite_weight(value):
     weights = torch.ones(2, 300, 32, dtype=torch.bfloat16, device=DEVICE)
     weights[1, 299, 31] = value
     with pytest.raises(ValueError, match="non-finite"):
-        nvfp4.quantize(weights, torch.ones(2, device=DEVICE))
+        codec.quantize(weights, torch.ones(2, device=DEVICE))
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
@@ -52,9 +52,9 @@ def test_a_real_layer_beside_a_device_copy(capsys):
     weights = torch.randn(128, 384, 2048, device=DEVICE).bfloat16()  # Qwen3-30B-A3B's w13, one rank
     out = torch.empty_like(weights)
     copy = do_bench(lambda: out.copy_(weights))
-    encode = do_bench(lambda: nvfp4.quantize(weights))
-    encoded = nvfp4.quantize(weights)
-    decode = do_bench(lambda: nvfp4.dequantize(encoded, out))
+    encode = do_bench(lambda: codec.quantize(weights))
+    encoded = codec.quantize(weights)
+    decode = do_bench(lambda: codec.dequantize(encoded, out))
     with capsys.disabled():
         print(
             f"\n{torch.cuda.get_device_name()}: copy {copy:.3f} ms, "

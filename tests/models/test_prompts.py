@@ -6,9 +6,9 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from fleet.miniature.checkpoint import byte_tokenizer
 from fleet.models.model import Model
 from fleet.models.prompts import PromptEncoder
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.types import MAX_PROMPT_CHARS, MAX_TOKENS
 
 

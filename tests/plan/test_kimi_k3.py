@@ -1,7 +1,7 @@
 import pytest
 
 from fleet import ConfigError
-from fleet.cli.plan import print_plan
+from fleet.cli.check import print_plan
 from fleet.config import load_config
 from fleet.plan import installed, make_plan, memory
 

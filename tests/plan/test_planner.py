@@ -72,6 +72,7 @@ def test_a_pool_overrides_the_shared_engine_arguments(plan):
         ("engine.max_num_queued_reqs=8", "engine.max_num_queued_reqs: cannot be set"),
         ("run_dir=README.md", "run_dir: README.md is a file"),
         ("model=~nobody-here/x", "model: cannot use"),
+        ("pools.a.profile=fp3", "pools.a.profile: .*bf16"),
         ("pools.a.profile=nvfp4", "pools.a.profile: nvfp4 quantizes experts"),
         ("train.layers=3", "train.layers: the model has only 2"),
     ],

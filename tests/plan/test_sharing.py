@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleet import FleetError
-from fleet.cli.plan import print_plan
+from fleet.cli.check import print_plan
 from fleet.config import load_config
 from fleet.models.shape import Shape
 from fleet.plan import make_plan, memory, sharing

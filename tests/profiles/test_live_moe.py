@@ -96,9 +96,9 @@ def test_each_version_agrees_with_transformers_on_the_same_weights(history, pool
 
 def test_layers_that_reuse_each_others_memory_load_the_same(fleet, history):
     def recycle_from(size):
-        from fleet.engine import cpu_memory
+        from fleet.engine.cpu import repairs
 
-        before, cpu_memory.LARGE_BYTES = cpu_memory.LARGE_BYTES, size
+        before, repairs.LARGE_BYTES = repairs.LARGE_BYTES, size
         return before
 
     for replica in fleet.status().replicas:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from fleet.quant import mxfp4
+from fleet.profiles.kimi_k3 import mxfp4
 from tests.support import fp4, strategies
 from tests.support.compressed import compress, decompress
 

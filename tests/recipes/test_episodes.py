@@ -7,8 +7,8 @@ import pytest
 
 from fleet import Rollout, Sampling
 from fleet.config import Task
-from fleet.miniature.checkpoint import byte_tokenizer
 from fleet.models.prompts import Template
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.recipes import episodes
 from fleet.recipes.data.problems import Problem
 from fleet.recipes.episodes import EpisodeRunner

@@ -1,6 +1,6 @@
 import pytest
 
-from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.recipes.tools import Dialogue, ToolCall, calls_in
 
 SCHEMAS = [{"type": "function", "function": {"name": "add"}}]

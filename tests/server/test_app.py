@@ -12,7 +12,7 @@ import pytest
 
 from fleet import ErrorKind, Rollout, Status
 from fleet.config import Config, Timeouts
-from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.server.app import make_app
 
 pytestmark = [pytest.mark.contract, pytest.mark.anyio]

@@ -20,10 +20,10 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from fleet.engine import compat
-from fleet.engine.moe import Nvfp4Config
+from fleet.engine import private
 from fleet.plan import installed
-from fleet.quant import nvfp4
+from fleet.profiles.nvfp4 import codec
+from fleet.profiles.nvfp4.moe import Nvfp4Config
 
 CPU = torch.device("cpu")
 EXPERTS, HIDDEN, WIDTH = 4, 512, 64
@@ -91,9 +91,9 @@ class MoEBlock(torch.nn.Module):
         self.method.process_weights_after_loading(self.layer)
 
     def reload(self, seed):
-        compat.start_reload(self)
+        private.start_reload(self)
         self._load(seed)
-        compat.finish_reload(self, None, CPU)
+        private.finish_reload(self, None, CPU)
 
     def _load(self, seed):
         generator = torch.Generator().manual_seed(seed)
@@ -110,7 +110,7 @@ def blackwell():
     """Replace only the calls of upstream's online NVFP4 that need an SM100 GPU."""
 
     def scaled_fp4_quant(weights, scale, is_sf_swizzled_layout):
-        encoded = nvfp4.quantize(weights[None])
+        encoded = codec.quantize(weights[None])
         return encoded.packed[0], encoded.block_scales[0]
 
     def shuffle(w13, w2, w13_scale, w2_scale, **_):

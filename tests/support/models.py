@@ -3,8 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fleet.miniature.checkpoint import byte_tokenizer
 from fleet.models.matmul import fast_products
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 
 VOCABULARY = 320
 SIZES = {

@@ -3,7 +3,7 @@
 import math
 
 from fleet import ErrorKind, Rollout
-from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.runs.writer import RunWriter
 
 REPLICAS = ["rollout-0", "rollout-1"]

@@ -1,6 +1,6 @@
 """A random model with the sizes of SmolLM2-135M, which `make run` trains."""
 
-from fleet.miniature.checkpoint import byte_tokenizer
+from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from tests.support.models import tiny_model
 
 DEFAULT_SIZES = {

@@ -2,7 +2,7 @@
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from fleet.miniature.runner import MiniatureRunner
+from fleet.profiles.kimi_k3.miniature_vllm import MiniatureRunner
 
 
 class AsksTheKernelWorker(CPUWorker):

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fleet import PublishRejected
-from fleet.miniature import checkpoint
+from fleet.profiles import PROFILES
+from fleet.profiles.kimi_k3 import miniature
 from fleet.sync.export import Exporter
 from tests.support.compressed import compress
 from tests.support.weights import assert_same, received
@@ -17,17 +18,17 @@ W1 = "model.layers.1.block_sparse_moe.experts.3.w1.weight"
 
 @pytest.fixture(scope="module")
 def exporter():
-    return Exporter(checkpoint.cached())
+    return Exporter(miniature.cached(), PROFILES["kimi_k3"])
 
 
 @pytest.fixture
 def weights():
-    return checkpoint.random_twin(seed=1).state_dict()
+    return miniature.random_twin(seed=1).state_dict()
 
 
 def test_bf16_experts_arrive_packed_under_the_checkpoints_names(exporter, weights):
     arrived = received(exporter, weights)
-    assert arrived.keys() == load_file(checkpoint.cached() / "model.safetensors").keys()
+    assert arrived.keys() == load_file(miniature.cached() / "model.safetensors").keys()
     with torch.compiler.set_stance("force_eager"):
         reference = compress(weights[W1])
     for part in ("packed", "scale"):
@@ -37,7 +38,7 @@ def test_bf16_experts_arrive_packed_under_the_checkpoints_names(exporter, weight
 
 
 def test_packed_experts_pass_through(exporter):
-    folder = checkpoint.cached()
+    folder = miniature.cached()
     assert_same(received(exporter, folder), load_file(folder / "model.safetensors"))
 
 
@@ -56,11 +57,13 @@ def test_experts_are_streamed_one_at_a_time(exporter, weights):
 
 
 def test_the_vision_tower_is_neither_needed_nor_sent(tmp_path, weights):
-    stored = load_file(checkpoint.cached() / "model.safetensors")
+    stored = load_file(miniature.cached() / "model.safetensors")
     vision = {"vision_tower.patch.weight": torch.ones(4)}
     save_file(stored | vision, tmp_path / "model.safetensors")
-    assert received(Exporter(tmp_path), weights).keys() == stored.keys()
-    assert received(Exporter(tmp_path), weights | vision).keys() == stored.keys()
+    assert received(Exporter(tmp_path, PROFILES["kimi_k3"]), weights).keys() == stored.keys()
+    assert (
+        received(Exporter(tmp_path, PROFILES["kimi_k3"]), weights | vision).keys() == stored.keys()
+    )
 
 
 def uint8(value, *shape):

@@ -8,7 +8,7 @@ from vllm.compilation.passes.utility.fix_functionalization import FixFunctionali
 from vllm.config import CompilationMode
 from vllm.forward_context import set_forward_context
 
-from fleet.engine.lifecycle.addresses import AddressWatch, reachable_tensors
+from fleet.engine.audit.addresses import AddressWatch, reachable_tensors
 from tests.support.layers import CPU
 
 

@@ -8,9 +8,11 @@ from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.online.nvfp4 import Nvfp4OnlineMoEMethod
 
-from fleet.engine import compat
-from fleet.engine.lifecycle.audit import Audit
-from fleet.engine.moe import Bf16MoEMethod, Nvfp4MoEMethod
+from fleet.engine import private
+from fleet.engine.audit import Audit
+from fleet.engine.private import Bf16MoEMethod
+from fleet.profiles import PROFILES
+from fleet.profiles.nvfp4.moe import Nvfp4MoEMethod
 from tests.support.layers import CPU, MoEBlock, blackwell
 
 pytestmark = pytest.mark.contract
@@ -32,7 +34,7 @@ def hardware(worker):
 def started(method):
     block = MoEBlock(method)
     block.cold_start()
-    return block, Audit(block, CPU)
+    return block, Audit(block, CPU, PROFILES["nvfp4"])
 
 
 def audited_reload(block, audit, seed=1):
@@ -88,8 +90,8 @@ def test_a_rebuilt_kernel_fails(method):
 def test_a_skipped_conversion_fails(method):
     block, audit = started(method)
     audit.before_load()
-    compat.start_reload(block)  # no tensor of the layer arrives, which vLLM lets pass
-    compat.finish_reload(block, None, CPU)
+    private.start_reload(block)  # no tensor of the layer arrives, which vLLM lets pass
+    private.finish_reload(block, None, CPU)
     layer, attribute = "experts.routed_experts", f"quant_method.{CONVERSIONS[method]}"
     assert (layer, attribute, "did not run") in audit.after_load()
 

@@ -22,14 +22,18 @@ from vllm.models.kimi_k3.nvidia.model import KimiRoutedOutputTransform
 from vllm.models.kimi_k3.nvidia.ops.latent_moe_tail import KimiK3LatentMoETailOp
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from fleet.engine.lifecycle.audit import Audit
-from fleet.engine.lifecycle.experts import ExpertsWatch
-from fleet.miniature.experts import MiniatureMoEMethod, MiniatureQuantization
-from fleet.miniature.runner import MiniatureRunner
+from fleet.engine.audit.experts import ExpertsWatch
+from fleet.profiles import PROFILES
+from fleet.profiles.kimi_k3.miniature_vllm import (
+    MiniatureMoEMethod,
+    MiniatureQuantization,
+    MiniatureRunner,
+)
 from tests.support.layers import CPU
 
 pytestmark = pytest.mark.contract
 
+K3 = PROFILES["kimi_k3"]
 TOP_K, HIDDEN, LATENT = 4, 512, 256
 each_runner = pytest.mark.parametrize("runner", [MiniatureRunner, upstream.LatentMoERunner])
 
@@ -102,8 +106,7 @@ def build(worker):
 
 def audited(layer, sm100=True, waived=False):
     model = torch.nn.ModuleDict({"experts": layer})
-    with patch("fleet.engine.lifecycle.audit.is_experts_layer", return_value=False):  # not loaded
-        (status,), violations = Audit(model, CPU).deferral(sm100=sm100, waived=waived)
+    violations, (status,) = K3.audit(model, sm100=sm100, waived=waived)
     return status, violations
 
 
@@ -225,7 +228,7 @@ def test_the_audit_of_k3s_own_method_sees_a_skipped_conversion(build):
         patch.object(torch.accelerator, "current_device_index", lambda: "cpu"),
     ):
         layer.quant_method.process_weights_after_loading(layer)
-        watch = ExpertsWatch(layer)
+        watch = ExpertsWatch(layer, K3)
         layer.quant_method.process_weights_after_loading(layer)
         assert list(watch.after_load()) == []
         watch.before_load()

@@ -9,7 +9,8 @@ from vllm.forward_context import set_forward_context
 
 from fleet import Fleet, Sampling
 from fleet.config import Train
-from fleet.miniature import checkpoint
+from fleet.profiles import PROFILES
+from fleet.profiles.kimi_k3 import miniature
 from fleet.recipes.algorithm import Example, advantages
 from fleet.recipes.trainer.policy import Policy, load_model
 from fleet.runs.reader import read_events, read_steps
@@ -46,7 +47,7 @@ def fleet(tmp_path_factory, log):
 @pytest.fixture(scope="module", autouse=True)
 def trained(fleet):
     """Five RL steps of 40 requests. Rewarding large tokens gives every step a gradient."""
-    policy = Policy(load_model(checkpoint.cached()), Train(learning_rate=3e-3), "cpu")
+    policy = Policy(load_model(miniature.cached()), Train(learning_rate=3e-3), "cpu")
     for _ in range(RELOADS):
         rollouts = fleet.generate(["What is 3 + 4?"], Sampling(n=40, max_tokens=4)).rollouts
         scores = advantages([sum(rollout.token_ids) for rollout in rollouts])
@@ -70,13 +71,16 @@ def test_it_serves_40_of_40_at_each_step_and_builds_one_kernel(fleet):
 @pytest.mark.parametrize("sequence", [SEQUENCE, LONG], ids=["deferred", "finalized"])
 def test_it_then_agrees_with_its_twin(fleet, trained, sequence):
     (served,) = fleet.score([sequence])
-    untrained = logprobs_of(checkpoint.random_twin(seed=0), sequence)
+    untrained = logprobs_of(miniature.random_twin(seed=0), sequence)
     assert typical_gap(served, logprobs_of(trained, sequence)) < 0.03
     assert typical_gap(served, untrained) > 0.3
 
 
 def test_a_small_step_travels_as_a_delta(fleet, trained):
-    full = sum(entry.nbytes for entry in Exporter(checkpoint.cached()).manifest.values())
+    full = sum(
+        entry.nbytes
+        for entry in Exporter(miniature.cached(), PROFILES["kimi_k3"]).manifest.values()
+    )
     assert fleet.publish(nudged(trained)).bytes < 0.05 * full
 
 

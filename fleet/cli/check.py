@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table
 
-from fleet.plan import Plan, PoolPlan, kimi_k3, memory, sharing
+from fleet.plan import Plan, PoolPlan, memory, sharing
 from fleet.profiles import PROFILES
 from fleet.recipes.data.sources import Shuffled
 from fleet.recipes.task import LoadedTask
@@ -37,9 +37,7 @@ def print_plan(plan: Plan) -> None:
 
     console.print()
     for pool in plan.pools:
-        console.print(f"Kernels of {pool.name}: {PROFILES[pool.profile].kernels}.")
-        if pool.profile == "kimi_k3":
-            console.print("\n".join(_about_kimi_k3(plan, pool)))
+        console.print("\n".join(_about(plan, pool)))
     console.print("\nFigures are estimates for one of each row.")
     if on_gpus:
         console.print("Per GPU counts weights, optimizer state and KV: by default, one sequence's.")
@@ -65,16 +63,20 @@ def print_task(task: LoadedTask) -> None:
     )
 
 
-def _about_kimi_k3(plan: Plan, pool: PoolPlan) -> Iterator[str]:
-    deferral = kimi_k3.predict_deferral(plan.model.shape, pool.engine)
-    if plan.device == "cpu":
-        yield f"Deferred finalization will be {deferral}."
-        return
-    yield f"On SM100 (B200, B300), deferred finalization will be {deferral}."
+def _about(plan: Plan, pool: PoolPlan) -> Iterator[str]:
+    profile = PROFILES[pool.profile]
+    yield f"Kernels of {pool.name}: {profile.kernels}."
+    yield from profile.describe(plan.model.shape, pool.engine, plan.device)
+    if plan.device == "cuda" and profile.gpus:
+        yield from _fit(pool, profile.gpus)
+
+
+def _fit(pool: PoolPlan, gpus: tuple[str, ...]) -> Iterator[str]:
     weights, kv = (nbytes / pool.ranks / 1e9 for nbytes in (pool.weight_bytes, pool.kv_bytes))
     yield f"Each GPU holds {weights:.0f} GB of weights, and {kv:.1f} GB of KV cache."
     share = pool.engine["gpu_memory_utilization"]
-    for gpu, nbytes in memory.GPUS.items():
+    for gpu in gpus:
+        nbytes = memory.GPUS[gpu]
         spare = share * nbytes / 1e9 - weights - kv
         verdict = (
             f"fits, {spare:.0f} GB to spare"

@@ -1,36 +1,22 @@
-"""Our MoE methods. Each selects its experts class at construction, builds its kernel at the first
-load, and at every load converts the weights and runs the experts' post-load processing."""
+"""The MoE method for hardware that has no NVFP4 kernel. Importing it registers it with vLLM."""
 
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.utils.quant_utils import amax_for_moe_weight_quant
 
-from fleet.profiles import PORTABLE_NVFP4
-from fleet.quant import nvfp4
-
-
-class Bf16MoEMethod(UnquantizedFusedMoEMethod):
-    """Upstream's `_setup_kernel` runs the experts' post-load processing on the first load only.
-
-    On a CPU that step packs the weights for the kernel, so after a reload the output is garbage.
-    """
-
-    def _setup_kernel(self, layer: RoutedExperts, w13: torch.Tensor, w2: torch.Tensor) -> None:
-        reloading = self.moe_kernel is not None
-        super()._setup_kernel(layer, w13, w2)
-        if reloading:
-            self.moe_kernel.fused_experts.process_weights_after_loading(layer)
+from fleet.engine.private import Bf16MoEMethod
+from fleet.profiles.nvfp4 import PORTABLE, codec
 
 
 class Nvfp4MoEMethod(Bf16MoEMethod):
-    """NVFP4 weights for hardware that has no NVFP4 kernel.
+    """Each load rounds the experts to NVFP4, and decodes them for the platform's BF16 kernel.
 
-    Each load rounds the experts to NVFP4 and decodes them for the platform's BF16 kernel. The
-    scales are then part of the weights, so the kernel keeps nothing that could go stale.
+    The scales are then part of the weights, so the kernel keeps nothing that could go stale.
     """
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
@@ -44,18 +30,19 @@ class Nvfp4MoEMethod(Bf16MoEMethod):
         ):
             raise ValueError("this experts kernel pads its weights; set engine.moe_backend=triton")
         for weights in (layer.w13_weight, layer.w2_weight):  # gate and up share a global scale
-            nvfp4.dequantize(self.quantize(weights), out=weights)
+            codec.dequantize(self.quantize(weights), out=weights)
 
-    def quantize(self, weights: torch.Tensor) -> nvfp4.Nvfp4:
-        amax = amax_for_moe_weight_quant(nvfp4.expert_amax(weights), self.moe.tp_size)
-        return nvfp4.quantize(weights, amax)
+    def quantize(self, weights: torch.Tensor) -> codec.Nvfp4:
+        amax = amax_for_moe_weight_quant(codec.expert_amax(weights), self.moe.tp_size)
+        return codec.quantize(weights, amax)
 
 
+@register_quantization_config(PORTABLE)
 class Nvfp4Config(QuantizationConfig):
     """Only the routed experts are quantized, as under upstream's `nvfp4_per_token`."""
 
     def get_name(self) -> str:
-        return PORTABLE_NVFP4
+        return PORTABLE
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16]

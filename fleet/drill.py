@@ -1,10 +1,11 @@
-"""Reload strongly changed weights, and compare with engines that started cold on them.
+"""`fleet drill`: prove that a model reloads correctly on this hardware.
 
-The reference never goes through a reload, and runs the same kernels. So it can be held to a far
-tighter limit than a trainer could.
+It reloads strongly changed weights, and compares the result with reference engines that started
+cold on them. Those run the same kernels, so the limit is far tighter than a trainer would allow.
 """
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,18 +13,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
 from fleet import Fleet, PublishRejected, Rollout, Sampling
 from fleet.cluster import connection
 from fleet.config import Config, Recovery
-from fleet.drill.changed import write_changed
 from fleet.engine.canary import PROMPTS
 from fleet.errors import FleetError
 from fleet.models.model import fetch
+from fleet.models.shape import PACKED, SCALE
 from fleet.plan import make_plan
 from fleet.runs.reader import read_events
 from fleet.runs.records import run_folder
+from fleet.sync.checklist import is_plain_float
+from fleet.sync.digests import digest
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
+NOISE = 0.3
+"""What is added to each tensor, as a share of its root mean square."""
 LEAST_CHANGE = 0.1
 TOLERATED_SHARE = {"cpu": 0.0001, "cuda": 0.01}
 """Of the change that the new weights make to the logprobs. GPUs may tune kernels at each start."""
@@ -138,3 +147,30 @@ def _guards(pool: str, run_dir: Path) -> Iterator[Verdict]:
             e["detail"] for e in failures if (e["check"], e["replica"]) == (check, f"{pool}-0")
         ]
         yield Verdict(pool, check, not found, found[0] if found else "")
+
+
+def write_changed(original: Path, folder: Path) -> None:
+    """Copy a checkpoint, a shard at a time, with every tensor strongly changed."""
+    for file in original.iterdir():
+        if file.suffix == ".safetensors":
+            with safe_open(file, framework="pt") as shard:
+                tensors = {n: _changed(n, shard.get_tensor(n)) for n in shard.offset_keys()}
+                save_file(tensors, folder / file.name, shard.metadata())
+        elif file.is_file():
+            shutil.copyfile(file, folder / file.name)
+
+
+def _changed(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    # Seeded by the values, so that tied tensors stay equal.
+    seed = digest(tensor.view(-1).view(torch.uint8).numpy())
+    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed))
+    if is_plain_float(tensor.dtype):
+        values = tensor.float()
+        size = values.square().mean().sqrt().item() or 0.01  # a bias may be all zeros
+        return values.add(noise, alpha=NOISE * size).to(tensor.dtype)
+    rare = (noise > 1.5).to(tensor.dtype)
+    if name.endswith(PACKED):
+        return tensor ^ (rare * 0x88)  # the signs of two FP4 values
+    if name.endswith(SCALE) and tensor.dtype == torch.uint8:
+        return tensor - rare * (tensor > 0)  # halves a block
+    return tensor

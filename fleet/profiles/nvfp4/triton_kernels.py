@@ -1,4 +1,4 @@
-"""The NVFP4 codec in Triton, with the arithmetic of cpu_kernels.py.
+"""The NVFP4 codec in Triton, with the arithmetic of the CPU's kernels.
 
 It uses no FP4 or FP8 instruction, so it needs no particular GPU.
 """

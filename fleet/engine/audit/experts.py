@@ -1,29 +1,18 @@
-"""Build once, convert every time: what one MoE layer must do at each reload."""
+"""Checks that an MoE layer builds its kernel once, and converts its weights at every reload."""
 
 from collections import Counter
 from collections.abc import Iterator
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from fleet.profiles import Profile, Promise
+
 POST_LOAD = "process_weights_after_loading"
 
-
-class Promise(NamedTuple):
-    conversion: str
-    """The method's own function that turns fresh weights into the kernel's format."""
-    keeps_kernel: bool
-
-
-# By class name, most derived first. Upstream's other methods rebuild their kernel by design.
-PROMISES = {
-    "Nvfp4OnlineMoEMethod": Promise("_quantize_weights", keeps_kernel=True),
-    "Nvfp4MoEMethod": Promise("round_weights", keeps_kernel=True),
-    "MiniatureMoEMethod": Promise(POST_LOAD, keeps_kernel=True),
-    "Mxfp4MoEMethod": Promise("_setup_kernel", keeps_kernel=False),
-    "UnquantizedFusedMoEMethod": Promise("_setup_kernel", keeps_kernel=True),
-}
+# Any profile may leave experts unquantized. A method with no promise may rebuild its kernel.
+UNQUANTIZED = {"UnquantizedFusedMoEMethod": Promise("_setup_kernel", keeps_kernel=True)}
 REBUILDS = Promise(POST_LOAD, keeps_kernel=False)
 
 
@@ -40,11 +29,12 @@ class ExpertsWatch:
     _experts: Any
     _config: Any
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, profile: Profile) -> None:
         self._layer = layer
         self.method = layer.quant_method
+        promises = {**UNQUANTIZED, **profile.promises}
         lineage = (cls.__name__ for cls in type(self.method).__mro__)
-        self._promise = next((PROMISES[name] for name in lineage if name in PROMISES), REBUILDS)
+        self._promise = next((promises[name] for name in lineage if name in promises), REBUILDS)
         self.counts = Counter(builds=1, conversions=1, post_loads=1)
         self._before = self.counts.copy()
         self._count_calls(self.method, self._promise.conversion, "conversions")

@@ -9,8 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-BLOCK = 16
+from fleet.profiles.nvfp4 import BLOCK
+
 RANGE = 6.0 * 448.0  # the largest E2M1 value times the largest E4M3 scale
+# Imported on first use, since a machine may have only one of Triton and numba.
+TRITON_KERNELS = "fleet.profiles.nvfp4.triton_kernels"
+CPU_KERNELS = "fleet.profiles._fp4_kernels"
 
 
 class Nvfp4(NamedTuple):
@@ -69,4 +73,4 @@ def dequantize(encoded: Nvfp4, out: torch.Tensor | None = None) -> torch.Tensor:
 
 
 def _kernels(tensor: torch.Tensor) -> ModuleType:
-    return import_module("fleet.quant." + ("triton_kernels" if tensor.is_cuda else "cpu_kernels"))
+    return import_module(TRITON_KERNELS if tensor.is_cuda else CPU_KERNELS)

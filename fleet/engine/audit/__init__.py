@@ -1,36 +1,28 @@
-"""One worker's audit of its whole model."""
+"""The audit of a reload, in one worker.
+
+A captured graph keeps the kernel and the addresses that it saw. So a reload must convert the new
+weights, keep each kernel, and leave every tensor in place. `Audit` checks that, and the ledger
+checks that each tensor was loaded. They know vLLM's objects only by their attributes, so they also
+run where there is only torch.
+"""
 
 from typing import Any
 
 import torch
 
-from fleet.engine.lifecycle.addresses import AddressWatch
-from fleet.engine.lifecycle.deferral import audit_deferral, is_latent_runner
-from fleet.engine.lifecycle.experts import ExpertsWatch, is_experts_layer
-from fleet.types import DeferralStatus
+from fleet.engine.audit.addresses import AddressWatch
+from fleet.engine.audit.experts import ExpertsWatch, is_experts_layer
+from fleet.profiles import Profile
 
 
 class Audit:
-    def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
+    def __init__(self, model: torch.nn.Module, device: torch.device, profile: Profile) -> None:
         self._addresses = AddressWatch(model, device)
         self.layers = {
-            name: ExpertsWatch(module)
+            name: ExpertsWatch(module, profile)
             for name, module in model.named_modules()
             if is_experts_layer(module)
         }
-
-        self._runners = {name: m for name, m in model.named_modules() if is_latent_runner(m)}
-
-    def deferral(
-        self, *, sm100: bool, waived: bool
-    ) -> tuple[list[DeferralStatus], list[tuple[str, str, str]]]:
-        """What each of K3's runners chose, and the violations. Only being off can be waived."""
-        chosen, violations = [], []
-        for name, runner in self._runners.items():
-            status, problems = audit_deferral(runner, sm100=sm100)
-            chosen.append(status)
-            violations += [(name, *problem) for problem in problems if status.on or not waived]
-        return chosen, violations
 
     def before_load(self) -> None:
         self._addresses.before_load()

@@ -1,23 +1,46 @@
-"""The miniature for transformers: the trainer's model, and the reference for the served one.
+"""A miniature of Kimi K3, to rehearse on a CPU: K3's MoE block between ordinary attention layers.
 
-It holds its experts in BF16 and rounds them to MXFP4 in the forward pass. It shares no code with
-the served model but the codec.
+It has random weights, and says nothing about the speed or the quality of the real model.
+
+This file has its checkpoint, and its twin: the transformers model that a trainer holds. The twin
+keeps its experts in BF16, and rounds them to MXFP4 in the forward pass. It shares no computation
+with the model in miniature_vllm.py but the codec, so it can serve as that one's reference.
 """
 
+import hashlib
+import tempfile
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
+from filelock import FileLock
+from huggingface_hub import cached_assets_path
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from fleet.miniature import config as configuration
-from fleet.miniature.config import MiniatureConfig
-from fleet.quant import mxfp4
+from fleet.profiles.kimi_k3 import MINIATURE, MINIATURE_CONFIG, MINIATURE_TYPE, mxfp4
 
-PREFIX = "language_model."
+LOCK_SECONDS = 300
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content + '' }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+class MiniatureConfig(LlamaConfig):
+    """Llama's keys, and K3's for the MoE block."""
+
+    model_type = MINIATURE_TYPE
 
 
 def situ(gate: torch.Tensor, up: torch.Tensor, config: MiniatureConfig) -> torch.Tensor:
@@ -113,17 +136,55 @@ class KimiK3MiniatureForCausalLM(LlamaForCausalLM):
             encoded = mxfp4.Mxfp4(stored.pop(f"{name}_packed"), stored.pop(f"{name}_scale"))
             stored[name] = mxfp4.dequantize(encoded)
         model: Self = cls._from_config(MiniatureConfig.from_pretrained(folder), dtype=dtype)
-        model.load_state_dict({name.removeprefix(PREFIX): t for name, t in stored.items()})
+        model.load_state_dict({name.removeprefix(mxfp4.LANGUAGE): t for name, t in stored.items()})
         model.eval()
         return model
 
     def save_pretrained(self, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
-        stored = {PREFIX + name: t for name, t in (state_dict or self.state_dict()).items()}
+        stored = {mxfp4.LANGUAGE + name: t for name, t in (state_dict or self.state_dict()).items()}
         for name in [name for name in stored if ".experts." in name]:
             encoded = mxfp4.quantize(stored.pop(name).bfloat16())
             stored[f"{name}_packed"], stored[f"{name}_scale"] = encoded
         super().save_pretrained(folder, state_dict=stored)
 
 
-configuration.register()
+def cached() -> Path:
+    """The checkpoint's folder on this node. Every node makes the same bytes."""
+    recipe = hashlib.sha256(MINIATURE_CONFIG.read_bytes() + Path(__file__).read_bytes())
+    cache = cached_assets_path("fleet", MINIATURE)
+    folder = cache / recipe.hexdigest()[:16]
+    with FileLock(cache / ".lock", timeout=LOCK_SECONDS):
+        if not folder.exists():
+            partial = Path(tempfile.mkdtemp(dir=cache))
+            model = random_twin(seed=0)
+            model.save_pretrained(partial)
+            byte_tokenizer(model.config.vocab_size).save_pretrained(partial)
+            partial.rename(folder)
+    return folder
+
+
+def random_twin(seed: int) -> KimiK3MiniatureForCausalLM:
+    config = MiniatureConfig.from_json_file(MINIATURE_CONFIG)
+    with torch.random.fork_rng(devices=[]):
+        model: KimiK3MiniatureForCausalLM = KimiK3MiniatureForCausalLM._from_config(config)
+    random = np.random.RandomState(seed)  # its stream is frozen, which torch's is not
+    for name, tensor in model.state_dict().items():
+        noise = config.initializer_range * random.standard_normal(tensor.shape)
+        tensor.copy_(torch.from_numpy(noise + name.endswith("norm.weight")))
+    model.eval()
+    return model
+
+
+def byte_tokenizer(size: int) -> PreTrainedTokenizerFast:
+    alphabet = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    alphabet += [f"<{index}>" for index in range(len(alphabet), size)]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", chat_template=CHAT_TEMPLATE
+    )
+
+
+AutoConfig.register(MINIATURE_TYPE, MiniatureConfig)
 AutoModelForCausalLM.register(MiniatureConfig, KimiK3MiniatureForCausalLM)

@@ -1,4 +1,4 @@
-"""The codecs as single passes over memory, compiled by numba.
+"""The NVFP4 and MXFP4 codecs on a CPU, as single passes over memory, compiled by numba.
 
 Weights are read as 32-bit words that each hold two BF16 values, and so map to one packed byte.
 The loops have no branches, and work on chunks that fit the first-level cache, so they vectorize.

@@ -1,1 +1,0 @@
-"""`fleet drill`: prove that a model reloads correctly on this hardware."""

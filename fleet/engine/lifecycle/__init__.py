@@ -1,4 +1,0 @@
-"""The audit of the kernel lifecycle: select at construction, build once, refresh in place.
-
-It looks at vLLM's objects by their attributes, and imports only torch.
-"""
