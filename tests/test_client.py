@@ -12,7 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from fleet import Fleet, FleetError, PublishRejected, Sampling
-from fleet.bench.memory import trim_heap, watching_memory
+from fleet.bench.measure import trim_heap, watching_memory
 from fleet.config import load_config
 from fleet.profiles import PROFILES
 from fleet.runs.reader import read_events, read_steps

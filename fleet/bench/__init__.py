@@ -1,1 +1,1 @@
-"""`fleet bench`: each measure beside its baseline, in the same run."""
+"""The benchmarks of `fleet bench`, which suite.py lists. Each measures a baseline too."""

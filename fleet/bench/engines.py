@@ -1,9 +1,11 @@
-"""Real engines on one node: generating, and reloading with every check on."""
+"""Real engines on one node: generating, reloading with every check on, and the default job."""
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,13 +14,18 @@ import torch
 
 from fleet import Fleet, Rollout, Sampling
 from fleet.bench import bare
-from fleet.bench.models import folder_of, publish, step
-from fleet.bench.results import Result, compare, paired, timed
+from fleet.bench.measure import Result, compare, folder_of, paired, publish, step, timed
 from fleet.cluster.hardware import actor_name
+from fleet.config import DEFAULT_CONFIG, load_config
+from fleet.plan import make_plan
+from fleet.recipes.job import run_job
+from fleet.recipes.loop import Step
 from fleet.recipes.trainer.policy import load_model
+from fleet.runs.reader import read_events
 
 SECONDS = 1800
 PROMPTS, SAMPLES, PROMPT_TOKENS, TOKENS = 4, 8, 32, 24
+LEAST_GAIN = 0.15
 
 
 def measure(model: str) -> Iterator[Result]:
@@ -51,16 +58,19 @@ def _generation(fleet: Fleet) -> Result:
         return torch.randint(100, 20_000, [PROMPTS, PROMPT_TOKENS]).tolist()
 
     def one_round() -> dict[str, float]:
-        got: list[Rollout] = []
-        ours = timed(lambda: got.extend(fleet.generate(prompts(), sampling, pool="a").rollouts))
-        (theirs,) = _bare(fleet, "a", bare.generate, prompts(), SAMPLES, TOKENS)
-        return {
-            "fleet": sum(len(r.token_ids) for r in got if not r.error) / ours,
-            "bare": tokens / theirs,
-        }
+        ours = _speed(fleet, prompts(), sampling)
+        (seconds,) = _bare(fleet, "a", bare.generate, prompts(), SAMPLES, TOKENS)
+        return {"fleet": ours, "bare": tokens / seconds}
 
     speeds = paired(one_round, rounds=31)  # on a shared host, one round varies by 15%
     return compare("rollouts, smollm2", speeds["fleet"], "tokens/s", speeds["bare"], at_least=0.95)
+
+
+def _speed(fleet: Fleet, prompts: list[Any], sampling: Sampling) -> float:
+    """Tokens per second."""
+    got: list[Rollout] = []
+    seconds = timed(lambda: got.extend(fleet.generate(prompts, sampling, pool="a").rollouts))
+    return sum(len(rollout.token_ids) for rollout in got if not rollout.error) / seconds
 
 
 def _publish(fleet: Fleet, trainer: Any, model: str, saved: Path) -> Result:
@@ -101,3 +111,49 @@ def _unchecked(fleet: Fleet, pools: str, folder: Path, *, keep: bool) -> dict[st
 def _bare(fleet: Fleet, pools: str, *call: Any) -> Any:
     actors = (ray.get_actor(actor_name(fleet.run_dir, f"{pool}-0", 0)) for pool in pools)
     return ray.get([actor.bypass.remote(*call) for actor in actors], timeout=SECONDS)
+
+
+def nvfp4_replica() -> Iterator[Result]:
+    """A publish reloads all of a fleet's replicas at once, so each profile has its own fleet."""
+    sampling = Sampling(n=4, max_tokens=12, ignore_eos=True, seed=0)
+    prompts = [f"Tell me about {topic}." for topic in ("the sea", "chess", "bread", "the moon")]
+    folder, fleets, gaps = folder_of("granite"), {}, {}
+    with ExitStack() as stack:
+        for profile in ("bf16", "nvfp4"):
+            config = {
+                "model": folder,
+                "run_dir": stack.enter_context(TemporaryDirectory(prefix="fleet-bench-")),
+                "pools": {"a": {"profile": profile, "engine": {"max_model_len": 256}}},
+                "weights": {"store_dir": "/var/tmp"},
+            }
+            fleets[profile] = stack.enter_context(Fleet.start(config))
+        load = paired(lambda: {p: f.publish(folder).seconds["load"] for p, f in fleets.items()})
+        speed = paired(lambda: {p: _speed(f, prompts, sampling) for p, f in fleets.items()})
+        trainer = load_model(folder)
+        for profile, fleet in fleets.items():
+            fleet.publish(trainer)
+            *_, verified = (e for e in read_events(fleet.run_dir) if e["event"] == "verified")
+            gaps[f"{profile}_trainer_gap"] = verified["replicas"]["a-0"]["trainer_gap"]
+    yield compare("NVFP4 reload", load["nvfp4"], "s", load["bf16"], at_most=4, **gaps)
+    yield compare("NVFP4 generation", speed["nvfp4"], "tokens/s", speed["bf16"], at_least=0.9)
+
+
+def bytes_sent() -> Iterator[Result]:
+    full, *deltas = (step.report.bytes / 1e6 for step in _run("train.steps=10"))
+    yield compare("sent per step", median(deltas), "MB", full, at_most=0.05, most=max(deltas))
+
+
+def learning_ahead() -> Iterator[Result]:
+    rewards = [step.metrics["reward_mean"] for step in _run("max_staleness=1")]
+    first, last = fmean(rewards[:5]), fmean(rewards[-5:])
+    target, met = f"at least {LEAST_GAIN} more", last - first >= LEAST_GAIN
+    yield Result("reward, asynchronous: last five steps", last, "reward", first, target, met, {})
+
+
+def _run(override: str) -> list[Step]:
+    steps: list[object] = []
+    with TemporaryDirectory(prefix="fleet-bench-") as scratch:
+        config = load_config(DEFAULT_CONFIG, [override])
+        config.run_dir = scratch
+        run_job(make_plan(config), steps.append)
+    return [step for step in steps if isinstance(step, Step)]

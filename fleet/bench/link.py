@@ -8,8 +8,7 @@ from tempfile import TemporaryDirectory
 
 from fleet import Fleet, FleetError
 from fleet.bench import hosts
-from fleet.bench.models import folder_of, publish, step
-from fleet.bench.results import Result, compare, paired
+from fleet.bench.measure import Result, compare, folder_of, paired, publish, step
 from fleet.recipes.trainer.policy import load_model
 
 

@@ -9,9 +9,16 @@ import ray
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fleet.bench.memory import trim_heap, watching_memory
-from fleet.bench.models import folder_of, step
-from fleet.bench.results import Result, compare, paired, timed
+from fleet.bench.measure import (
+    Result,
+    compare,
+    folder_of,
+    paired,
+    step,
+    timed,
+    trim_heap,
+    watching_memory,
+)
 from fleet.cluster import connection
 from fleet.cluster.hardware import WeightStoreActor
 from fleet.config import load_config

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from fleet import Fleet, Rollout, Sampling
-from fleet.bench.results import Result, compare, paired, timed
+from fleet.bench.measure import Result, compare, paired, timed
 from fleet.bench.scripted import SleepingReplica, publish, scripted_fleet
 from fleet.cluster.actors import collect_garbage_less_often
 from fleet.config import Task, Train

@@ -1,22 +1,59 @@
 """The benchmarks, by name. Each imports what it needs when it runs."""
 
+import json
+import sys
 from collections.abc import Iterator
 from importlib import import_module
+from pathlib import Path
 
-from fleet.bench.results import Result
+from fleet.bench.measure import Result
+from fleet.errors import ConfigError, FleetError, describe, suggest
 
-BENCHMARKS = {
+DEFAULT = {
     "simulated": ("simulated", "measure"),
     "sender": ("sender", "measure"),
     "smollm2": ("engines", "measure", "smollm2"),
     "granite": ("engines", "measure", "granite"),
     "link-smollm2": ("link", "measure", "smollm2"),
     "link-granite": ("link", "measure", "granite"),
-    "deltas": ("training", "bytes_sent"),
-    "learning": ("training", "learning_ahead"),
+    "deltas": ("engines", "bytes_sent"),
+    "learning": ("engines", "learning_ahead"),
+}
+BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when they are named
+    "nvfp4-replica": ("engines", "nvfp4_replica"),
+    "codecs": ("weights", "codecs"),
+    "k3-manifest": ("weights", "k3_manifest"),
+    "dashboard": ("dashboard", "measure"),
 }
 
 
 def run(name: str) -> Iterator[Result]:
     module, function, *arguments = BENCHMARKS[name]
     yield from getattr(import_module(f"fleet.bench.{module}"), function)(*arguments)
+
+
+def run_benchmarks(names: list[str], file: Path | None) -> None:
+    """A missed target is a result. A benchmark that cannot run fails the command, at its end."""
+    for name in names:
+        if name not in BENCHMARKS:
+            known = ", ".join(BENCHMARKS)
+            raise ConfigError(f"{name} is not one of {known}.{suggest(name, BENCHMARKS)}")
+    results: list[Result] = []
+    failed = []
+    _save(results, file)  # a file that cannot be written must not cost an hour
+    for name in names or DEFAULT:
+        try:
+            for result in run(name):
+                print(result, flush=True)
+                results.append(result)
+                _save(results, file)
+        except FleetError as error:
+            print(f"{name}: {describe(error)}", file=sys.stderr)
+            failed.append(name)
+    if failed:
+        raise FleetError(f"could not run: {', '.join(failed)}")
+
+
+def _save(results: list[Result], file: Path | None) -> None:
+    if file:
+        file.write_text(json.dumps([result._asdict() for result in results], indent=2) + "\n")

@@ -172,7 +172,7 @@ def report(
 
 @app.command()
 def bench(
-    names: Annotated[list[str] | None, typer.Argument(help="Which. Default: all.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Default: the main ones.")] = None,
     json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
 ) -> None:
     """Measure the fleet, each figure beside its baseline."""

@@ -6,7 +6,7 @@ import pytest
 
 from fleet import FleetError, main
 from fleet.bench import suite
-from fleet.bench.results import compare
+from fleet.bench.measure import compare
 
 HEAVY = "{'torch', 'ray', 'vllm', 'transformers', 'huggingface_hub'}"
 
@@ -75,3 +75,9 @@ def test_help_and_schema_errors_import_nothing_slow(arguments):
 def test_a_folder_that_is_no_run_exits_2(command, folder, capsys):
     assert exit_status(command[0], folder, *command[1:]) == 2
     assert capsys.readouterr().err.endswith("is not a run directory\n")
+
+
+def test_the_dashboard_benchmark_names_what_it_needs(monkeypatch, capsys):
+    monkeypatch.setattr("fleet.bench.dashboard.find_spec", lambda _: None)
+    assert exit_status("bench", "dashboard") == 1
+    assert "pip install playwright" in capsys.readouterr().err

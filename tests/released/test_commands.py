@@ -16,7 +16,7 @@ import pytest
 import typer
 import yaml
 
-from fleet.bench.results import Result
+from fleet.bench.measure import Result
 from fleet.bench.suite import BENCHMARKS
 from fleet.cli.app import app
 from fleet.config import dump_config, load_config
