@@ -7,9 +7,9 @@ ARG EXTRA=cu12
 WORKDIR /opt/fleet
 COPY pyproject.toml README.md ./
 COPY fleet fleet
+COPY configs configs
 # The image's vLLM and torch satisfy the extra, so they stay as the makers built them.
 RUN uv pip install --system --no-cache ".[${EXTRA}]"
-COPY configs configs
 COPY jobs jobs
 
 # The base image starts vLLM's own server.

@@ -19,7 +19,9 @@ from fleet.config.schema import Config
 from fleet.errors import ConfigError, suggest
 from fleet.types import MAX_ROLLOUTS
 
-DEFAULT_CONFIG = Path(__file__).with_name("local.yaml")
+_PACKAGED = Path(__file__).with_name("local.yaml")
+DEFAULT_CONFIG = _PACKAGED if _PACKAGED.exists() else _PACKAGED.parents[2] / "configs/local.yaml"
+"""The repository holds only configs/local.yaml. Building a wheel puts it beside this module."""
 MAX_FILE_BYTES = 1 << 20
 POOL_NAME = r"\w[\w-]{0,63}"  # it becomes part of file names
 TOY = {"steps": 20, "prompts": 4, "max_tokens": 12, "learning_rate": 1e-5, "micro_batch": 16}

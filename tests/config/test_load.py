@@ -51,8 +51,8 @@ def test_the_resolved_config_reads_back(load):
     assert load(dump_config(config)) == config
 
 
-def test_the_packaged_default_is_the_shipped_one():
-    assert DEFAULT_CONFIG.read_text() == Path("configs/local.yaml").read_text()
+def test_the_default_config_is_the_shipped_one():
+    assert DEFAULT_CONFIG.samefile("configs/local.yaml")
 
 
 @pytest.mark.parametrize(
