@@ -1,4 +1,4 @@
-"""Rule 1 on a small stand-in layer: a graph keeps the kernel that it captured.
+"""The audit on a small stand-in layer: a graph keeps the kernel that it captured.
 
 On a GPU the graph is a real CUDA graph. The CPU case replays a bound callable instead.
 """

@@ -1,6 +1,6 @@
 """An NVFP4 oracle and hard inputs for it, in plain torch, for machines without vLLM.
 
-tests/quant/test_nvfp4.py holds this oracle to vLLM's reference.
+tests/profiles/nvfp4/test_codec.py holds this oracle to vLLM's reference.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Rule 2, on the miniature's runner and on upstream's: decide at construction."""
+"""The miniature's runner and vLLM's both decide on deferral when they are constructed."""
 
 from contextlib import ExitStack
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Rule 1 on real vLLM layers: build once, convert every time."""
+"""The audit on vLLM's real layers: each builds its kernel once, and converts at every load."""
 
 from unittest.mock import patch
 

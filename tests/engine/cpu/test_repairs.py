@@ -1,3 +1,7 @@
+import inspect
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from vllm.model_executor.layers import utils
@@ -8,8 +12,16 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from fleet.engine import private
-from fleet.engine.cpu.repairs import refresh_tied_heads, speed_up_fallbacks
+from fleet.engine.audit.ledger import Ledger
+from fleet.engine.cpu.repairs import (
+    LARGE_BYTES,
+    Recycler,
+    refresh_tied_heads,
+    spare_generators_in_prefill,
+    speed_up_fallbacks,
+)
 from fleet.models import matmul
+from fleet.sync.digests import digest
 from tests.support.layers import CPU
 
 
@@ -52,3 +64,45 @@ def test_only_a_layer_that_kept_its_weights_is_sped_up(monkeypatch):
     assert packed.cpu_linear is None
     x = torch.randn(3, 1024).bfloat16()
     torch.testing.assert_close(kept.cpu_linear(x, kept.weight, kept.bias), kept(x))
+
+
+def large():
+    return torch.empty_strided((2, LARGE_BYTES // 4), (1, 2), dtype=torch.bfloat16)
+
+
+def test_memory_is_reused_only_once_nothing_refers_to_it():
+    with Recycler():
+        view = large().fill_(1)[1]
+        second = large().fill_(2)
+        assert (second.stride(), view[0]) == ((1, 2), 1)
+        del view
+        assert torch.empty_like(second)[0, 0] == 1  # fresh memory would hold zeros
+
+
+def test_one_tensor_loaded_into_two_layers_is_not_taken_for_a_repeat():
+    ledger = Ledger({"w": digest(b"\1")})
+    with ledger, Recycler():
+        ((_, tensor),) = ledger.receive([("w", torch.ones(1, dtype=torch.uint8))])
+        first, second = (large().copy_(tensor).data_ptr() for _ in range(2))
+    assert first == second
+    assert ledger.faults(optional=lambda _: False) == []
+
+
+def test_upstream_still_rewinds_generators_by_their_offset():
+    """When this fails, upstream is mended, and the spare generators can go."""
+    runner = pytest.importorskip("vllm.v1.worker.cpu_model_runner").CPUModelRunner  # 0.35 has none
+    assert "set_offset" in inspect.getsource(runner._bookkeeping_sync)
+
+
+def test_a_sample_that_is_thrown_away_takes_nothing_from_the_seed():
+    generators = {row: torch.Generator().manual_seed(7) for row in (0, 1)}
+    runner = SimpleNamespace(device=torch.device("cpu"))
+    runner.input_batch = SimpleNamespace(generators=generators)
+    runner.discard_request_mask = mask = SimpleNamespace(np=np.array([False, True]))
+    runner.sample_tokens = lambda: [torch.rand(1, generator=g) for g in generators.values()]
+    spare_generators_in_prefill(runner)
+
+    of_a_whole_prompt, _ = runner.sample_tokens()
+    mask.np[:] = False
+    _, of_a_last_chunk = runner.sample_tokens()
+    assert of_a_last_chunk == of_a_whole_prompt
