@@ -4,10 +4,10 @@ import asyncio
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import ray
-from ray.actor import ActorHandle, ActorProxy
+from ray.actor import ActorProxy
 from ray.exceptions import RayError
 
 from fleet import FleetError, errors
@@ -103,6 +103,7 @@ class Sandbox:
             actor = actor or await self._start(SerialActor)
             return await asyncio.wait_for(actor.run.remote(call), self._timeouts.reward)
         except (TimeoutError, RayError) as error:
+            assert actor  # or `_start` would have raised a FleetError
             self._kill(actor)
             actor, overdue = None, f"unfinished after {self._timeouts.reward:g} s"
             return Outcome(failure=overdue if type(error) is TimeoutError else "its process died")
@@ -121,6 +122,6 @@ class Sandbox:
             raise FleetError(f"cannot load the task's functions: {cause}") from error
         return actor
 
-    def _kill(self, actor: Actor | None) -> None:
+    def _kill(self, actor: Actor) -> None:
         self._actors.discard(actor)
-        ray.kill(cast("ActorHandle[Any]", actor))
+        ray.kill(actor)  # type: ignore[arg-type]  # Ray's annotation predates its typed handles

@@ -101,11 +101,11 @@ os.kill(os.getpid(), 9)
 def test_nor_does_the_trainers_traceback(tmp_path, monkeypatch):
     from fleet.recipes.trainer import group
 
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError("it failed") from ValueError(f"cannot log in with {SECRET}")
 
     load_config(BASE, [FROM_THE_ENVIRONMENT])
-    monkeypatch.setattr(group, "result_of", fail)
+    monkeypatch.setattr(group.ray, "get", fail)
     (tmp_path / "logs").mkdir()
     with pytest.raises(FleetError, match="the trainer failed"):
         group.TrainerGroup([], 1).attach(SimpleNamespace(run_dir=tmp_path))

@@ -1,4 +1,4 @@
-"""The routes over a scripted fleet. tests/test_outside.py has them over real engines."""
+"""The routes over a scripted fleet. test_live_serve.py has them over real engines."""
 
 import asyncio
 import base64

@@ -9,7 +9,7 @@ import ray
 
 from fleet import Fleet, FleetError, PublishReport
 from fleet.cluster import placement
-from fleet.cluster.actors import result_of
+from fleet.cluster.actors import waiting_for
 from fleet.errors import describe, masked
 from fleet.plan import Plan
 from fleet.recipes.algorithm import Example
@@ -60,7 +60,8 @@ class TrainerGroup:
 
     def _wait(self, references: "list[ray.ObjectRef[Any]]") -> Any:
         try:
-            return result_of(references, "the trainer", self._deadline)
+            with waiting_for("the trainer", self._deadline):
+                return ray.get(references, timeout=self._deadline)
         except FleetError:
             raise
         except Exception as error:

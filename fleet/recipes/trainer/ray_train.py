@@ -17,7 +17,7 @@ from fleet.errors import describe
 from fleet.plan import Plan
 from fleet.recipes.trainer.worker import TrainerWorker
 
-Call = Callable[[TrainerWorker], Any]
+Call = Callable[[TrainerWorker], object]
 Submit = Callable[[Call], "ray.ObjectRef[Any]"]
 """Sends a call to one worker."""
 
@@ -30,11 +30,11 @@ class CallQueue:
 
     def __init__(self) -> None:
         self._calls: defaultdict[int, asyncio.Queue[list[Call] | None]] = defaultdict(asyncio.Queue)
-        self._replies: defaultdict[int, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
+        self._replies: defaultdict[int, asyncio.Queue[object]] = defaultdict(asyncio.Queue)
         self._ended: str | None = None
 
     @ray.method
-    async def submit(self, rank: int, call: Call) -> Any:
+    async def submit(self, rank: int, call: Call) -> object:
         """Each rank takes one call at a time. The caller enforces the deadline."""
         self._calls[rank].put_nowait([call])
         result = FleetError(self._ended) if self._ended else await self._replies[rank].get()
@@ -51,7 +51,7 @@ class CallQueue:
             return None if self._ended else []
 
     @ray.method
-    async def reply(self, rank: int, result: Any) -> None:
+    async def reply(self, rank: int, result: object) -> None:
         self._replies[rank].put_nowait(result)
 
     @ray.method

@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import ray
 
@@ -27,7 +26,7 @@ class TrainerWorker:
         self._state_file = f"trainer-{rank}.pt" if rank else "trainer.pt"
 
     @ray.method
-    def run(self, call: Callable[["TrainerWorker"], Any]) -> Any:
+    def run(self, call: Callable[["TrainerWorker"], object]) -> object:
         """The one remote method, so that an actor takes the same calls as a Ray Train worker."""
         import torch
 
