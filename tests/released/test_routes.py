@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from fastapi.testclient import TestClient
-from fleet.server.service import Service
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
@@ -140,7 +139,7 @@ def fleet(project):
 @pytest.fixture
 def server(fleet, project):
     config = load_config({"model": "model", "pools": {"rollout": {}}})
-    with TestClient(make_app(Service(fleet, config, project / "run"))) as client:
+    with TestClient(make_app(fleet, config, project / "run")) as client:
         yield client
 
 

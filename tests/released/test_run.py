@@ -9,10 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from fastapi.testclient import TestClient
-from fleet.recipes.checkpoints import Checkpointing
-from fleet.recipes.grpo import Example
-from fleet.recipes.task.prepare import prepare_task
-from fleet.recipes.worker import TrainerWorker
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,6 +16,10 @@ from fleet import Rollout
 from fleet.config import DEFAULT_CONFIG, dump_config, load_config
 from fleet.dashboard.app import make_app
 from fleet.plan import make_plan
+from fleet.recipes.algorithm import Example
+from fleet.recipes.task import prepare_task
+from fleet.recipes.trainer.checkpoints import Checkpointing
+from fleet.recipes.trainer.worker import TrainerWorker
 from fleet.runs.reader import read_events, read_steps
 from fleet.runs.writer import RunWriter
 
