@@ -21,7 +21,7 @@ COMPARED = 5
 USUAL_NOISE = 0.1
 """The profiles' tolerances are for weights whose logprobs move by no more under rounding."""
 WIDEST_GAP = 4.0
-"""However noisy the weights. Unrelated ones lie further apart than this."""
+"""No tolerance grows past this, however noisy the weights. Unrelated ones lie further apart."""
 SAME = 0.01
 """The gap allowed between two loads of the same weights, on an engine that repeats itself."""
 UNMOVED = "loading other weights did not change its output"
@@ -117,9 +117,9 @@ def _gaps(first: Sample, second: Sample) -> list[float]:
 
 
 def _typical(gaps: Iterable[list[float]]) -> float:
-    """The worse of prefill and decode, which run different kernels.
+    """The worse of the gaps in prefill and in decode, which run different kernels.
 
-    Medians, since rounding alone can send a token to another expert.
+    Each is a median, since rounding alone can send a token to another expert.
     """
     samples = list(gaps)
     phases = [sample[0] for sample in samples], [gap for sample in samples for gap in sample[1:]]

@@ -1,4 +1,4 @@
-"""Facts about this node. Importing vLLM takes many seconds, so nothing here does."""
+"""What is installed on this node. Nothing here imports vLLM, which takes many seconds."""
 
 import ast
 import hashlib

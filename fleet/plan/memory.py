@@ -65,7 +65,7 @@ def engine_on_gpu(shape: Shape, engine: Mapping[str, Any], lora_rank: int) -> in
 
 
 def adapter(shape: Shape, rank: int) -> int:
-    """On every linear layer and both tables. vLLM rounds a rank up, at most to a power of two."""
+    """A LoRA adapter on every layer. vLLM rounds its rank up, at most to a power of two."""
     attention = 4 * shape.hidden + 2 * shape.head_dim * (shape.heads + shape.kv_heads)
     dense = 3 * (shape.hidden + shape.mlp_width)
     experts = 3 * (shape.experts + shape.shared_experts) * (shape.hidden + shape.expert_width)
@@ -79,7 +79,7 @@ def adapter(shape: Shape, rank: int) -> int:
 
 
 def trainer_activations(shape: Shape, train: Train, max_model_len: int) -> int:
-    """Of one forward and backward pass, over replies of full length."""
+    """What one forward and backward pass keeps, over replies of full length."""
     reply = min(train.max_tokens, max_model_len)
     length = min(PROMPT_TOKENS + reply, max_model_len)
     layers = (train.layers or shape.layers) * _layer_activations(shape)

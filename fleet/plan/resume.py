@@ -1,4 +1,4 @@
-"""Hold a resumed run to what it began as: the same model, data and way of sampling."""
+"""Refuse to resume a run with another model, other data or another way of sampling."""
 
 import hashlib
 import json
@@ -49,24 +49,27 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "task": {"split": "position"},
 }
-"""Of earlier releases. A run that had one keeps it, unless the key is given."""
+"""The defaults of earlier releases. A run that had one keeps it, unless the key is given."""
 SAMPLES, SAMPLE_BYTES = 16, 4096  # of each file of weights, which may be too large to read whole
 
 logger = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
+    """One start of a run: the first, or a resume."""
+
     values: dict[str, Any]
     """Its saved config."""
     event: dict[str, Any]
+    """Its `run_opened` event."""
 
 
 def resumed(config: Config) -> tuple[Config, str | None]:
-    """The config to go on with, and the model's pinned revision. It refuses another meaning."""
+    """The config to go on with, and the model's pinned revision. Raises if a fixed key changed."""
     if not (config.resume and (starts := _starts(run_folder(config.run_dir)))):
         return config, None
     config = _with_former_defaults(config, starts[-1].values)
-    now, contents = _meaning(values_of(config)), _contents(config)
+    now, contents = _fixed_values(values_of(config)), _contents(config)
     for start in starts:  # each key is held to the first start that had it
         now = _compare(start, now, contents)
     commit = next(filter(None, (s.event.get("dataset_revision") for s in starts)), None)
@@ -78,8 +81,8 @@ def resumed(config: Config) -> tuple[Config, str | None]:
 def identity(config: Config) -> dict[str, Any]:
     """For the `run_opened` event: what a later start must match, and no saved config says."""
     now, saved = (
-        _meaning(values := values_of(config)),
-        _meaning(config.environment.unresolve(values)),
+        _fixed_values(values := values_of(config)),
+        _fixed_values(config.environment.unresolve(values)),
     )
     return {
         "dataset_revision": _dataset_revision(config),
@@ -89,7 +92,7 @@ def identity(config: Config) -> dict[str, Any]:
 
 
 def forget_environment(config: Config, folder: Path) -> None:
-    """The first release saved the values of variables, and its config.yaml is kept."""
+    """Remove environment variables' values from a config.yaml that the first release wrote."""
     first = _starts(folder)[:1] if config.resume and config.environment.templates else []
     for values, event in first:
         if "config" not in event:
@@ -101,7 +104,7 @@ def forget_environment(config: Config, folder: Path) -> None:
 
 
 def _starts(folder: Path) -> list[Start]:
-    """In order. There are none until the run has recorded something."""
+    """Oldest first. There are none until the run has recorded something."""
     if progress_of(folder) == Progress():
         return []
     events = reader.read_events(folder)
@@ -143,35 +146,38 @@ def _with_former_defaults(config: Config, saved: dict[str, Any]) -> Config:
     return config
 
 
-def _meaning(values: dict[str, Any]) -> dict[str, Any]:
-    """By key. A saved config may lack a key that is newer, or hold a template for a section."""
+def _fixed_values(values: dict[str, Any]) -> dict[str, Any]:
+    """By key, the values that a resume may not change.
+
+    A saved config may lack a key that is newer, or hold a template in place of a section.
+    """
 
     def section(holder: dict[str, Any], name: str) -> dict[str, Any]:
         return found if isinstance(found := holder.get(name), dict) else {}
 
-    meaning = {key: values[key] for key in FIXED if key in values}
+    fixed = {key: values[key] for key in FIXED if key in values}
     pools, train = section(values, "pools"), section(values, "train")
     for name in pools:
         pool = section(pools, name)
         engine = section(values, "engine") | section(pool, "engine")
-        meaning[f"pools.{name}.profile"] = pool.get("profile")
-        meaning |= {f"pools.{name}.engine.{key}": engine.get(key) for key in FIXED_IN_ENGINE}
-    meaning["pools"] = sorted({str(section(pools, name).get("profile")) for name in pools})
+        fixed[f"pools.{name}.profile"] = pool.get("profile")
+        fixed |= {f"pools.{name}.engine.{key}": engine.get(key) for key in FIXED_IN_ENGINE}
+    fixed["pools"] = sorted({str(section(pools, name).get("profile")) for name in pools})
     for user in ("train", "serve"):
-        if len(meaning["pools"]) > 1 and (chosen := section(values, user).get("pool")):
-            meaning[f"{user}.pool"] = chosen
+        if len(fixed["pools"]) > 1 and (chosen := section(values, user).get("pool")):
+            fixed[f"{user}.pool"] = chosen
     if train:
         task = section(values, "task")
-        meaning |= {f"task.{key}": task[key] for key in task if key not in FREE_IN_TASK}
+        fixed |= {f"task.{key}": task[key] for key in task if key not in FREE_IN_TASK}
         options = section(task, "options").items()
-        meaning["task.options"] = {k: v for k, v in options if k not in FREE_IN_OPTIONS}
-        meaning |= {f"train.{key}": train[key] for key in FIXED_IN_TRAIN if key in train}
-    return meaning
+        fixed["task.options"] = {k: v for k, v in options if k not in FREE_IN_OPTIONS}
+        fixed |= {f"train.{key}": train[key] for key in FIXED_IN_TRAIN if key in train}
+    return fixed
 
 
 def _compare(start: Start, now: dict[str, Any], contents: dict[str, str]) -> dict[str, Any]:
-    """Returns the keys on which this start has no word."""
-    before, unknown = _meaning(start.values), {}
+    """Raises if a key differs. Returns the keys that this start did not record."""
+    before, unknown = _fixed_values(start.values), {}
     earlier_contents, digests = (start.event.get(name, {}) for name in ("contents", "digests"))
     for key, value in now.items():
         if key in earlier_contents and key in contents:

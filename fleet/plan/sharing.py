@@ -15,17 +15,20 @@ from fleet.plan.planner import Plan, PoolPlan
 
 @dataclass(frozen=True)
 class Demand:
-    """Of each replica of a pool, in bytes."""
+    """The bytes of a GPU that each replica of a pool needs."""
 
     pool: PoolPlan
     beside_kv: int
     least: int
     most: int
-    """It could not use more, or the config fixes its size."""
+    """More would go unused. It equals `least` if the config fixes the size."""
 
 
 def is_needed(plan: Plan, gpus: int, *, outside_trainer: bool) -> bool:
-    """An outside trainer may be anywhere. For its sake replicas share only a single GPU."""
+    """Whether processes must share GPUs.
+
+    An outside trainer may run anywhere, so replicas make room for it only if there is one GPU.
+    """
     if plan.device != "cuda" or _shared_gpus(plan, gpus) < 1:
         return False
     if outside_trainer and plan.ranks <= gpus:
@@ -53,7 +56,7 @@ def smallest_gpu(plan: Plan) -> int | None:
 
 
 def _shared_gpus(plan: Plan, gpus: int) -> int:
-    """NCCL refuses two ranks of a group on one GPU, so those keep whole ones."""
+    """How many can be shared. NCCL needs a whole GPU for each rank of a group."""
     ranks = sum(len(pool.replicas) * pool.ranks for pool in plan.pools if pool.ranks > 1)
     workers = plan.trainer_workers
     return gpus - ranks - (workers if workers > 1 and plan.trainer_gpus else 0)
@@ -75,7 +78,7 @@ def _demand(plan: Plan, pool: PoolPlan, gpu_bytes: int | None) -> Demand:
 
 
 def _trainer_needs(plan: Plan) -> list[int]:
-    """To train as the config says, and to train an adapter on frozen weights."""
+    """The bytes to train as the config says, and those to train an adapter on frozen weights."""
     if not plan.trainer_gpus:
         return [0]
     shape, train = plan.model.shape, plan.config.train or Train()

@@ -81,7 +81,10 @@ class Profile:
     peer_gap: ClassVar[float] = 0.25
     """How far the canary's logprobs may lie from those of the pool's other replicas."""
     trainer_gap: ClassVar[float] = 0.3
-    """How far they may lie from the trainer's. Quantized weights need more room."""
+    """How far they may lie from the trainer's. Quantized weights need more room.
+
+    docs/verify-reloads.md has the noise that both allow for.
+    """
 
     fixed: ClassVar[Mapping[str, Any]] = {}
     """Engine arguments that a config may not change."""

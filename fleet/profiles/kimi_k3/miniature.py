@@ -28,6 +28,7 @@ from transformers import (
 )
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from fleet.models.shape import PACKED, SCALE
 from fleet.profiles.kimi_k3 import MINIATURE, MINIATURE_CONFIG, MINIATURE_TYPE, mxfp4
 
 LOCK_SECONDS = 300
@@ -131,9 +132,9 @@ class KimiK3MiniatureForCausalLM(LlamaForCausalLM):
     @classmethod
     def from_pretrained(cls, folder: Path, *, dtype: Any = torch.bfloat16, **_: Any) -> Self:
         stored = load_file(Path(folder, "model.safetensors"))
-        for name in [name for name in stored if name.endswith("_packed")]:
-            name = name.removesuffix("_packed")
-            encoded = mxfp4.Mxfp4(stored.pop(f"{name}_packed"), stored.pop(f"{name}_scale"))
+        for name in [name for name in stored if name.endswith(PACKED)]:
+            name = name.removesuffix(PACKED)
+            encoded = mxfp4.Mxfp4(stored.pop(name + PACKED), stored.pop(name + SCALE))
             stored[name] = mxfp4.dequantize(encoded)
         model: Self = cls._from_config(MiniatureConfig.from_pretrained(folder), dtype=dtype)
         model.load_state_dict({name.removeprefix(mxfp4.LANGUAGE): t for name, t in stored.items()})
@@ -144,7 +145,7 @@ class KimiK3MiniatureForCausalLM(LlamaForCausalLM):
         stored = {mxfp4.LANGUAGE + name: t for name, t in (state_dict or self.state_dict()).items()}
         for name in [name for name in stored if ".experts." in name]:
             encoded = mxfp4.quantize(stored.pop(name).bfloat16())
-            stored[f"{name}_packed"], stored[f"{name}_scale"] = encoded
+            stored[name + PACKED], stored[name + SCALE] = encoded
         super().save_pretrained(folder, state_dict=stored)
 
 

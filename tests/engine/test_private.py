@@ -1,0 +1,78 @@
+"""private.py lists every private name of vLLM's that we use, and vLLM has each of them."""
+
+import ast
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import vllm
+from vllm.model_executor.model_loader import reload
+
+from fleet.engine import private
+
+pytestmark = pytest.mark.contract
+
+ON_0_32 = vllm.__version__.startswith("0.32")
+NAMES = private.NAMES | (private.NAMES_IN_0_32 if ON_0_32 else {})
+SOURCES = sorted(
+    file for file in Path("fleet").rglob("*.py") if file.parts[1] in ("engine", "profiles")
+)
+NOT_VLLMS = {"_C", "_has_storage", "_len_torch_dispatch_stack", "_parameters", "_buffers"}  # torch
+NOT_VLLMS |= {"_from_config"}  # transformers
+
+
+def has(owner, name):
+    """As a member, or as an attribute that its code gives to objects or asks them for."""
+    parts = owner.__mro__ if inspect.isclass(owner) else [owner]
+    ours = (part for part in parts if inspect.getmodule(part).__name__.startswith("vllm"))
+    used = re.compile(rf'\.{name} = |attr\(\w+, "{name}"')
+    return hasattr(owner, name) or any(used.search(inspect.getsource(part)) for part in ours)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(o, name) for o in NAMES for name in NAMES[o]])
+def test_vllm_has_the_name(owner, name):
+    assert has(pkgutil.resolve_name(owner), name)
+
+
+def foreign_names(file):
+    """The underscored names that a file uses and does not define, or that it overrides."""
+    used, defined = set(), set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute):
+            sets_own = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
+            (defined if sets_own else used).add(node.attr)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("vllm"):
+            used.update(node.module.split("."), (alias.name for alias in node.names))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            used.add(node.value)
+    return {name for name in used - defined | overridden(file) if re.fullmatch(r"_[^_\W]\w*", name)}
+
+
+def overridden(file):
+    if "from vllm" not in file.read_text():
+        return set()
+    module = pkgutil.resolve_name(".".join(file.with_suffix("").parts) + ":")
+    return {
+        name
+        for _, ours in inspect.getmembers(module, inspect.isclass)
+        for base in ours.__mro__
+        if ours.__module__ == module.__name__ and base.__module__.startswith("vllm")
+        for name in vars(ours).keys() & vars(base).keys() - {"_abc_impl", "_is_protocol"}
+    }
+
+
+def test_every_private_name_that_we_use_is_listed():
+    listed = {name for names in NAMES.values() for name in names} | NOT_VLLMS
+    unlisted = {str(file): names for file in SOURCES if (names := foreign_names(file) - listed)}
+    assert unlisted == {}
+
+
+def test_each_version_is_recognized():
+    """A renamed feature would otherwise pass for a missing one."""
+    newer = [private._HAS_RELOAD_MODES, private.ADAPTS_KV_B_PROJ, bool(private.LORA_ON_EMBEDDINGS)]
+    assert newer == [not ON_0_32] * 3
+    assert hasattr(reload, "finalize_layerwise_reload" if ON_0_32 else "finish_reload")
