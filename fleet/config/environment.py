@@ -43,7 +43,7 @@ class Environment:
 
     @classmethod
     def of(cls, written: dict[Any, Any]) -> "Environment":
-        """A key depends on a variable if it resolves otherwise without the keys that name one."""
+        """A key depends on a variable if removing the keys that name one changes its value."""
         candidates = {key: text for key, text in leaves(written) if "${" in str(text)}
         without = deepcopy(written)
         for key, text in candidates.items():

@@ -81,7 +81,7 @@ def summary(name: str, run: Run) -> dict[str, Any]:
 def detail(
     name: str, run: Run, epoch: str = "", steps: int = 0, incidents: int = 0
 ) -> dict[str, Any]:
-    """Leaves out as many steps and incidents as the caller has of this epoch."""
+    """Leaves out the steps and incidents that the caller has, unless the run was read afresh."""
     known = epoch == run.epoch
     return summary(name, run) | {
         "epoch": run.epoch,

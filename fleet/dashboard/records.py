@@ -97,7 +97,7 @@ class Row(Struct, gc=False):
     served: str
     """For each of the run's replicas in order, 1 if it gave a rollout."""
     reloaded: str
-    """And 1 if it was verified on new weights."""
+    """For each replica in the same order, 1 if it was verified on new weights."""
 
 
 class Failure(Struct, gc=False):

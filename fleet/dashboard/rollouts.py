@@ -19,7 +19,7 @@ from fleet.runs.parts import Parts
 
 PAGE = 25
 TOKENS_SHOWN = 2048
-"""Of each prompt, from its end, and of each completion, around its first non-finite token."""
+"""A prompt shows its last tokens, and a completion those around its first non-finite one."""
 
 
 def read_page(run: Run, step: int, page: int) -> dict[str, Any] | None:
@@ -51,7 +51,7 @@ def read_page(run: Run, step: int, page: int) -> dict[str, Any] | None:
 
 @lru_cache(maxsize=1 << 18)
 def _count(file: Path, _modified: int) -> tuple[int, int]:
-    """Of those that failed, and of all."""
+    """How many of a file's rollouts failed, and how many it holds."""
     with _opened(file) as parquet:
         errors = parquet.read(["error"])["error"]
     return len(errors) - errors.null_count, len(errors)
@@ -76,7 +76,7 @@ def _opened(file: Path) -> Iterator[pq.ParquetFile]:
 
 
 def _rows(parquet: pq.ParquetFile, wanted: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Only the row groups that hold them are read."""
+    """Only the row groups that hold the wanted rows are read."""
     start = 0
     for group in range(parquet.num_row_groups):
         end = start + parquet.metadata.row_group(group).num_rows

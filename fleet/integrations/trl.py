@@ -52,14 +52,14 @@ class Adapter(TrainerCallback):
             stop_token_ids=trainer.eos_token_ids,
         )
         self._published: int | None = None
-        """The trainer's step whose weights the fleet serves. At first it may have any others."""
+        """The trainer's step whose weights the fleet serves. None until the first publish."""
         self._version = 0
         self._rollouts: list[Rollout] = []
         self._template = Template(
             trainer._tokenizer, chat_template=trainer.chat_template, **trainer.chat_template_kwargs
         )
         self._totals: defaultdict[str, Any] = defaultdict(Counter)
-        """Of the step or the evaluation in progress, which may take several batches."""
+        """The rewards of the step or the evaluation in progress, which may take several batches."""
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.sync_weights()

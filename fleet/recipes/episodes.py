@@ -26,7 +26,7 @@ TOO_MANY = Outcome(failure=f"not run: a turn may make only {MAX_CALLS_PER_TURN} 
 @dataclass
 class Episode:
     rollout: Rollout
-    """All its turns as one. The text, the ending and any error are the last turn's."""
+    """All turns joined. Its text, finish reason and error are those of the last turn."""
     given: set[int] = field(default_factory=set)
     """The positions in `token_ids` of what the model did not write."""
     turns: int = 1

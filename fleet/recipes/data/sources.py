@@ -44,8 +44,8 @@ class Generated:
         self._held: set[bytes] = set()
 
     def hold_out(self, count: int) -> list[Problem]:
-        """The same whatever the seed, and no prompt twice."""
-        if self._settings.split == "position" and count:  # as the run began, repeats and all
+        """The held-out problems are the same whatever the seed, and no prompt comes twice."""
+        if self._settings.split == "position" and count:  # as older runs chose them
             problems = self._make(random.Random("held out"), count)
             self._held = {fingerprint(problem, self._settings) for problem in problems}
             return problems

@@ -80,23 +80,23 @@ class Reading(NamedTuple):
     values: list[Any]
     """What math-verify made of it, which may be nothing."""
     words: str = ""
-    """If it is only words."""
+    """The text in a normal form, if it holds only words."""
 
 
 def read_marked(text: str, runs_on: bool) -> Reading:
-    """A final answer, whose value comes first unless it shows its working."""
+    """Reads a marked final answer. Its value comes first, unless it shows its working."""
     return _read(_without_remark(_respelled(text), runs_on=runs_on))
 
 
 def read_unmarked(reply: str) -> Reading:
-    """The value that it concludes with."""
+    """Reads the value that a reply concludes with, when it marks no answer."""
     reading = _read(text := LABEL.sub("", _respelled(reply)), is_working="\n" in text)
     texts = LATEX_TEXT.findall(text)
     return reading if reading.words or not texts else reading._replace(words=_words(texts[-1]))
 
 
 def read_answer(text: str) -> Reading:
-    """Raises ValueError unless it is one value, or words."""
+    """Reads a dataset's answer. Raises ValueError unless it is one value, or words."""
     shown, text = text[:80], _without_remark(_respelled(text))
     if text.casefold() in MISSING:
         raise ValueError(f"the answer {shown!r} stands for a missing value")
@@ -167,7 +167,7 @@ def _words(text: str) -> str:
 
 
 def _leading_zeros(value: Any) -> int:
-    """After the point, of the smallest number in it."""
+    """How many zeros follow the decimal point in the smallest number of an expression."""
     from sympy import Expr, log, preorder_traversal
 
     parts = (p for p in preorder_traversal(value) if isinstance(p, Expr) and p.is_number)

@@ -27,7 +27,7 @@ HEADING = re.compile(
     re.IGNORECASE,
 )
 AND = re.compile(r"(?:[\s$,]|\\[()]|\band\b|\bor\b)+")
-MAX_MARKS = 64  # that are looked at, from the end, so that a reply of nothing else is quick
+MAX_MARKS = 64  # only the last are looked at, so that a reply of nothing but marks is quick
 
 
 def without_thinking(reply: str) -> str:
@@ -85,7 +85,7 @@ class Answer(NamedTuple):
 
 
 def final_answer(reply: str) -> Answer | None:
-    """The last one that is marked. Boxes in a row are the parts of one answer."""
+    """The last answer that the reply marks. Boxes in a row are the parts of one answer."""
     marked = _marked(reply)
     if (last := next(marked, None)) is None:
         return None
@@ -101,7 +101,7 @@ def final_answer(reply: str) -> Answer | None:
 
 
 def _marked(reply: str) -> Iterator[_Marked]:
-    """From the last to the first. One inside another begins later, and so is preferred."""
+    """The marked answers, last first. One inside another begins later, and so is preferred."""
     for mark in reversed([*MARK.finditer(reply)][-MAX_MARKS:]):
         rest = reply[mark.end() :]
         if mark[0] == "<answer>":
@@ -118,7 +118,7 @@ def _marked(reply: str) -> Iterator[_Marked]:
 
 
 def _argument(text: str) -> tuple[str, int]:
-    """Of a LaTeX command, and where it ends. Empty if its brace is never closed."""
+    """A LaTeX command's argument, and where it ends. Empty if its brace is never closed."""
     if bare := re.match(r" +([^\s{$]+)", text):
         return bare[1], bare.end()
     depth = 0

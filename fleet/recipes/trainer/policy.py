@@ -30,7 +30,7 @@ def load_model(folder: Path) -> Any:
 
 
 class Policy:
-    """Steps are far below BF16's resolution, so they add up in the masters.
+    """Optimizer steps are far below BF16's resolution, so they add up in FP32 master weights.
 
     In a process group, FSDP2 shards the model, and each rank keeps the masters of its shards.
     """
@@ -98,7 +98,7 @@ class Policy:
         self._round_masters()
 
     def logprobs(self, rollouts: Sequence[Rollout]) -> torch.Tensor:
-        """Of every sampled token at the sampling temperature, one rollout after another."""
+        """Each sampled token's logprob at the sampling temperature, one rollout after another."""
         rows = [torch.tensor(r.prompt_ids + r.token_ids[:-1]) for r in rollouts]
         inputs = pad_sequence(rows, batch_first=True).to(self._device)  # causal: needs no mask
         starts = torch.tensor([len(r.prompt_ids) - 1 for r in rollouts])[:, None]
@@ -115,7 +115,7 @@ class Policy:
         return -torch.nn.functional.cross_entropy(logits, sampled, reduction="none")
 
     def _passes(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-        """What the ranks take between them in each forward pass."""
+        """The examples of each forward pass, which the ranks divide between them."""
         fixed, start = self._settings.micro_batch, 0
         if not fixed:  # a pass is padded to its longest
             examples = sorted(examples, key=_length, reverse=True)
@@ -124,7 +124,7 @@ class Policy:
             yield examples[start : (start := start + size * self._ranks)]
 
     def _prefill(self, prefix: torch.Tensor, copies: int) -> Any:
-        """What the rollouts begin with is computed once. Gradients flow back through its cache."""
+        """Computes the rollouts' shared prefix once. Gradients flow back through its cache."""
         cache = self.model(prefix, logits_to_keep=1, use_cache=True).past_key_values
         cache.batch_repeat_interleave(copies)
         return cache

@@ -80,7 +80,7 @@ def _serve(plan: Plan, queue: ActorProxy[CallQueue]) -> None:
 
 @contextmanager
 def start_workers(plan: Plan) -> Iterator[list[Submit]]:
-    """They meet through `listen` and `join`: Ray Train's own rendezvous binds every interface."""
+    """The workers meet through `listen` and `join`: Ray Train's rendezvous binds every address."""
     from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 

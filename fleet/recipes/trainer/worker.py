@@ -86,7 +86,7 @@ class TrainerWorker:
         return self._fleet.publish(self._policy.model)
 
     def save(self, folder: Path, updates: int) -> None:
-        """In a form that transformers loads, with each worker's part of the optimizer beside it."""
+        """Saves a model that transformers loads, and beside it each worker's optimizer state."""
         import torch
 
         weights = self._policy.whole_weights()
