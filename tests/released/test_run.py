@@ -111,11 +111,12 @@ def test_a_resume_carries_on_the_records_and_keeps_their_fields():
     assert (writer.step, writer.last_version, writer.next_call()) == (5, 3, 5)
     origin = {"call": 5, "prompt_index": 0, "sample_index": 0, "seed": 0}
     writer.add(rollout_of(rows_of(3)[0]), tag="train", **origin)
-    writer.close(3)
+    writer.close()
 
     *old, new = read_steps(RUN)
     assert (old, read_events(RUN)[: len(events)]) == (steps, events)
-    assert new["step"] == 5 and new.keys() >= steps[0].keys()
+    assert (new["step"], new["weight_version"]) == (5, 3)
+    assert new.keys() >= steps[0].keys()
     together = pq.read_table(RUN / "rollouts").select(table.column_names).to_pylist()
     assert together[:-1] == table.to_pylist()
     added = pq.read_table(RUN / "rollouts/step-000005.parquet")
