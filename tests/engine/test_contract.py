@@ -147,6 +147,8 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     first, second = (save(tiny_model("qwen3_moe", n), tmp_path / str(n)) for n in (0, 1))
 
+    import_module("fleet.profiles.nvfp4.moe")  # its plugin
+
     def cold_start(folder):
         arguments = AsyncEngineArgs(
             model=str(folder), enforce_eager=True, **EVERY_PROFILE, **PROFILES[profile].fixed
