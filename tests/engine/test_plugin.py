@@ -11,7 +11,7 @@ from fleet.config import load_config
 from fleet.engine import environment, plugin
 from fleet.plan import make_plan
 
-MINIATURE = "fleet.profiles.kimi_k3.miniature_vllm"
+MINIATURE = "fleet.profiles.kimi_k3.miniature_plugin"
 REGISTERED = """
 import os, sys
 from transformers import CONFIG_MAPPING
@@ -34,6 +34,7 @@ assert known() == [False] * 4, known()
 os.environ[plugin.MODULES] = sys.argv[1]
 plugin.register()
 assert known() == [True, True, True, False], known()
+assert "numba" not in sys.modules  # or a CPU worker would fail to start
 """
 
 

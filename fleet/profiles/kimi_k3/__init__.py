@@ -147,7 +147,7 @@ class KimiK3(Profile, name="kimi_k3"):
         return [f"On SM100 (B200, B300), deferred finalization will be {predicted}."]
 
     def plugins(self, shape: Shape) -> list[str]:
-        return ["fleet.profiles.kimi_k3.miniature_vllm"] if _is_miniature(shape) else []
+        return ["fleet.profiles.kimi_k3.miniature_plugin"] if _is_miniature(shape) else []
 
     def naming(self, folder: Path, stored: Collection[str]) -> Naming:
         from fleet.profiles.kimi_k3.mxfp4 import KimiK3Naming

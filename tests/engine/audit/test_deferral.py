@@ -24,11 +24,11 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fleet.engine.audit.experts import ExpertsWatch
 from fleet.profiles import PROFILES
-from fleet.profiles.kimi_k3.miniature_vllm import (
+from fleet.profiles.kimi_k3.miniature_plugin import (
     MiniatureMoEMethod,
     MiniatureQuantization,
-    MiniatureRunner,
 )
+from fleet.profiles.kimi_k3.miniature_vllm import MiniatureRunner
 from tests.support.layers import CPU
 
 pytestmark = pytest.mark.contract
