@@ -4,7 +4,10 @@ CLIENTS := $(if $(filter cpu,$(EXTRA)),--group clients) $(if $(shell command -v 
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: install run test contract lint
+# A file's tests share their engines, so each file stays on one worker.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: install install-tests run test test-quick test-long contract lint
 
 install: $(UV)
 	$(UV) sync --quiet --inexact --extra $(EXTRA)
@@ -12,9 +15,19 @@ install: $(UV)
 run: install
 	$(BIN)/fleet run configs/local.yaml $(ARGS)
 
-test: $(UV)
+install-tests: $(UV)
 	$(UV) sync --quiet --extra $(EXTRA) $(CLIENTS)
-	$(BIN)/pytest $(ARGS)
+
+test: install-tests
+	$(PYTEST) -m "not long" $(ARGS)
+
+# Those that start no engine, Ray cluster or browser.
+test-quick: install-tests
+	$(PYTEST) -m "not long and not engine" $(ARGS)
+
+# Long learning runs, and sweeps over architectures.
+test-long: install-tests
+	$(PYTEST) -m long $(ARGS)
 
 # Our use of vLLM, against the makers' 0.35 wheel in a second environment. It needs no GPU.
 contract: $(UV)

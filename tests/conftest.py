@@ -8,6 +8,7 @@ os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did 
 os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to plant faults in live workers
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread would spin on a core that others need
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # or importing TRL would quiet all later engines
 
 # No test may need the hub, or pass only because a model is in this machine's cache.
@@ -18,6 +19,13 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=EMPTY_CACHE.name)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before any shuffling
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that no worker is left alone with one at the end."""
+    slow = {test.path for test in items if test.get_closest_marker("engine")}
+    items.sort(key=lambda test: test.path not in slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,3 +63,12 @@ def tiny_moe(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture
+def events(fleet):
+    """Gives the events of one kind that the module's fleet has recorded since the test began."""
+    from fleet.runs.reader import read_events
+
+    earlier = len(read_events(fleet.run_dir))
+    return lambda kind: [e for e in read_events(fleet.run_dir)[earlier:] if e["event"] == kind]

@@ -1,4 +1,4 @@
-"""The public interface on two real replicas of a 135M model. The last test closes it."""
+"""The public interface on two real replicas of a 135M model."""
 
 import math
 import os
@@ -11,11 +11,10 @@ import ray
 import torch
 from transformers import AutoTokenizer
 
-from fleet import Fleet, FleetError, PublishRejected, Sampling
+from fleet import Fleet, PublishRejected, Sampling
 from fleet.bench.measure import trim_heap, watching_memory
-from fleet.config import load_config
 from fleet.profiles import PROFILES
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.reader import read_steps
 from jobs.faults import actor_of, store_among
 from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
 from tests.support.models import distance, load, logprobs_of, perturbed
@@ -186,14 +185,13 @@ def test_kv_is_not_reused_across_versions(fleet, changed, text):
         assert distance(rollout.logprobs, expected) < NOISE
 
 
-def test_a_huge_but_correct_update_passes_with_or_without_the_trainer(fleet, changed):
+def test_a_huge_but_correct_update_passes_with_or_without_the_trainer(fleet, changed, events):
     wrecked = perturbed(load(fleet.model), 1.5, seed=2)
     for reference in (False, None):
         assert len(fleet.publish(wrecked, reference=reference).replicas) == 2
-    events = read_events(fleet.run_dir)
-    figures = [event for event in events if event["event"] == "verified"][-1]["replicas"]
+    figures = events("verified")[-1]["replicas"]
     assert figures["rollout-0"]["trainer_gap"] > PROFILES["bf16"].trainer_gap
-    assert "check_failed" not in {event["event"] for event in events}
+    assert events("check_failed") == []
 
 
 def test_a_request_spans_one_reload_at_most_and_names_each_tokens_version(fleet, original, changed):
@@ -260,20 +258,3 @@ def test_a_nan_in_one_replica_is_counted_against_it_and_its_step(fleet, original
     assert (healed["rollouts"], healed["non_finite"]) == (10, 0)
     rows = pq.read_table(fleet.run_dir / "rollouts" / f"step-{step:06d}.parquet").to_pylist()
     assert sum(math.isnan(row["logprobs"][0]) for row in rows) == 5
-
-
-def test_closing_records_the_last_step_and_ends_every_process(fleet):
-    fleet.generate(["Hello"], Sampling(n=3, max_tokens=2), tag="eval")
-    fleet.log({"accuracy": torch.tensor(0.5)})
-    processes = [
-        p for p in running(descendants()) if "resource_tracker" not in " ".join(p.cmdline())
-    ]
-    fleet.close()
-    last = read_steps(fleet.run_dir)[-1]
-    assert (last["rollouts"], last["tags"]["eval"]["rollouts"]) == (0, 3)
-    assert last["metrics"] == {"accuracy": 0.5}
-    assert load_config(fleet.run_dir / "config.yaml").run_dir == str(fleet.run_dir)
-    assert "vLLM" in (fleet.run_dir / "logs" / "rollout-0.log").read_text()
-    assert running(processes) == []
-    with pytest.raises(FleetError, match="closed"):
-        fleet.status()

@@ -15,9 +15,15 @@ from fleet import Fleet, FleetError
 from fleet.cluster import connection, placement
 from fleet.config import load_config
 from fleet.plan import installed, make_plan
+from tests.support import forkserver
 from tests.support.live import descendants, eventually, listening_addresses, running
 
 pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(autouse=True)
+def _ordinary_processes(monkeypatch):
+    forkserver.bypass(monkeypatch)
 
 
 @pytest.fixture

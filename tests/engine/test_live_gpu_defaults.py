@@ -13,7 +13,7 @@ from fleet import Fleet, FleetError, Sampling
 from fleet.cluster import placement
 from fleet.runs.reader import read_events
 from jobs.faults import actor_of, on_workers
-from tests.support import gpu_defaults
+from tests.support import forkserver, gpu_defaults
 from tests.support.cluster import pretend_gpus
 from tests.support.live import eventually, in_workers
 from tests.support.models import distance, load, logprobs_of, perturbed
@@ -44,11 +44,15 @@ def fleet(tiny_llama, tmp_path_factory):
         monkeypatch.setenv("VLLM_CACHE_ROOT", str(folder / "cold"))
         monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         monkeypatch.setattr(placement, "LOCAL_SECONDS", 2)
-        with Fleet.start(config | {"pools": {"a": {}}, "max_staleness": 1}) as fleet:
+        config |= {"pools": {"a": {}}, "max_staleness": 1}
+        with forkserver.serving(compiling=True), Fleet.start(config) as fleet:
             yield fleet
 
 
-def test_the_engine_runs_as_on_a_gpu(fleet):
+@pytest.fixture(scope="module", autouse=True)
+def first_settings(fleet):
+    """Of the first engine. A later one finds the model in the compile cache."""
+
     def settings(worker):
         config, decoder = worker.vllm_config, worker.get_model().model
         return {
@@ -64,7 +68,27 @@ def test_the_engine_runs_as_on_a_gpu(fleet):
             "GPU": os.environ["CUDA_VISIBLE_DEVICES"],
         }
 
-    assert on_workers(fleet, "a-0", settings) == [
+    return on_workers(fleet, "a-0", settings)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def first_reloads(fleet):
+    """What the first engine serves cold and after two reloads, beside the model that it should."""
+
+    def served(model):
+        (rollout,) = fleet.generate([TEXT], Sampling(max_tokens=8, ignore_eos=True)).rollouts
+        return model, rollout, fleet.score([TEXT])[0]
+
+    original, changed = load(fleet.model), perturbed(load(fleet.model), 0.5)
+    answers = [served(original)]
+    for model in changed, original:
+        fleet.publish(model)
+        answers.append(served(model))
+    return answers, read_events(fleet.run_dir)
+
+
+def test_the_engine_runs_as_on_a_gpu(first_settings):
+    assert first_settings == [
         {
             "mode": "VLLM_COMPILE",
             "backend": "inductor",
@@ -80,20 +104,15 @@ def test_the_engine_runs_as_on_a_gpu(fleet):
     ]
 
 
-def test_a_model_that_was_just_compiled_is_reloaded(fleet):
-    def check(model):
-        (rollout,) = fleet.generate([TEXT], Sampling(max_tokens=8, ignore_eos=True)).rollouts
+def test_a_model_that_was_just_compiled_is_reloaded(first_reloads):
+    answers, events = first_reloads
+    original, changed, _ = (model for model, *_ in answers)
+    assert distance(logprobs_of(original, TEXT), logprobs_of(changed, TEXT)) > 10 * NOISE
+    for model, rollout, scores in answers:
         expected = logprobs_of(model, TEXT + rollout.token_ids)
         assert distance(rollout.logprobs, expected[-8:]) < NOISE
-        assert distance(fleet.score([TEXT])[0], expected[:-8]) < NOISE
-
-    original, changed = load(fleet.model), perturbed(load(fleet.model), 0.5)
-    assert distance(logprobs_of(original, TEXT), logprobs_of(changed, TEXT)) > 10 * NOISE
-    check(original)
-    for model in changed, original:
-        fleet.publish(model)
-        check(model)
-    assert "check_failed" not in {event["event"] for event in read_events(fleet.run_dir)}
+        assert distance(scores, expected[:-8]) < NOISE
+    assert "check_failed" not in {event["event"] for event in events}
 
 
 def test_each_token_names_its_weights_though_steps_are_scheduled_ahead(fleet):

@@ -55,7 +55,7 @@ def fleet(tmp_path_factory):
         yield fleet
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def history(fleet):
     """Every replica's scores at the cold start and after each reload."""
     history = [scores(fleet)]
@@ -67,15 +67,26 @@ def history(fleet):
     return history
 
 
-def test_five_reloads_raise_no_error_and_build_no_kernel(fleet):
-    assert [(s["rollouts"], s["errors"]) for s in read_steps(fleet.run_dir)] == [(12, {})] * RELOADS
-    for replica in fleet.status().replicas:
+@pytest.fixture(scope="module", autouse=True)
+def records(fleet, history):
+    """As those reloads left them."""
+    return fleet.status(), read_steps(fleet.run_dir), read_events(fleet.run_dir)
+
+
+def serving(fleet):
+    return [replica.name for replica in fleet.status().replicas if replica.state == "serving"]
+
+
+def test_five_reloads_raise_no_error_and_build_no_kernel(records):
+    status, steps, events = records
+    assert [(step["rollouts"], step["errors"]) for step in steps] == [(12, {})] * RELOADS
+    for replica in status.replicas:
         method = {"nvfp4": "Nvfp4MoEMethod", "bf16": "Bf16MoEMethod"}[replica.profile]
         assert (replica.state, replica.kernel.method) == ("serving", method)
         loads = RELOADS + 1 + 2 * replica.name.endswith("-0")  # which proved its pool's reloads
         assert (replica.kernel.builds, replica.kernel.conversions) == (1, loads)
         assert "CPUUnquantizedExperts" in replica.kernel.experts
-    trials = [event for event in read_events(fleet.run_dir) if event["event"] == "verified"]
+    trials = [event for event in events if event["event"] == "verified"]
     mine = [event["replicas"]["nvfp4-1"]["conversions"] for event in trials]
     assert mine == list(range(1, RELOADS + 2))
 
@@ -101,13 +112,13 @@ def test_layers_that_reuse_each_others_memory_load_the_same(fleet, history):
         before, repairs.LARGE_BYTES = repairs.LARGE_BYTES, size
         return before
 
-    for replica in fleet.status().replicas:
-        usual, *_ = in_workers(fleet, replica.name, lambda _: recycle_from(1))
+    for replica in serving(fleet):
+        usual, *_ = in_workers(fleet, replica, lambda _: recycle_from(1))
     for number in (1, RELOADS):
         assert len(fleet.publish(version(number)).replicas) == 4
         assert scores(fleet) == history[number]
-    for replica in fleet.status().replicas:
-        in_workers(fleet, replica.name, lambda _: recycle_from(usual))
+    for replica in serving(fleet):
+        in_workers(fleet, replica, lambda _: recycle_from(usual))
 
 
 def test_etp4_and_tp1_round_to_the_same_values(fleet):
@@ -117,6 +128,7 @@ def test_etp4_and_tp1_round_to_the_same_values(fleet):
             weights.flatten(1).float().tolist() for weights in (layer.w13_weight, layer.w2_weight)
         ]
 
+    fleet.publish(version(RELOADS))
     # The kernel's layout permutes each expert's values, so compare them sorted.
     model = with_rounded_experts(version(RELOADS)).model.layers[1].mlp.experts
     for replica in ("nvfp4-0", "single-0"):
@@ -127,6 +139,7 @@ def test_etp4_and_tp1_round_to_the_same_values(fleet):
 
 
 def test_a_small_step_travels_as_a_delta_and_equals_a_full_sync(fleet):
+    fleet.publish(version(RELOADS))
     delta = fleet.publish(model := nudged(version(RELOADS)))
     after_the_delta = scores(fleet)
     fleet.publish(version(1))
@@ -134,11 +147,12 @@ def test_a_small_step_travels_as_a_delta_and_equals_a_full_sync(fleet):
     assert scores(fleet) == after_the_delta
 
 
-def test_a_kernel_rebuilt_in_one_rank_takes_its_replica_out(fleet):
+def test_a_kernel_rebuilt_in_one_rank_takes_its_replica_out(fleet, request):
     def forget_kernel(model):
         if torch.distributed.get_rank() == 2:
             model.model.layers[1].mlp.experts.routed_experts.quant_method.moe_kernel = None
 
+    request.addfinalizer(lambda: fleet.scale(2, pool="nvfp4"))  # which replaces it
     in_workers(fleet, "nvfp4-1", forget_kernel)
     assert fleet.publish(version(1)).replicas == ["nvfp4-0", "bf16-0", "single-0"]
     reason = fleet.status().replicas[1].reason

@@ -1,4 +1,4 @@
-"""One standing fleet, started by `fleet serve` on a Ray cluster, and all who use it from outside.
+"""A fleet that `fleet serve` started on a Ray cluster, as its HTTP clients and other jobs see it.
 
 Its model is a small random MoE, on two real replicas.
 """
@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx
@@ -19,15 +19,8 @@ import openai
 import pytest
 import ray
 import torch
-from datasets import Dataset
 
-from fleet import Fleet, FleetError, Sampling, attach_trl
-from fleet.config import Task, Timeouts
-from fleet.recipes.episodes import EpisodeRunner
-from fleet.recipes.functions import Function, FunctionCall
-from fleet.recipes.sandbox import Sandbox
-from fleet.recipes.task import load_task
-from fleet.recipes.tools import Dialogue
+from fleet import Fleet, FleetError, Sampling
 from fleet.runs.reader import read_events, read_steps
 from jobs.faults import actor_of, plant_a_nan
 from tests.support.cluster import BIN, joined, start_cluster
@@ -54,7 +47,24 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(root, tmp_path_factory):
+def cluster():
+    with start_cluster() as cluster, joined(cluster):
+        yield cluster
+
+
+@contextmanager
+def serving(config, folder):
+    (file := folder / "serve.yaml").write_text(json.dumps(config))
+    command = [BIN / "fleet", "serve", file, "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield SimpleNamespace(url=process.stdout.readline().split()[-1], process=process)
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def server(cluster, root, tmp_path_factory):
     config = {
         "model": str(root / "0"),
         "run_dir": str(tmp_path_factory.mktemp("runs") / "standing"),
@@ -64,15 +74,8 @@ def server(root, tmp_path_factory):
         "recovery": {"max_non_finite": 100},
         "serve": {"weights_root": str(root)},
     }
-    (file := root / "serve.yaml").write_text(json.dumps(config))
-    with start_cluster() as cluster, joined(cluster):
-        command = [BIN / "fleet", "serve", file, "--port=0"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                url = process.stdout.readline().split()[-1]
-                yield SimpleNamespace(url=url, process=process, cluster=cluster)
-            finally:
-                process.kill()
+    with serving(config, root) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -329,65 +332,6 @@ async def test_the_verifiers_client_gets_its_tokens_and_routing(server, fleet):
     assert_routed_as_in_transformers(version(0), sequence, routed.reshape(routing["shape"]))
 
 
-def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, update, tmp_path):
-    trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
-    batches = []
-
-    def lengths(completion_ids, **_):
-        if len(batches) == 1:  # the publish that ends this step would mend it
-            fleet.generate = spoiled
-        return [float(sum(ids)) for ids in completion_ids]
-
-    def spoiled(*arguments, **options):
-        del fleet.generate
-        plant_a_nan(fleet, "rollout-1")
-        return fleet.generate(*arguments, **options)
-
-    class Watched(trl.GRPOTrainer):
-        def _generate_and_score_completions(self, inputs):
-            batches.append(super()._generate_and_score_completions(inputs))
-            return batches[-1]
-
-    settings = trl.GRPOConfig(
-        tmp_path, max_steps=3, max_completion_length=8, learning_rate=0.02, use_cpu=True, bf16=False
-    )
-    trainer = Watched(
-        fleet.model,
-        lengths,
-        settings,
-        prompts := Dataset.from_dict({"prompt": [CHAT] * 4}),
-        peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"]),
-    )
-    before = update(3)  # not the trainer's weights, so it must publish before it draws
-    attach_trl(trainer, fleet)
-    trainer.train()
-    assert [replica.restarts for replica in fleet.status().replicas] == [1, 1]  # for LoRA
-
-    steps = read_steps(fleet.run_dir)[-3:]
-    assert [step["weight_version"] - before for step in steps] == [1, 2, 3]
-    assert [step["rollouts"] for step in steps] == [8] * 3
-    assert all(step["metrics"]["reward_mean"] > 0 for step in steps)
-    failed = batches[2]["tool_mask"][:, 0] == 0
-    assert 0 < failed.sum() == steps[2]["non_finite"] < 8
-    assert not batches[2]["advantages"][failed].any()
-    assert batches[2]["advantages"].sum().item() == pytest.approx(0, abs=1e-3)
-    history = [log for log in trainer.state.log_history if "loss" in log or "reward" in log]
-    assert history[-1]["sampling/sampling_logp_difference/mean"] < NOISE
-    sequence = list(range(5, 60))
-    (served,) = fleet.score([sequence])
-    trained = logprobs_of(trainer.model.eval(), sequence)
-    assert distance(served, trained) < NOISE < distance(served, logprobs_of(version(0), sequence))
-
-    trainer.rollout_func([CHAT], trainer)
-    update(1)
-    with pytest.raises(FleetError, match="another client has published"):
-        trainer.rollout_func([CHAT], trainer)
-    for name, refused in ("top_p", 0.9), ("min_p", 0.1):
-        setattr(settings, name, refused)
-        with pytest.raises(ValueError, match=name):
-            attach_trl(trl.GRPOTrainer(fleet.model, lengths, settings, prompts), fleet)
-
-
 def test_a_ddp_module_publishes(fleet, update, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist = torch.distributed
@@ -400,86 +344,13 @@ def test_a_ddp_module_publishes(fleet, update, monkeypatch):
     assert distance(fleet.score([sequence])[0], logprobs_of(version(4), sequence)) < NOISE
 
 
-@pytest.fixture
-def sandbox(fleet, tmp_path):
-    sandbox = Sandbox([], 2, Timeouts(reward=2), tmp_path / "task.log")
-    yield sandbox
-    sandbox.close()
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize(
-    ("name", "trouble", "failure"),
-    [
-        ("moody", ["raise", "hang", "crash"], ["KeyError", "unfinished after 2 s", "process died"]),
-        ("moody_async", ["raise", "wait"], ["KeyError", "unfinished after 2 s"]),
-        ("moody_async", ["sleep", "crash"], ["unfinished after 2 s", "process died"]),
-    ],
-)
-async def test_a_call_that_raises_hangs_or_crashes_fails_alone(sandbox, name, trouble, failure):
-    function = Function.find("task.reward", f"tests.support.task:{name}")
-    sound = ["1"] * (100 if "wait" in trouble else 3)  # which take too long one after another
-    jobs = [FunctionCall(function, {"completion": text}, float) for text in [*trouble, *sound]]
-    outcomes = await asyncio.wait_for(
-        asyncio.gather(*map(sandbox.run, jobs)), 20 + len(trouble) * 10
-    )
-    assert all(words in outcome.failure for words, outcome in zip(failure, outcomes, strict=False))
-    assert outcomes[len(trouble) :] == [(1.0, None)] * len(sound)
-
-
-def taught(sequence, learned):
-    """A model that writes these places of one sequence."""
-    model, ids = version(0).float(), torch.tensor([sequence])
-    labels = torch.full_like(ids, -100)
-    labels[0, learned] = ids[0, learned]
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    for _ in range(300):
-        (loss := model(ids, labels=labels).loss).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if loss < 0.01:
-            return model.bfloat16()
-    raise AssertionError(f"the loss is still {loss}")
-
-
-@pytest.mark.anyio
-async def test_an_episode_keeps_its_tokens_through_a_tool_and_masks_the_rest(
-    fleet, update, sandbox
-):
-    task = load_task(Task(tools=["tests.support.task:add"]), 0)
-    problem = task.source.draw(1, 1)[0]._replace(prompt="3+4", answer="7")
-    tokenizer, dialogue = fleet.tokenizer, Dialogue(fleet.tokenizer, [{"name": "add"}])
-    call = '<tool_call>{"name":"add","arguments":{"a":3,"b":4}}</tool_call>'
-    # Token 300 is spelled like five others, so tokenizing the text again would lose it.
-    first = [300, *tokenizer(call).input_ids, 0]
-    bridge, last = dialogue.bridge(0, ["7"]), [*tokenizer("It is 7").input_ids, 0]
-    prompt = dialogue.begin([{"role": "user", "content": "3+4"}])
-    given = set(range(len(first), len(first) + len(bridge)))
-    tokens = first + bridge + last
-    written = [len(prompt) + place for place in range(len(tokens)) if place not in given]
-    fleet.publish(taught(prompt + tokens, written))
-
-    runner = EpisodeRunner(fleet, task, sandbox.run, None, dialogue, MAX_MODEL_LEN)
-    greedy = Sampling(max_tokens=80, temperature=0)
-    (episode,) = await runner.run([problem], greedy, "train")
-    assert (episode.rollout.prompt_ids, episode.rollout.token_ids) == (prompt, tokens)
-    assert (episode.given, episode.turns, episode.reward) == (given, 2, 1)
-    assert len(episode.rollout.logprobs) == len(tokens)
-
-    cramped = replace(runner, max_model_len=len(prompt + first + bridge))
-    hurried = replace(runner, task=replace(task, settings=Task(max_turns=1)))
-    for limited in (cramped, hurried):
-        (episode,) = await limited.run([problem], greedy, "train")
-        assert (episode.rollout.token_ids, episode.reward) == (first, 0)
-    (episode,) = await replace(hurried, task=replace(task, tools={})).run(
-        [problem], greedy, "train"
-    )
-    assert episode.tool_errors and "no tool is named" in tokenizer.decode(episode.rollout.token_ids)
-
-
-def test_a_signal_closes_the_run_and_ends_the_engines(server, fleet):
-    engines = [p for p in descendants(server.cluster.head.pid) if p.name().startswith("VLLM")]
-    server.process.send_signal(signal.SIGTERM)
-    server.process.wait(90)
-    assert read_events(fleet.run_dir)[-1]["event"] == "run_closed"
+def test_a_signal_closes_the_run_and_ends_the_engines(cluster, root, tmp_path):
+    config = {"model": str(root / "0"), "run_dir": str(tmp_path / "run"), "pools": {"r": {}}}
+    others = set(descendants(cluster.head.pid))
+    with serving(config, tmp_path) as server:
+        new = set(descendants(cluster.head.pid)) - others
+        engines = [process for process in running(new) if process.name().startswith("VLLM")]
+        server.process.send_signal(signal.SIGTERM)
+        server.process.wait(90)
+    assert read_events(tmp_path / "run")[-1]["event"] == "run_closed"
     assert engines and eventually(lambda: not running(engines))

@@ -8,13 +8,9 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
-
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
 
 from fleet.cluster import placement
-from fleet.cluster.connection import private_environment
+from fleet.cluster.connection import private_environment, using
 from fleet.plan import installed
 from tests.support.live import descendants, eventually, running
 
@@ -95,16 +91,7 @@ def start_cluster():
         shutil.rmtree(home)
 
 
-@contextmanager
 def joined(cluster):
     """This process and its children have the environment of one of the cluster's jobs."""
     variables = {name: cluster.environment[name] for name in private_environment()}
-    AuthenticationTokenLoader.instance().reset_cache()
-    try:
-        with (
-            patch.dict(os.environ, variables, RAY_ADDRESS=cluster.address),
-            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        ):
-            yield
-    finally:
-        AuthenticationTokenLoader.instance().reset_cache()
+    return using(variables | {"RAY_ADDRESS": cluster.address})

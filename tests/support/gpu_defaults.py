@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.support import forkserver
-
 # vLLM uses its V2 model runner if Triton has a backend named cpu. The interpreter never calls it.
 ENTRY_POINTS = f"""
 [vllm.general_plugins]
@@ -21,7 +19,6 @@ def install(folder, monkeypatch):
     info.mkdir()
     (info / "METADATA").write_text("Name: gpu_defaults\nVersion: 0\n")
     (info / "entry_points.txt").write_text(ENTRY_POINTS)
-    forkserver.bypass(monkeypatch)  # these engines compile
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("PYTHONPATH", f"{folder}:{os.getcwd()}", prepend=":")
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import psutil
 
+from fleet.runs.reader import read_steps
 from jobs.faults import on_workers
 from tests.support import forkserver
 
@@ -45,3 +46,7 @@ def listening_addresses(processes):
         for connection in psutil.net_connections()
         if connection.pid in pids and connection.status == psutil.CONN_LISTEN
     }
+
+
+def wait_for_a_step(run):
+    eventually(lambda: (run / "steps.jsonl").exists() and read_steps(run), seconds=300)

@@ -1,5 +1,6 @@
 """The miniature on eight real vLLM workers, trained by its twin."""
 
+import copy
 import logging
 from statistics import median
 
@@ -34,6 +35,7 @@ def log():
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     yield lines
+    logger.setLevel(logging.NOTSET)
     logger.removeHandler(handler)
 
 
@@ -44,7 +46,7 @@ def fleet(tmp_path_factory, log):
         yield fleet
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def trained(fleet):
     """Five RL steps of 40 requests. Rewarding large tokens gives every step a gradient."""
     policy = Policy(load_model(miniature.cached()), Train(learning_rate=3e-3), "cpu")
@@ -56,14 +58,21 @@ def trained(fleet):
     return policy.model
 
 
+@pytest.fixture(scope="module", autouse=True)
+def records(fleet, trained):
+    """As those steps left them."""
+    return fleet.status(), read_steps(fleet.run_dir)
+
+
 def typical_gap(first, second):
     """The median, since rounding can send a token to another expert."""
     return median(abs(a - b) for a, b in zip(first, second, strict=True))
 
 
-def test_it_serves_40_of_40_at_each_step_and_builds_one_kernel(fleet):
-    assert [(s["rollouts"], s["errors"]) for s in read_steps(fleet.run_dir)] == [(40, {})] * RELOADS
-    (replica,) = fleet.status().replicas
+def test_it_serves_40_of_40_at_each_step_and_builds_one_kernel(records):
+    status, steps = records
+    assert [(step["rollouts"], step["errors"]) for step in steps] == [(40, {})] * RELOADS
+    (replica,) = status.replicas
     assert (replica.state, replica.version) == ("serving", RELOADS)
     assert (replica.kernel.builds, replica.kernel.conversions) == (1, RELOADS + 3)  # with the proof
 
@@ -76,12 +85,11 @@ def test_it_then_agrees_with_its_twin(fleet, trained, sequence):
     assert typical_gap(served, untrained) > 0.3
 
 
-def test_a_small_step_travels_as_a_delta(fleet, trained):
-    full = sum(
-        entry.nbytes
-        for entry in Exporter(miniature.cached(), PROFILES["kimi_k3"]).manifest.values()
-    )
-    assert fleet.publish(nudged(trained)).bytes < 0.05 * full
+def test_a_small_step_travels_as_a_delta(fleet, trained, request):
+    request.addfinalizer(lambda: fleet.publish(trained))
+    manifest = Exporter(miniature.cached(), PROFILES["kimi_k3"]).manifest
+    full = sum(entry.nbytes for entry in manifest.values())
+    assert fleet.publish(nudged(copy.deepcopy(trained))).bytes < 0.05 * full
 
 
 def test_deferral_shows_in_the_status_the_events_and_once_in_the_log(fleet, log):

@@ -4,8 +4,8 @@ Importing vLLM is nine tenths of an engine's start, and a replica does it twice.
 runs, such a process hands its arguments, environment and descriptors to it (site/sitecustomize.py),
 and stays as a stand-in for the fork (server.py). Ray, vLLM and fleet run unchanged.
 
-A fork has TorchDynamo off, and is not the child of the process that started it. Tests that compile,
-or that check how a whole run ends, call `bypass` and get ordinary processes.
+A fork is not the child of the process that asked for it, and has made its imports already. Tests of
+what that could hide, such as the cleaning up of orphans, call `bypass` and get ordinary processes.
 """
 
 import os
@@ -24,8 +24,10 @@ VARIABLE = "TESTS_FORK_SERVER"
 
 
 @contextmanager
-def serving():
+def serving(*, compiling=False):
     """For all processes that are started meanwhile. The first ones wait for its imports."""
+    # torch reads these as it is imported. A pool of threads would not survive the fork.
+    on_import = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "0" if compiling else "1"}
     with (
         tempfile.TemporaryDirectory(prefix="forks-") as folder,
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
@@ -35,7 +37,11 @@ def serving():
         listener.listen()
         command = [sys.executable, "-P", HERE / "server.py", folder, str(listener.fileno())]
         with subprocess.Popen(
-            command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
+            command,
+            env=os.environ | on_import,
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
         ):
             listener.close()  # so that callers fail, and do not wait, if the server has failed
             patch.setenv(VARIABLE, folder)

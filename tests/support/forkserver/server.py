@@ -34,7 +34,6 @@ MAX_BYTES, MAX_DESCRIPTORS = 1 << 20, 200
 
 def preload():
     """All but Ray, which reads its cluster's settings from the environment as it is imported."""
-    os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")  # as a CPU replica sets them
     gc.disable()
     sys.modules["ray"] = None
     for name in PRELOADED:

@@ -1,0 +1,96 @@
+"""TRL's trainer on two real replicas of a small random MoE."""
+
+import pytest
+from datasets import Dataset
+
+from fleet import Fleet, FleetError, attach_trl
+from fleet.runs.reader import read_steps
+from jobs.faults import plant_a_nan
+from tests.support.models import distance, logprobs_of, save, tiny_model
+
+trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
+pytestmark = pytest.mark.engine
+
+CHAT = [{"role": "user", "content": "Hi"}]
+NOISE = 0.1
+
+
+def version(number):
+    return tiny_model("qwen3_moe", seed=number)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    config = {
+        "model": save(version(0), tmp_path / "model"),
+        "run_dir": tmp_path / "run",
+        "pools": {"rollout": {"replicas": 2}},
+        "engine": {"max_model_len": 512, "enable_return_routed_experts": True},
+        "max_staleness": 1,
+        "recovery": {"max_non_finite": 100},
+    }
+    with Fleet.start(config) as fleet:
+        yield fleet
+
+
+def publish_from_another_client(number):
+    with Fleet.connect() as other:
+        return other.publish(version(number)).version
+
+
+def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, tmp_path):
+    batches = []
+
+    def lengths(completion_ids, **_):
+        if len(batches) == 1:  # the publish that ends this step would mend it
+            fleet.generate = spoiled
+        return [float(sum(ids)) for ids in completion_ids]
+
+    def spoiled(*arguments, **options):
+        del fleet.generate
+        plant_a_nan(fleet, "rollout-1")
+        return fleet.generate(*arguments, **options)
+
+    class Watched(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batches.append(super()._generate_and_score_completions(inputs))
+            return batches[-1]
+
+    settings = trl.GRPOConfig(
+        tmp_path, max_steps=3, max_completion_length=8, learning_rate=0.02, use_cpu=True, bf16=False
+    )
+    trainer = Watched(
+        fleet.model,
+        lengths,
+        settings,
+        prompts := Dataset.from_dict({"prompt": [CHAT] * 4}),
+        peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"]),
+    )
+    before = publish_from_another_client(3)  # so the trainer must publish before it draws
+    attach_trl(trainer, fleet)
+    trainer.train()
+    assert [replica.restarts for replica in fleet.status().replicas] == [1, 1]  # for LoRA
+
+    steps = read_steps(fleet.run_dir)[-3:]
+    assert [step["weight_version"] - before for step in steps] == [1, 2, 3]
+    assert [step["rollouts"] for step in steps] == [8] * 3
+    assert all(step["metrics"]["reward_mean"] > 0 for step in steps)
+    failed = batches[2]["tool_mask"][:, 0] == 0
+    assert 0 < failed.sum() == steps[2]["non_finite"] < 8
+    assert not batches[2]["advantages"][failed].any()
+    assert batches[2]["advantages"].sum().item() == pytest.approx(0, abs=1e-3)
+    history = [log for log in trainer.state.log_history if "loss" in log or "reward" in log]
+    assert history[-1]["sampling/sampling_logp_difference/mean"] < NOISE
+    sequence = list(range(5, 60))
+    (served,) = fleet.score([sequence])
+    trained = logprobs_of(trainer.model.eval(), sequence)
+    assert distance(served, trained) < NOISE < distance(served, logprobs_of(version(0), sequence))
+
+    trainer.rollout_func([CHAT], trainer)
+    publish_from_another_client(1)
+    with pytest.raises(FleetError, match="another client has published"):
+        trainer.rollout_func([CHAT], trainer)
+    for name, refused in ("top_p", 0.9), ("min_p", 0.1):
+        setattr(settings, name, refused)
+        with pytest.raises(ValueError, match=name):
+            attach_trl(trl.GRPOTrainer(fleet.model, lengths, settings, prompts), fleet)

@@ -1,0 +1,107 @@
+"""Users' functions in real Ray actors, and an episode with a tool on a real replica."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fleet import Fleet, Sampling
+from fleet.config import Task, Timeouts
+from fleet.recipes.episodes import EpisodeRunner
+from fleet.recipes.functions import Function, FunctionCall
+from fleet.recipes.sandbox import Sandbox
+from fleet.recipes.task import load_task
+from fleet.recipes.tools import Dialogue
+from tests.support.models import save, tiny_model
+
+pytestmark = pytest.mark.engine
+
+MAX_MODEL_LEN = 512
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    config = {
+        "model": save(tiny_model("qwen3_moe"), tmp_path_factory.mktemp("model")),
+        "run_dir": tmp_path_factory.mktemp("run"),
+        "pools": {"rollout": {}},
+        "engine": {"max_model_len": MAX_MODEL_LEN, "enable_return_routed_experts": True},
+    }
+    with Fleet.start(config) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def sandbox(fleet, tmp_path):
+    sandbox = Sandbox([], 2, Timeouts(reward=2), tmp_path / "task.log")
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("name", "trouble", "failure"),
+    [
+        ("moody", ["raise", "hang", "crash"], ["KeyError", "unfinished after 2 s", "process died"]),
+        ("moody_async", ["raise", "wait"], ["KeyError", "unfinished after 2 s"]),
+        ("moody_async", ["sleep", "crash"], ["unfinished after 2 s", "process died"]),
+    ],
+)
+async def test_a_call_that_raises_hangs_or_crashes_fails_alone(sandbox, name, trouble, failure):
+    function = Function.find("task.reward", f"tests.support.task:{name}")
+    sound = ["1"] * (100 if "wait" in trouble else 3)  # which take too long one after another
+    jobs = [FunctionCall(function, {"completion": text}, float) for text in [*trouble, *sound]]
+    outcomes = await asyncio.wait_for(
+        asyncio.gather(*map(sandbox.run, jobs)), 20 + len(trouble) * 10
+    )
+    assert all(words in outcome.failure for words, outcome in zip(failure, outcomes, strict=False))
+    assert outcomes[len(trouble) :] == [(1.0, None)] * len(sound)
+
+
+def taught(sequence, learned):
+    """A model that writes these places of one sequence."""
+    model, ids = tiny_model("qwen3_moe").float(), torch.tensor([sequence])
+    labels = torch.full_like(ids, -100)
+    labels[0, learned] = ids[0, learned]
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    for _ in range(300):
+        (loss := model(ids, labels=labels).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if loss < 0.01:
+            return model.bfloat16()
+    raise AssertionError(f"the loss is still {loss}")
+
+
+@pytest.mark.anyio
+async def test_an_episode_keeps_its_tokens_through_a_tool_and_masks_the_rest(fleet, sandbox):
+    task = load_task(Task(tools=["tests.support.task:add"]), 0)
+    problem = task.source.draw(1, 1)[0]._replace(prompt="3+4", answer="7")
+    tokenizer, dialogue = fleet.tokenizer, Dialogue(fleet.tokenizer, [{"name": "add"}])
+    call = '<tool_call>{"name":"add","arguments":{"a":3,"b":4}}</tool_call>'
+    # Token 300 is spelled like five others, so tokenizing the text again would lose it.
+    first = [300, *tokenizer(call).input_ids, 0]
+    bridge, last = dialogue.bridge(0, ["7"]), [*tokenizer("It is 7").input_ids, 0]
+    prompt = dialogue.begin([{"role": "user", "content": "3+4"}])
+    given = set(range(len(first), len(first) + len(bridge)))
+    tokens = first + bridge + last
+    written = [len(prompt) + place for place in range(len(tokens)) if place not in given]
+    fleet.publish(taught(prompt + tokens, written))
+
+    runner = EpisodeRunner(fleet, task, sandbox.run, None, dialogue, MAX_MODEL_LEN)
+    greedy = Sampling(max_tokens=80, temperature=0)
+    (episode,) = await runner.run([problem], greedy, "train")
+    assert (episode.rollout.prompt_ids, episode.rollout.token_ids) == (prompt, tokens)
+    assert (episode.given, episode.turns, episode.reward) == (given, 2, 1)
+    assert len(episode.rollout.logprobs) == len(tokens)
+
+    cramped = replace(runner, max_model_len=len(prompt + first + bridge))
+    hurried = replace(runner, task=replace(task, settings=Task(max_turns=1)))
+    for limited in (cramped, hurried):
+        (episode,) = await limited.run([problem], greedy, "train")
+        assert (episode.rollout.token_ids, episode.reward) == (first, 0)
+    (episode,) = await replace(hurried, task=replace(task, tools={})).run(
+        [problem], greedy, "train"
+    )
+    assert episode.tool_errors and "no tool is named" in tokenizer.decode(episode.rollout.token_ids)
