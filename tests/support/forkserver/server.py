@@ -13,9 +13,11 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
+import setproctitle
 
 # Nothing of fleet's, so that each worker still has to find our plugin for itself.
 # Nor numba, beside which a vLLM CPU worker fails to start.
@@ -34,12 +36,16 @@ MAX_BYTES, MAX_DESCRIPTORS = 1 << 20, 200
 
 def preload():
     """All but Ray, which reads its cluster's settings from the environment as it is imported."""
+    setproctitle.getproctitle()  # it finds the room for a title only in an untouched environment
     gc.disable()
     sys.modules["ray"] = None
     for name in PRELOADED:
         importlib.import_module(name)
     del sys.modules["ray"], sys.modules["vllm.v1.executor.ray_utils"]  # which found no Ray
     del sys.modules["vllm.v1.executor"].ray_utils
+    # An idle rank would spin for a second, on a core that the other ranks need.
+    queues = importlib.import_module("vllm.distributed.device_communicators.shm_broadcast")
+    queues.SpinCondition = partial(queues.SpinCondition, busy_loop_s=0)
     gc.freeze()  # or each worker's collector would touch, and so copy, every page
     gc.unfreeze = lambda: None  # vLLM calls it as it stops
     gc.enable()
