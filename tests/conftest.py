@@ -9,7 +9,7 @@ os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to plant faults in live
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread would spin on a core that others need
-os.environ["RAY_worker_niceness"] = "0"  # or any other busy process would starve the actors
+os.environ.update(RAY_worker_niceness="0")  # or any other busy process would starve the actors
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # or importing TRL would quiet all later engines
 
 # No test may need the hub, or pass only because a model is in this machine's cache.

@@ -10,10 +10,10 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleet import ConfigError
+from fleet.bench.dashboard import dashboard
 from fleet.dashboard import page
 from fleet.dashboard.app import make_app
 from fleet.server import web
-from tests.support.browser import dashboard
 from tests.support.runs import ScriptedRun
 
 TOKEN = "a-long-enough-secret"

@@ -8,8 +8,8 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
+from fleet.bench.dashboard import CHROMIUM, chromium, dashboard
 from tests.dashboard.test_verdict import BEGAN
-from tests.support.browser import CHROMIUM, chromium, dashboard
 from tests.support.live import eventually
 from tests.support.runs import ScriptedRun
 

@@ -32,8 +32,8 @@ def test_it_inherits_from_its_stand_in_and_ends_with_it(tmp_path, monkeypatch, n
     assert ours.poll(120)
     pid, *inherited = ours.recv()
     assert inherited == [str(tmp_path), "late", True]
-    assert descendants(stand_in.pid) == [fork := psutil.Process(pid)]
-    assert fork.name() == "renamed"
+    fork = psutil.Process(pid)
+    assert (descendants(stand_in.pid), fork.name()) == ([fork], "renamed")
     os.kill(stand_in.pid, number)
     stand_in.join(60)
     assert stand_in.exitcode == status
