@@ -23,7 +23,7 @@ class Pool:
     """A group of identical replicas."""
 
     profile: str = "bf16"
-    """How the weights are served: `bf16`, or quantized as `nvfp4` or `kimi_k3`."""
+    """How the weights are served: `bf16`, `nvfp4`, `kimi_k3`, or a profile that you add."""
     replicas: int = bounded(1, 1, MAX_REPLICAS)
     """How many vLLM engines the pool starts with."""
     tensor_parallel: int = bounded(1, 1, 256)
