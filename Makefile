@@ -25,14 +25,14 @@ test: install-tests
 test-quick: install-tests
 	$(PYTEST) -m "not long and not engine" $(ARGS)
 
-# Long learning runs, and sweeps over architectures.
+# Long learning runs, sweeps over architectures, and cleaning up without the tests' fork server.
 test-long: install-tests
 	$(PYTEST) -m long $(ARGS)
 
 # Our use of vLLM, against the makers' 0.35 wheel in a second environment. It needs no GPU.
 contract: $(UV)
 	UV_PROJECT_ENVIRONMENT=.venv-cu13 $(UV) sync --quiet --extra cu13
-	VLLM_TARGET_DEVICE=cpu .venv-cu13/bin/pytest -m contract tests/engine tests/server $(ARGS)
+	VLLM_TARGET_DEVICE=cpu .venv-cu13/bin/pytest -m contract tests/engine tests/profiles tests/server $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -25,8 +25,7 @@ from fleet.errors import FleetError
 from fleet.models.model import fetch
 from fleet.models.shape import PACKED, SCALE
 from fleet.plan import make_plan
-from fleet.runs.reader import read_events
-from fleet.runs.records import run_folder
+from fleet.runs.records import read_events, run_folder
 from fleet.sync.checklist import is_plain_float
 from fleet.sync.digests import digest
 

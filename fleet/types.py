@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral, Real
@@ -17,6 +17,8 @@ MAX_TOKENS = 1 << 22
 MAX_PROMPT_CHARS = 1 << 24
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # an engine searches for each after every token
 MAX_TOP_LOGPROBS = 20  # vLLM's default limit
+_INTEGERS = {"n": (1, MAX_SAMPLES), "max_tokens": (1, MAX_TOKENS), "top_k": (0, 2**31 - 1)}
+_INTEGERS["top_logprobs"] = 0, MAX_TOP_LOGPROBS
 
 
 class ErrorKind(StrEnum):
@@ -52,68 +54,41 @@ class Sampling:
     """How many of the likeliest tokens to report at each position."""
 
     def __post_init__(self) -> None:
-        for name, low, high in (
-            ("n", 1, MAX_SAMPLES),
-            ("max_tokens", 1, MAX_TOKENS),
-            ("top_k", 0, 2**31 - 1),
-            ("top_logprobs", 0, MAX_TOP_LOGPROBS),
-        ):
-            value = getattr(self, name)
-            self._require(
-                name,
-                isinstance(value, Integral) and low <= int(value) <= high,
-                f"an integer from {low} to {high:,}",
-            )
+        def require(name: str, holds: bool, expected: str) -> None:
+            if not holds:
+                given = getattr(self, name)
+                raise ValueError(f"Sampling.{name} must be {expected}, not {given!r:.100}")
+
+        for name, (low, high) in _INTEGERS.items():
+            holds = isinstance(value := getattr(self, name), Integral) and low <= int(value) <= high
+            require(name, holds, f"an integer from {low} to {high:,}")
         # vLLM refuses more than 2, and silently samples at 0.01 when asked for less.
-        self._require(
-            "temperature",
-            _is_number(self.temperature)
-            and (self.temperature == 0 or 0.01 <= self.temperature <= 2),
-            "0, or from 0.01 to 2",
-        )
-        self._require("top_p", _is_number(self.top_p) and 0 < self.top_p <= 1, "in (0, 1]")
-        self._require("seed", self.seed is None or _is_integer(self.seed), "an integer")
+        holds = isinstance(value := self.temperature, Real) and (value == 0 or 0.01 <= value <= 2)
+        require("temperature", holds, "0, or from 0.01 to 2")
+        require("top_p", isinstance(self.top_p, Real) and 0 < self.top_p <= 1, "in (0, 1]")
+        require("seed", isinstance(self.seed, Integral | None), "an integer")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
-        self._require(
-            "stop",
-            _is_list(stop, MAX_STOPS) and all(map(_is_text, stop)),
-            f"up to {MAX_STOPS} Unicode strings of 1 to {MAX_STOP_LENGTH:,} characters",
-        )
+        texts = f"up to {MAX_STOPS} Unicode strings of 1 to {MAX_STOP_LENGTH:,} characters"
+        require("stop", _is_list(stop, MAX_STOPS, _is_text), texts)
+        holds = _is_list(ids := self.stop_token_ids, MAX_STOP_LENGTH, _is_token)
+        require("stop_token_ids", holds, f"up to {MAX_STOP_LENGTH:,} token ids")
         object.__setattr__(self, "stop", tuple(stop))
-        self._require(
-            "stop_token_ids",
-            _is_list(ids := self.stop_token_ids, MAX_STOP_LENGTH)
-            and all(hasattr(token, "__index__") and 0 <= token < 2**31 for token in ids),
-            f"up to {MAX_STOP_LENGTH:,} token ids",
-        )
         object.__setattr__(self, "stop_token_ids", tuple(map(operator.index, ids)))
 
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise ValueError(
-                f"Sampling.{name} must be {expected}, not {getattr(self, name)!r:.100}"
-            )
+
+def _is_list(value: object, longest: int, is_item: Callable[[Any], object]) -> bool:
+    if not isinstance(value, Collection) or isinstance(value, Mapping):
+        return False
+    return len(value) <= longest and all(map(is_item, value))
 
 
-def _is_text(value: object) -> bool:
+def _is_text(text: object) -> object:
     """A lone surrogate cannot be sent to an engine."""
-    return isinstance(value, str) and bool(
-        re.fullmatch(f"[^\ud800-\udfff]{{1,{MAX_STOP_LENGTH}}}", value)
-    )
+    return isinstance(text, str) and re.fullmatch(f"[^\ud800-\udfff]{{1,{MAX_STOP_LENGTH}}}", text)
 
 
-def _is_list(value: object, longest: int) -> bool:
-    return (
-        isinstance(value, Collection) and not isinstance(value, Mapping) and len(value) <= longest
-    )
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real)
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral)
+def _is_token(value: Any) -> bool:
+    return hasattr(value, "__index__") and 0 <= value < 2**31
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fleet import Fleet, PublishRejected, Sampling
 from fleet.profiles.kimi_k3.miniature import byte_tokenizer
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 
 VOCABULARY = 320
 PROMPTS = ["One", "Two", "Three"]

@@ -31,7 +31,8 @@ def actor_of(fleet, replica):
 
 def on_workers(fleet, replica, function):
     """Call function(worker) in each of a replica's vLLM workers."""
-    return ray.get(actor_of(fleet, replica).collective_rpc.remote(function), timeout=120)
+    calling = actor_of(fleet, replica).bypass.remote(lambda llm: llm.collective_rpc(function))
+    return ray.get(calling, timeout=120)
 
 
 def on_last_rank(fleet, replica, function):

@@ -69,7 +69,24 @@ def _no_waiting_for_the_disk(monkeypatch):
 @pytest.fixture
 def events(fleet):
     """Gives the events of one kind that the module's fleet has recorded since the test began."""
-    from fleet.runs.reader import read_events
+    from fleet.runs.records import read_events
 
     earlier = len(read_events(fleet.run_dir))
     return lambda kind: [e for e in read_events(fleet.run_dir)[earlier:] if e["event"] == kind]
+
+
+@pytest.fixture(scope="module")
+def _process_groups():
+    from tests.support.layers import cpu_backend, single_rank
+
+    with cpu_backend(), single_rank():
+        yield
+
+
+@pytest.fixture
+def worker(_process_groups):
+    """The test's process as a vLLM worker of one rank. Gives its VllmConfig."""
+    from tests.support.layers import worker_context
+
+    with worker_context() as config:
+        yield config

@@ -12,9 +12,9 @@ import torch
 from transformers import AutoTokenizer
 
 from fleet import Fleet, PublishRejected, Sampling
-from fleet.bench.measure import trim_heap, watching_memory
+from fleet.bench.weights import trim_heap, watching_memory
 from fleet.profiles import PROFILES
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_events, read_steps
 from jobs.faults import actor_of, store_among
 from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
 from tests.support.models import distance, load, logprobs_of, perturbed
@@ -59,13 +59,15 @@ def text(fleet):
 
 @pytest.fixture(scope="module", autouse=True)
 def cold(fleet, text):
+    assert "check_failed" not in {event["event"] for event in read_events(fleet.run_dir)}
     return on_each_replica(fleet, text)
 
 
 @pytest.fixture
-def changed(fleet, checkpoint, original):
+def changed(fleet, checkpoint, original, events):
     yield perturbed(load(checkpoint), 0.15)
     fleet.publish(original)
+    assert events("check_failed") == []
 
 
 def on_each_replica(fleet, sequence):

@@ -38,7 +38,6 @@ async def reload(llm: Any, folder: Path, keep: bool, recycle: bool) -> None:
 
         from fleet.engine import private
         from fleet.engine.cpu import repairs
-        from fleet.engine.cpu.repairs import recycling
         from fleet.sync.checkpoint import read_checkpoint
         from fleet.sync.manifest import layer_order
 
@@ -48,7 +47,7 @@ async def reload(llm: Any, folder: Path, keep: bool, recycle: bool) -> None:
             worker.kept_tensors = tensors
         with set_current_vllm_config(worker.vllm_config):
             private.start_reload(model := worker.get_model())
-            with recycling(worker.device) if recycle else nullcontext():
+            with repairs.recycling(worker.device) if recycle else nullcontext():
                 model.load_weights(tensors)
             private.finish_reload(model, worker.model_config, worker.device)
         repairs.mend_after_load(model, worker.device)

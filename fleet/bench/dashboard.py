@@ -12,16 +12,14 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from shutil import which
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
 
 from fleet import ErrorKind, FleetError, Rollout
-from fleet.bench.measure import Result, compare, paired, timed
+from fleet.bench.measure import Result, compare, paired, scratch, timed
 from fleet.dashboard.run import Run
-from fleet.runs.reader import read_events, read_steps
-from fleet.runs.records import json_line
+from fleet.runs.records import json_line, read_events, read_steps
 from fleet.runs.writer import RunWriter
 
 STEPS, REPLICAS = 10_000, [f"rollout-{index}" for index in range(64)]
@@ -40,9 +38,9 @@ LOOPBACK_ONLY = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLU
 def measure() -> Iterator[Result]:
     if not (CHROMIUM and find_spec("playwright")):
         raise FleetError("it needs Chromium on the PATH, and `pip install playwright`")
-    with TemporaryDirectory(prefix="fleet-bench-") as scratch, chromium() as browser:
-        templates = _templates(Path(scratch, "template"))
-        (folder := Path(scratch, "run")).mkdir()
+    with scratch() as root, chromium() as browser:
+        templates = _templates(root / "template")
+        (folder := root / "run").mkdir()
         _append(folder, range(1, STEPS + 1), *templates)
         shown = paired(lambda: _visit(browser, folder), rounds=5)
         lines = (line for file in folder.glob("*.jsonl") for line in file.read_bytes().splitlines())

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
@@ -14,14 +13,14 @@ import torch
 
 from fleet import Fleet, Rollout, Sampling
 from fleet.bench import bare
-from fleet.bench.measure import Result, compare, folder_of, paired, publish, step, timed
+from fleet.bench.measure import Result, compare, folder_of, paired, publish, scratch, step, timed
 from fleet.cluster.hardware import actor_name
 from fleet.config import DEFAULT_CONFIG, load_config
 from fleet.plan import make_plan
 from fleet.recipes.job import run_job
 from fleet.recipes.loop import Step
 from fleet.recipes.trainer.policy import load_model
-from fleet.runs.reader import read_events
+from fleet.runs.records import read_events
 
 SECONDS = 1800
 PROMPTS, SAMPLES, PROMPT_TOKENS, TOKENS = 4, 8, 32, 24
@@ -32,22 +31,21 @@ def measure(model: str) -> Iterator[Result]:
     """Each pool is one replica, so that requests can name it."""
     os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # the baseline is sent to the workers
     torch.manual_seed(0)
-    with TemporaryDirectory(prefix="fleet-bench-") as scratch:
-        config = {
-            "model": folder_of(model),
-            "run_dir": Path(scratch, "run"),
-            "pools": {"a": {}, "b": {}},
-            "engine": {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 27},
-            "weights": {"store_dir": scratch},  # on the disk that the baseline saves to
-        }
-        with Fleet.start(config) as fleet:
-            trainer = load_model(folder_of(model))
-            if model == "smollm2":
-                yield _generation(fleet)
-            yield _publish(fleet, trainer, model, Path(scratch, "saved"))
-            if model == "granite":
-                fleet.scale(0, pool="b")
-                yield _pause(fleet, trainer, model)
+    with scratch() as folder, small_fleet(folder_of(model), folder, "a", "b") as fleet:
+        trainer = load_model(folder_of(model))
+        if model == "smollm2":
+            yield _generation(fleet)
+        yield _publish(fleet, trainer, model, folder / "saved")
+        if model == "granite":
+            fleet.scale(0, pool="b")
+            yield _pause(fleet, trainer, model)
+
+
+def small_fleet(model: Path, folder: Path, *pools: str) -> Fleet:
+    """Its store is in `folder`, on the disk that a baseline saves to."""
+    config = {"model": model, "run_dir": folder / "run", "pools": {pool: {} for pool in pools}}
+    engine = {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 27}
+    return Fleet.start(config | {"engine": engine, "weights": {"store_dir": str(folder)}})
 
 
 def _generation(fleet: Fleet) -> Result:
@@ -122,7 +120,7 @@ def nvfp4_replica() -> Iterator[Result]:
         for profile in ("bf16", "nvfp4"):
             config = {
                 "model": folder,
-                "run_dir": stack.enter_context(TemporaryDirectory(prefix="fleet-bench-")),
+                "run_dir": stack.enter_context(scratch()),
                 "pools": {"a": {"profile": profile, "engine": {"max_model_len": 256}}},
                 "weights": {"store_dir": "/var/tmp"},
             }
@@ -152,8 +150,8 @@ def learning_ahead() -> Iterator[Result]:
 
 def _run(override: str) -> list[Step]:
     steps: list[object] = []
-    with TemporaryDirectory(prefix="fleet-bench-") as scratch:
+    with scratch() as folder:
         config = load_config(DEFAULT_CONFIG, [override])
-        config.run_dir = scratch
+        config.run_dir = str(folder)
         run_job(make_plan(config), steps.append)
     return [step for step in steps if isinstance(step, Step)]

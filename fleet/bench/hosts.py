@@ -44,13 +44,8 @@ class Hosts:
 
     def run(self, *command: str, timeout: float) -> subprocess.CompletedProcess[str]:
         """On the head."""
-        return subprocess.run(
-            ["ip", "netns", "exec", self.names[0], *command],
-            env=self.environment,
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+        inside, env = ["ip", "netns", "exec", self.names[0], *command], self.environment
+        return subprocess.run(inside, env=env, capture_output=True, text=True, timeout=timeout)
 
 
 def address(index: int) -> str:

@@ -1,15 +1,13 @@
 """What the benchmarks share: results, timing, memory, and the models that they measure."""
 
-import ctypes
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from fleet import Fleet
@@ -71,31 +69,10 @@ def timed(work: Callable[[], object]) -> float:
     return perf_counter() - began
 
 
-def trim_heap() -> None:
-    """Return freed memory to the system, so that using it again counts as growth."""
-    ctypes.CDLL(None).malloc_trim(0)
-
-
 @contextmanager
-def watching_memory(pid: int | None = None) -> Iterator[list[int]]:
-    """The most by which its private memory grew, sampled every 2 ms."""
-
-    def private() -> int:
-        memory = process.memory_info()
-        return int(memory.rss - memory.shared)
-
-    def watch() -> None:
-        while not done.wait(0.002):
-            peak[0] = max(peak[0], private() - before)
-
-    process, done, peak = psutil.Process(pid), threading.Event(), [0]
-    before = private()
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        watcher.join()
+def scratch() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="fleet-bench-") as folder:
+        yield Path(folder)
 
 
 def folder_of(model: str) -> Path:

@@ -1,24 +1,31 @@
-"""The control plane's own speed, and what its scheduling gains. The replicas are scripted."""
+"""The control plane's own speed, over replicas that only sleep. No config can select those."""
 
 import asyncio
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, cast
 
-from fleet import Fleet, Rollout, Sampling
-from fleet.bench.measure import Result, compare, paired, timed
-from fleet.bench.scripted import SleepingReplica, publish, scripted_fleet
+from fleet import Fleet, PublishReport, Rollout, Sampling
+from fleet.bench.measure import Result, compare, paired, scratch, timed
 from fleet.cluster.actors import collect_garbage_less_often
-from fleet.config import Task, Train
-from fleet.engine.protocol import Request
+from fleet.config import Task, Train, dump_config, load_config
+from fleet.control.coordinator import Coordinator
+from fleet.engine.canary import Probe, Sample
+from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Request
 from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.functions import FunctionCall
 from fleet.recipes.loop import Trainer, grpo
 from fleet.recipes.task import load_task
+from fleet.runs.writer import RunWriter
+from fleet.sync.manifest import lay_out
+from fleet.sync.staging import Sent, Store
 
+NODE = "scripted"
 ROLLOUTS, SAMPLES = 16_384, 8
 LEAST_ROLLOUTS_PER_SECOND = 5000
 TAIL_REPLICAS, TAIL_SLOTS, TAIL_REQUESTS = 16, 4, 1024
@@ -31,20 +38,13 @@ def measure() -> Iterator[Result]:
     speed, floor = 1e6 / cost["256"], LEAST_ROLLOUTS_PER_SECOND
     name, met = "control plane, 256 replicas (simulated)", speed >= floor
     yield Result(name, speed, "rollouts/s", 1e6 / cost["16"], f"at least {floor:,}", met, {})
-    yield compare(
-        "cost per rollout, 256 replicas (simulated)", cost["256"], "µs", cost["16"], at_most=1.5
-    )
+    name = "cost per rollout, 256 replicas (simulated)"
+    yield compare(name, cost["256"], "µs", cost["16"], at_most=1.5)
 
     draws = random.Random(0)
     tail = paired(lambda: asyncio.run(_heavy_tailed(draws)), rounds=5)
-    yield compare(
-        "heavy-tailed batch (simulated)",
-        tail["fleet"],
-        "rollouts/s",
-        tail["chunks"],
-        at_least=1.3,
-        dealt_in_turn=tail["dealt"],
-    )
+    name, ours, chunks = "heavy-tailed batch (simulated)", tail.pop("fleet"), tail.pop("chunks")
+    yield compare(name, ours, "rollouts/s", chunks, at_least=1.3, **tail)
 
     loop = paired(lambda: {str(ahead): asyncio.run(_steps_per_second(ahead)) for ahead in (0, 1)})
     yield compare("asynchronous loop (simulated)", loop["1"], "steps/s", loop["0"], at_least=1.8)
@@ -82,7 +82,7 @@ async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
         return {
             "fleet": await speed(coordinator.requests.generate(prompts, Sampling(), None, "train")),
             "chunks": await speed(split(lambda index: index * TAIL_REPLICAS // TAIL_REQUESTS)),
-            "dealt": await speed(split(lambda index: index % TAIL_REPLICAS)),
+            "dealt_in_turn": await speed(split(lambda index: index % TAIL_REPLICAS)),
         }
 
 
@@ -111,3 +111,102 @@ async def _steps_per_second(ahead: int) -> float:
         runner = EpisodeRunner(fleet, load_task(Task(), 0), FunctionCall.run)
         steps = grpo(runner, cast(Trainer, trainer), settings, ahead=ahead)
         return STEPS / await asyncio.to_thread(timed, lambda: list(steps))
+
+
+class SleepingReplica:
+    """A prompt's first token says how many milliseconds its rollout takes."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._version, self._logprob = capacity, 0, -1.0
+        self._slots = asyncio.Semaphore(capacity)
+        self._sleeping: dict[asyncio.Timeout, int] = {}
+
+    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
+        return EngineInfo(0, (NODE,), NODE, 1 << 20, self._capacity, Findings())
+
+    async def generate(self, request: Request) -> Rollout:
+        """It gives a token every 10 ms, and one at least."""
+        begun, clock = request.begun, asyncio.get_running_loop().time
+        tokens, ending = max(1, begun.prompt_ids[0] // 10) - len(begun.token_ids), "length"
+        async with self._slots:
+            try:
+                async with asyncio.timeout(None) as sleep:
+                    began = clock()
+                    self._sleeping[sleep] = [*begun.weight_versions, self._version][0]
+                    await asyncio.sleep(begun.prompt_ids[0] / 1000 - len(begun.token_ids) / 100)
+            except TimeoutError:
+                tokens, ending = min(tokens - 1, int((clock() - began) * 100)), INTERRUPTED
+            finally:
+                del self._sleeping[sleep]
+        return replace(
+            begun,
+            token_ids=begun.token_ids + [1] * tokens,
+            logprobs=begun.logprobs + [-1.0] * tokens,
+            weight_versions=begun.weight_versions + [self._version] * tokens,
+            finish_reason=ending,
+        )
+
+    async def interrupt(self, oldest: int) -> None:
+        for sleep, first in self._sleeping.items():
+            if first >= oldest and not sleep.expired():
+                sleep.reschedule(0)
+
+    async def reload(self, version: int, image: Image | None) -> Findings:
+        self._version, self._logprob = version, -2.0 if image and image.scrambled else -1.0
+        return Findings()
+
+    async def probe(self) -> Probe:
+        return [Sample([1], [1], [{1: self._logprob}], [self._version])]
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        return [-1.0] * (len(token_ids) - 1)
+
+    async def ping(self) -> None:
+        pass
+
+
+class SleepingStore:
+    """It holds nothing, and agrees to everything."""
+
+    async def _agree(self, *_: Any) -> str:
+        return NODE
+
+    begin = verify = keep = _agree
+
+
+class SleepingHardware:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def nodes(self) -> set[str]:
+        return {NODE}
+
+    def launch(self, pool: str, replica: str, restarts: int) -> SleepingReplica:
+        return SleepingReplica(self._capacity)
+
+    def open_store(self, node: str) -> Store:
+        return cast(Store, SleepingStore())
+
+    async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
+        pass
+
+    async def release(self, replica: str, *, gently: bool) -> None:
+        pass
+
+
+@asynccontextmanager
+async def scripted_fleet(replicas: int, capacity: int, **keys: Any) -> AsyncIterator[Coordinator]:
+    with scratch() as folder:
+        config = load_config({"model": NODE, "pools": {"r": {"replicas": replicas}}, **keys})
+        run = RunWriter(folder, dump_config(config))
+        coordinator = Coordinator(config, SleepingHardware(capacity), run, 0)
+        try:
+            await coordinator.start()
+            yield coordinator
+        finally:
+            await coordinator.close()
+
+
+async def publish(coordinator: Coordinator) -> PublishReport:
+    staging = await coordinator.publisher.begin(lay_out([("w", "uint8", 1, (1,))]), False, NODE)
+    return await coordinator.publisher.commit(staging.publish_id, {"w": 0}, Sent())

@@ -11,7 +11,7 @@ from fleet.errors import ConfigError, FleetError, describe, suggest
 
 DEFAULT = {
     "simulated": ("simulated", "measure"),
-    "sender": ("sender", "measure"),
+    "sender": ("weights", "sender"),
     "smollm2": ("engines", "measure", "smollm2"),
     "granite": ("engines", "measure", "granite"),
     "link-smollm2": ("link", "measure", "smollm2"),

@@ -1,5 +1,3 @@
 """The `fleet` command."""
 
 from fleet.cli.app import main
-
-__all__ = ["main"]

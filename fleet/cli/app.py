@@ -15,9 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
+from typer import Argument, Option, Typer
 
 from fleet.config import DEFAULT_CONFIG, Config, Dashboard, load_config
 from fleet.config.environment import LOOPBACK
@@ -28,34 +28,29 @@ from fleet.server import web
 if TYPE_CHECKING:
     from fleet.plan import Plan
 
-app = typer.Typer(
+app = Typer(
     help="RL rollouts from vLLM replicas on Ray, reloaded from the trainer at every step.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 
-RunDir = Annotated[Path, typer.Argument(help="The run's directory.")]
-Runs = Annotated[
-    Path, typer.Argument(metavar="DIR", help="A run's directory, or a folder of them.")
-]
+RunDir = Annotated[Path, Argument(help="The run's directory.")]
+ConfigFile = Annotated[str, Argument(help="A YAML file.")]
+AnyConfig = Annotated[str | None, Argument(help="A YAML file. Default: a job that fits a CPU.")]
+Runs = Annotated[Path, Argument(metavar="DIR", help="A run's directory, or a folder of them.")]
 Host = Annotated[
-    str, typer.Option(help="Any but loopback needs FLEET_TOKEN. Once set, clients must give it.")
+    str, Option(help="Any but loopback needs FLEET_TOKEN. Once set, clients must give it.")
 ]
 Sink = StrEnum("Sink", ["tensorboard", "wandb"])
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as pools.rollout.replicas=4."),
+    Argument(metavar="[KEY=VALUE]...", help="Overrides, such as pools.rollout.replicas=4."),
 ]
 
 
 @app.command()
-def run(
-    config: Annotated[
-        str | None, typer.Argument(help="A YAML file. Default: a small job that fits a CPU.")
-    ] = None,
-    overrides: Overrides = None,
-) -> None:
+def run(config: AnyConfig = None, overrides: Overrides = None) -> None:
     """Run the RL loop."""
     plan = _plan(config, overrides)
     from fleet.recipes.job import print_progress, run_job
@@ -64,9 +59,7 @@ def run(
 
 
 @app.command()
-def check(
-    config: Annotated[str, typer.Argument(help="A YAML file.")], overrides: Overrides = None
-) -> None:
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Validate a config and its task, and print the plan, starting nothing."""
     plan = _plan(config, overrides, to_start=False)
     from fleet.cli.check import print_plan, print_task
@@ -82,9 +75,9 @@ def check(
 
 @app.command()
 def serve(
-    config: Annotated[str, typer.Argument(help="A YAML file.")],
+    config: ConfigFile,
     overrides: Overrides = None,
-    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 is any that is free.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65_535, help="0 is any that is free.")] = 8000,
     host: Host = LOOPBACK,
 ) -> None:
     """Keep a fleet running, behind HTTP, for a trainer of your own."""
@@ -94,9 +87,7 @@ def serve(
 
 
 @app.command()
-def drill(
-    config: Annotated[str, typer.Argument(help="A YAML file.")], overrides: Overrides = None
-) -> None:
+def drill(config: ConfigFile, overrides: Overrides = None) -> None:
     """Prove that this model reloads correctly on this hardware."""
     plan = _plan(config, overrides)
     from fleet.drill import drill
@@ -119,8 +110,8 @@ def status(run_dir: RunDir) -> None:
 @app.command()
 def scale(
     run_dir: RunDir,
-    replicas: Annotated[int, typer.Argument(min=0, help="How many the pool should have.")],
-    pool: Annotated[str | None, typer.Option(help="Required if there are several.")] = None,
+    replicas: Annotated[int, Argument(min=0, help="How many the pool should have.")],
+    pool: Annotated[str | None, Option(help="Required if there are several.")] = None,
 ) -> None:
     """Add or drain replicas of a running fleet, and wait until that is done."""
     from fleet.runs import live
@@ -134,12 +125,10 @@ def scale(
 def dashboard(
     folder: Runs,
     port: Annotated[
-        int | None, typer.Option(min=0, max=65_535, help="Default: 8300, or any that is free.")
+        int | None, Option(min=0, max=65_535, help="Default: 8300, or any that is free.")
     ] = None,
     host: Host = LOOPBACK,
-    sink: Annotated[
-        list[Sink] | None, typer.Option(help="Also copy the run's figures there.")
-    ] = None,
+    sink: Annotated[list[Sink] | None, Option(help="Also copy the run's figures there.")] = None,
 ) -> None:
     """Show a run, live or finished, or a folder of runs."""
     from fleet.dashboard.app import make_app
@@ -159,7 +148,7 @@ def dashboard(
 def report(
     folder: Runs,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: NAME-report.html, here.")
+        Path | None, Option("--output", "-o", help="Default: NAME-report.html, here.")
     ] = None,
 ) -> None:
     """Write the dashboard as one HTML file, to attach to a bug report."""
@@ -172,8 +161,8 @@ def report(
 
 @app.command()
 def bench(
-    names: Annotated[list[str] | None, typer.Argument(help="Default: the main ones.")] = None,
-    json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
+    names: Annotated[list[str] | None, Argument(help="Default: the main ones.")] = None,
+    json: Annotated[Path | None, Option(help="Also write the results to this file.")] = None,
 ) -> None:
     """Measure the fleet, each figure beside its baseline."""
     from fleet.bench.suite import run_benchmarks

@@ -51,11 +51,8 @@ def print_plan(plan: Plan) -> None:
 
 
 def print_task(task: LoadedTask) -> None:
-    size = (
-        f"{len(task.source.problems):,} problems"
-        if isinstance(task.source, Shuffled)
-        else "generated"
-    )
+    source = task.source
+    size = f"{len(source.problems):,} problems" if isinstance(source, Shuffled) else "generated"
     reward, tools = task.settings.reward or task.reward.name, ", ".join(task.tools) or "none"
     print(
         f"\nTask: {task.settings.dataset} ({size}, {len(task.held_out):,} held out). "
@@ -78,11 +75,8 @@ def _fit(pool: PoolPlan, gpus: tuple[str, ...]) -> Iterator[str]:
     for gpu in gpus:
         nbytes = memory.GPUS[gpu]
         spare = share * nbytes / 1e9 - weights - kv
-        verdict = (
-            f"fits, {spare:.0f} GB to spare"
-            if spare > 0
-            else f"does not fit, {-spare:.0f} GB short"
-        )
+        wording = "fits, {:.0f} GB to spare" if spare > 0 else "does not fit, {:.0f} GB short"
+        verdict = wording.format(abs(spare))
         yield f"  {pool.ranks} x {gpu}, at {share:.0%} of {nbytes / 1e9:.0f} GB each: {verdict}"
 
 

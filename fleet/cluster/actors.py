@@ -7,10 +7,10 @@ import asyncio
 import gc
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import ray
 from ray import ObjectRef
@@ -37,9 +37,11 @@ from fleet.sync.transports import BucketRef
 from fleet.types import Batch, PublishReport, Rollout, Sampling, Status
 
 UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
+DEFAULT_CAPACITY = 256
 PING_EVERY_SECONDS = 10
 PING_SECONDS = 120
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
@@ -54,13 +56,8 @@ class CoordinatorActor:
         self._plan = plan
         self._run = run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume)
         send_output_to(run.log_of("coordinator"))
-        run.event(
-            "run_opened",
-            fleet=installed.fleet_version(),
-            revision=plan.model.revision,
-            config=run.config_file,
-            **identity,
-        )
+        versions = {"fleet": installed.fleet_version(), "revision": plan.model.revision}
+        run.event("run_opened", **versions, config=run.config_file, **identity)
         coordinator = Coordinator(plan.config, hardware, run, memory.weights(plan.model.shape))
         self._coordinator = coordinator
 
@@ -156,14 +153,17 @@ class ReplicaActor:
     @ray.method
     async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
         send_output_to(self._log)
+        plan, pool = self._plan, self._pool
         address, cluster = ray.util.get_node_ip_address(), ray.get_runtime_context().gcs_address
-        environment.configure(
-            self._plan, self._pool, self._name, node_ip=address, ray_address=cluster
-        )
+        environment.configure(plan, pool, self._name, node_ip=address, ray_address=cluster)
         from fleet.engine.engine import Engine  # vLLM reads its environment on import
 
-        self._engine = await Engine.start(self._plan, self._pool, lora_rank=lora_rank, prove=prove)
-        return self._engine.info(pid=os.getpid(), nodes=_nodes(), address=address)
+        self._engine = engine = await Engine.create(plan, pool, lora_rank)
+        findings = await engine.check_start(plan.config.pools[pool.name], prove)
+        limits = engine.max_model_len, pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY
+        return EngineInfo(
+            os.getpid(), _nodes(), address, *limits, findings, await engine.adaptable()
+        )
 
     @ray.method
     async def generate(self, request: Request) -> Rollout:
@@ -193,12 +193,8 @@ class ReplicaActor:
     async def stop(self) -> None:
         self._engine.stop()
 
-    async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
-        """vLLM's own way into each worker, for tests and debugging."""
-        return await self._engine.collective_rpc(method, *args)
-
-    async def bypass(self, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        """Run function(llm, *args) on the bare AsyncLLM, for the baselines of `fleet bench`."""
+    async def bypass(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Await function(llm, *args) on the bare AsyncLLM, for baselines and to plant faults."""
         return await function(self._engine.llm, *args)
 
 
@@ -214,9 +210,9 @@ class RemoteEngine:
 
     def __init__(self, actor: ActorProxy[ReplicaActor]) -> None:
         self.actor = actor
-
-    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
-        return await unwrapped(self.actor.start.remote(lora_rank, prove))
+        self.start, self.ping = awaited(actor.start.remote), awaited(actor.ping.remote)
+        self.score, self.interrupt = awaited(actor.score.remote), awaited(actor.interrupt.remote)
+        self.reload, self.probe = awaited(actor.reload.remote), awaited(actor.probe.remote)
 
     async def generate(self, request: Request) -> Rollout:
         reference = self.actor.generate.remote(request)
@@ -226,20 +222,10 @@ class RemoteEngine:
             ray.cancel(reference)  # or the engine would go on with it
             raise
 
-    async def score(self, token_ids: list[int]) -> list[float]:
-        return await unwrapped(self.actor.score.remote(token_ids))
 
-    async def interrupt(self, oldest: int) -> None:
-        await unwrapped(self.actor.interrupt.remote(oldest))
-
-    async def reload(self, version: int, image: Image | None) -> Findings:
-        return await unwrapped(self.actor.reload.remote(version, image))
-
-    async def probe(self) -> Probe:
-        return await unwrapped(self.actor.probe.remote())
-
-    async def ping(self) -> None:
-        await unwrapped(self.actor.ping.remote())
+def awaited(remote: Callable[P, "ObjectRef[T]"]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """An actor's method as a coroutine function with the same signature."""
+    return lambda *args, **kwargs: unwrapped(remote(*args, **kwargs))
 
 
 async def unwrapped(reference: "ObjectRef[T]") -> T:
@@ -272,16 +258,12 @@ def while_responsive(
 ) -> T:
     """The coordinator's own waits have deadlines, so its caller only checks that it answers."""
     while not ray.wait([reference], timeout=1 if tick else PING_EVERY_SECONDS)[0]:
-        result_of(coordinator.ping.remote(), "the coordinator", PING_SECONDS)
+        with waiting_for("the coordinator", PING_SECONDS):
+            ray.get(coordinator.ping.remote(), timeout=PING_SECONDS)
         if tick:
             tick()
-    result: T = result_of(reference, "the coordinator", PING_SECONDS)
-    return result
-
-
-def result_of(reference: Any, who: str, timeout: float) -> Any:
-    with waiting_for(who, timeout):
-        return ray.get(reference, timeout=timeout)
+    with waiting_for("the coordinator", PING_SECONDS):
+        return ray.get(reference, timeout=PING_SECONDS)
 
 
 async def stream_while_responsive(

@@ -79,9 +79,8 @@ def _private(plan: Plan) -> Iterator[None]:
         stack.enter_context(using(private_environment()))
         address = stack.enter_context(_head(plan.cpus))
         # The head has a private HOME. Its workers need the real one, for the model cache.
-        stack.enter_context(
-            _join(address=address, runtime_env={"env_vars": {"HOME": str(Path.home())}})
-        )
+        home = {"env_vars": {"HOME": str(Path.home())}}
+        stack.enter_context(_join(address=address, runtime_env=home))
         _ours = True
         try:
             yield

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import remove_placement_group
 
 from fleet.cluster import placement
-from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, ReplicaActor, unwrapped
+from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, ReplicaActor, awaited, unwrapped
 from fleet.errors import FleetError, describe
 from fleet.plan import Plan
 from fleet.runs import records
@@ -53,11 +53,8 @@ class RayHardware:
         options = self._reservations[replica].options()
         if self._pools[pool].spans_nodes:  # its GPU is for the worker that vLLM puts beside it
             options["num_gpus"] = 0
-        actor = ray.remote(ReplicaActor).options(
-            name=actor_name(self._folder, replica, restarts),
-            max_concurrency=UNLIMITED_CALLS,
-            **options,
-        )
+        options["name"] = actor_name(self._folder, replica, restarts)
+        actor = ray.remote(ReplicaActor).options(max_concurrency=UNLIMITED_CALLS, **options)
         log = records.log_path(self._folder, replica)
         self._actors[replica] = actor.remote(replica, self._plan, self._pools[pool], log)
         return RemoteEngine(self._actors[replica])
@@ -122,12 +119,8 @@ class RemoteStore:
 
     def __init__(self, actor: ActorProxy[WeightStoreActor]) -> None:
         self.actor = actor
-
-    async def begin(self, publish_id: int, nbytes: int) -> None:
-        await unwrapped(self.actor.begin.remote(publish_id, nbytes))
-
-    async def receive(self, publish_id: int, ref: BucketRef) -> None:
-        await unwrapped(self.actor.receive.remote(publish_id, ref))
+        self.begin, self.receive = awaited(actor.begin.remote), awaited(actor.receive.remote)
+        self.verify, self.keep = awaited(actor.verify.remote), awaited(actor.keep.remote)
 
     async def copy(self, peer: "RemoteStore", publish_id: int, offset: int, length: int) -> None:
         """By reference, so that the bytes go from store to store."""
@@ -136,12 +129,6 @@ class RemoteStore:
             await unwrapped(self.actor.write.remote(publish_id, bucket))
         except Exception as error:  # it may be the peer's, and this store's next call will tell
             raise FleetError(f"cannot copy from another node: {describe(error)}") from error
-
-    async def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
-        return await unwrapped(self.actor.verify.remote(publish_id, manifest, digests))
-
-    async def keep(self, publish_ids: Collection[int]) -> None:
-        await unwrapped(self.actor.keep.remote(publish_ids))
 
     def kill(self) -> None:
         kill(self.actor)

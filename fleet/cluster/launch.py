@@ -120,15 +120,10 @@ def _name_for(folder: Path) -> str:
 def find(run_dir: str | os.PathLike[str] | None) -> tuple[ActorProxy[CoordinatorActor], Path]:
     """The coordinator's handle, and its run directory."""
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
-    fleets = [
-        (actor, Path(actor["name"].split(":", 2)[2]))
-        for actor in actors
-        if actor["name"].startswith(f"{PREFIX}:")
-    ]
-    ending = Path(run_dir or "").expanduser().parts
-    matches = [
-        (a, folder) for a, folder in fleets if folder.parts[::-1][: len(ending)] == ending[::-1]
-    ]
+    ours = (actor for actor in actors if actor["name"].startswith(f"{PREFIX}:"))
+    fleets = [(actor, Path(actor["name"].split(":", 2)[2])) for actor in ours]
+    ending = Path(run_dir or "").expanduser().parts[::-1]
+    matches = [(a, folder) for a, folder in fleets if folder.parts[::-1][: len(ending)] == ending]
     if len(matches) != 1:
         running = ", ".join(sorted(str(folder) for _, folder in fleets)) or "none"
         problem = "several fleets fit, so name one's run_dir" if matches else "no such fleet"

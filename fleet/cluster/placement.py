@@ -150,9 +150,8 @@ def _place(
     if pending:
         unplaced = {name: needs[name] for ref, name in ready.items() if ref in pending}
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        raise FleetError(
-            f"after {deadline:g} s, " + shortfall(unplaced, nodes, ray.available_resources())
-        )
+        lacking = shortfall(unplaced, nodes, ray.available_resources())
+        raise FleetError(f"after {deadline:g} s, {lacking}")
     return {name: _reservations(group, needs[name]) for name, group in groups.items()}
 
 
@@ -175,10 +174,8 @@ def shortfall(unplaced: Mapping[str, list[Bundle]], nodes: list[Bundle], free: B
         together = max(bundle.get(kind, 0) for bundle in bundles)
         largest = max(node.get(kind, 0) for node in nodes)
         if together > largest:
-            causes.append(
-                f"{_amount(kind, together)} must be on one node, "
-                f"and the largest has {_amount(kind, largest)}"
-            )
+            needed, had = _amount(kind, together), _amount(kind, largest)
+            causes.append(f"{needed} must be on one node, and the largest has {had}")
         elif total > free.get(kind, 0):
             causes.append(f"{_amount(kind, total)} needed, {_amount(kind, free.get(kind, 0))} free")
     names = list(unplaced)

@@ -2,17 +2,3 @@
 
 from fleet.config.load import DEFAULT_CONFIG, dump_config, load_config
 from fleet.config.schema import Config, Dashboard, Pool, Recovery, Serve, Task, Timeouts, Train
-
-__all__ = [
-    "DEFAULT_CONFIG",
-    "Config",
-    "Dashboard",
-    "Pool",
-    "Recovery",
-    "Serve",
-    "Task",
-    "Timeouts",
-    "Train",
-    "dump_config",
-    "load_config",
-]

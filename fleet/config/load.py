@@ -25,7 +25,7 @@ DEFAULT_CONFIG = _PACKAGED if _PACKAGED.exists() else _PACKAGED.parents[2] / "co
 MAX_FILE_BYTES = 1 << 20
 POOL_NAME = r"\w[\w-]{0,63}"  # it becomes part of file names
 TOY = {"steps": 20, "prompts": 4, "max_tokens": 12, "learning_rate": 1e-5, "micro_batch": 16}
-"""What `train` defaults to for one-digit sums, and for no other task."""
+"""What `train` defaults to for one-digit sums, and for no other task. 0.1.0 had these for all."""
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -136,24 +136,19 @@ def _reword(message: str) -> str:
     """OmegaConf speaks of our classes, which mean nothing to the author of a YAML file."""
     message = message.splitlines()[0]
     message = re.sub(r"Key '.*?' not in '\w+'\.?", "unknown key.", message)
-    return re.sub(
-        r".*(not a subclass of|Cannot assign \w+ to Dict|incompatible container).*",
-        "expected a mapping of keys",
-        message,
-    )
+    no_mapping = r"not a subclass of|Cannot assign \w+ to Dict|incompatible container"
+    return "expected a mapping of keys" if re.search(no_mapping, message) else message
 
 
 def _check_ranges(section: Any, prefix: str = "") -> None:
     for field in fields(section):
-        value = getattr(section, field.name)
+        key, value = prefix + field.name, getattr(section, field.name)
         if is_dataclass(value):
-            _check_ranges(value, f"{prefix}{field.name}.")
+            _check_ranges(value, f"{key}.")
         elif value is not None and "range" in field.metadata:
             low, high = field.metadata["range"]
             if not low <= value <= high:
-                raise ConfigError(
-                    f"{prefix}{field.name}: must be from {low:,} to {high:,}, not {value}"
-                )
+                raise ConfigError(f"{key}: must be from {low:,} to {high:,}, not {value}")
 
 
 def _check_pools(config: Config) -> None:
@@ -170,6 +165,5 @@ def _check_pools(config: Config) -> None:
     chosen = {"train": config.train and config.train.pool, "serve": config.serve.pool}
     for section, wanted in chosen.items():
         if isinstance(wanted, str) and wanted not in config.pools:
-            raise ConfigError(
-                f"{section}.pool: no pool is named '{wanted}'.{suggest(wanted, config.pools)}"
-            )
+            hint = suggest(wanted, config.pools)
+            raise ConfigError(f"{section}.pool: no pool is named '{wanted}'.{hint}")

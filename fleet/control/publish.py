@@ -7,19 +7,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from fleet.config import Config
 from fleet.control.health import LOADABLE, Event
 from fleet.control.reload import Reload, Reloader
 from fleet.control.replicas import Replica, ReplicaSet
 from fleet.control.router import Router
 from fleet.control.verify import ScoreReply, ScoreRequest, TrainerScores
-from fleet.control.versions import Version, Versions
+from fleet.control.versions import Version
 from fleet.errors import PublishRejected
-from fleet.runs.writer import RunWriter
 from fleet.sync.adapter import ranks_of
 from fleet.sync.digests import Digests
 from fleet.sync.manifest import Manifest
-from fleet.sync.staging import Sent, Staging, StoredWeights, Stores
+from fleet.sync.staging import Sent, Staging, StoredWeights
 from fleet.sync.transports import BucketRef
 from fleet.types import PublishReport, ReplicaState
 
@@ -39,18 +37,10 @@ class Pending:
 class Publisher:
     """The trainer calls `begin`, then `write` for each bucket, and then `commit` or `reject`."""
 
-    def __init__(
-        self,
-        config: Config,
-        run: RunWriter,
-        replicas: ReplicaSet,
-        router: Router,
-        versions: Versions,
-        stores: Stores,
-        reloader: Reloader,
-    ) -> None:
-        self._config, self._run, self._replicas, self._router = config, run, replicas, router
-        self._versions, self._stores, self._reloader = versions, stores, reloader
+    def __init__(self, reloader: Reloader, router: Router) -> None:
+        self._replicas = replicas = reloader.replicas
+        self._config, self._run, self._router = replicas.config, replicas.run, router
+        self._versions, self._stores, self._reloader = reloader.versions, reloader.stores, reloader
         self._ids = itertools.count(1)
         self._pending: Pending | None = None
 
@@ -121,9 +111,9 @@ class Publisher:
         return paths
 
     async def _install(
-        self, pending: Pending, paths: Mapping[str, str], *, may_retry: bool = True
+        self, pending: Pending, paths: dict[str, str], *, may_retry: bool = True
     ) -> PublishReport:
-        reload = self._reloader.begin(pending.version, paths, pending.trainer)
+        reload = Reload(self._reloader.guards, pending.version, paths, pending.trainer)
         crashed: list[Replica] = []
         try:
             await self._load(reload, pending)
@@ -225,9 +215,8 @@ def _check_adapter(replicas: ReplicaSet, manifest: Manifest) -> None:
             if not adaptable:
                 raise PublishRejected("vLLM has no LoRA support for this architecture")
             if module.rpartition(".")[2] not in adaptable:
-                raise PublishRejected(
-                    f"vLLM cannot adapt {module}. It can adapt: {', '.join(adaptable)}"
-                )
+                others = ", ".join(adaptable)
+                raise PublishRejected(f"vLLM cannot adapt {module}. It can adapt: {others}")
 
 
 async def _make_room_for_adapter(replicas: ReplicaSet, pending: Pending) -> None:

@@ -6,8 +6,9 @@ A publish does this with a new version. Rollbacks, restarts and joins do it with
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from fleet.control.health import LOADABLE, Event
@@ -28,18 +29,14 @@ class Reload:
     """One attempt with one version. A replica that has passed so far stays RELOADING."""
 
     def __init__(
-        self,
-        replicas: ReplicaSet,
-        guards: Guards,
-        version: Version,
-        paths: Mapping[str, str],
-        trainer: TrainerScores | None,
+        self, guards: Guards, version: Version, paths: dict[str, str], trainer: TrainerScores | None
     ) -> None:
         """`paths` says where the version's image is, on each node that has it."""
         self.version, self.canary = version, CanaryCheck(guards, version, trainer)
         self.tried: list[Replica] = []
         self.seconds = dict.fromkeys(STAGES, 0.0)
-        self._replicas, self._guards, self._paths, self._trainer = replicas, guards, paths, trainer
+        self._replicas, self._guards = guards.replicas, guards
+        self._paths, self._trainer = paths, trainer
 
     def reaches(self, replica: Replica) -> bool:
         """Whether the weights are on all of the replica's nodes."""
@@ -76,10 +73,7 @@ class Reload:
             if self.failure():
                 return
         done = await self._load_half() if rolling else set()
-        untried = self._untried()
-        await self.load(
-            replica for pool in untried if pool not in done for replica in untried[pool]
-        )
+        await self.load(r for rest in self._untried().values() for r in rest if r.pool not in done)
         self.compare_peers()
 
     async def load(self, replicas: Iterable[Replica]) -> None:
@@ -163,11 +157,9 @@ class Reload:
         if weights := self.version.weights:
             paths = {node: self._paths[node] for node in replica.nodes}
             image = Image(paths, weights.manifest, weights.digests, scrambled)
-        load = partial(replica.engine.reload, number, image)
+        doing, load = f"loading version {number}", partial(replica.engine.reload, number, image)
         try:
-            findings = await self._replicas.call(
-                replica, f"loading version {number}", seconds, load
-            )
+            findings = await self._replicas.call(replica, doing, seconds, load)
         except RequestRefused as refusal:
             self._replicas.report(replica, Event.STRANDED, str(refusal))
         else:
@@ -178,37 +170,30 @@ class Reload:
         return await self._replicas.call(replica, "the canary", seconds, replica.engine.probe)
 
 
+@dataclass
 class Reloader:
-    """Makes reloads, and keeps every replica on the version in service."""
+    """Keeps every replica on the version in service, and proves a new version by reloading it."""
 
-    def __init__(
-        self, replicas: ReplicaSet, guards: Guards, versions: Versions, stores: Stores
-    ) -> None:
-        self._replicas, self._guards = replicas, guards
-        self._versions, self._stores = versions, stores
-
-    def begin(
-        self, version: Version, paths: Mapping[str, str], trainer: TrainerScores | None = None
-    ) -> Reload:
-        return Reload(self._replicas, self._guards, version, paths, trainer)
+    replicas: ReplicaSet
+    guards: Guards
+    versions: Versions
+    stores: Stores
 
     async def keep_restoring(self) -> None:
         while True:
-            await self._replicas.until(self._in_need)
-            async with self._versions.lock:
+            await self.replicas.until(self._in_need)
+            async with self.versions.lock:
                 await self.restore()
 
     async def restore(self) -> None:
         """Reload each stale or quarantined replica once. The caller holds the versions' lock."""
-        if not (self._versions.current.is_loadable and (replicas := self._in_need())):
+        if not (self.versions.current.is_loadable and (replicas := self._in_need())):
             return
         reload = await self._of_current(replicas)
+        reason = f"its node cannot get version {reload.version.number}, so it awaits a publish"
         for replica in replicas:
             if not reload.can_load(replica):
-                reason = (
-                    f"its node cannot get version {reload.version.number}, so it awaits a publish"
-                )
-                self._replicas.report(replica, Event.STRANDED, reason)
+                self.replicas.report(replica, Event.STRANDED, reason)
         await reload.load(replicas)
         reload.compare_peers()
         reload.admit()
@@ -227,10 +212,10 @@ class Reloader:
                     break
 
     async def _prove_on(self, replica: Replica, reload: Reload, probe: Probe) -> None:
-        old, new, pool = self._versions.current, reload.version, replica.pool
+        old, new, pool = self.versions.current, reload.version, replica.pool
         if pool in old.baselines:
             before = old.baselines[pool].probe
-            if canary.gap_between(probe, before) > self._guards.trainer_limit(pool):
+            if canary.gap_between(probe, before) > self.guards.trainer_limit(pool):
                 # A lasting fault spoils the old version too, and a passing one is gone by now.
                 if (rollback := await self._of_current([replica])).reaches(replica):
                     self._expect(replica, old, await rollback.load_again(replica), before)
@@ -242,23 +227,23 @@ class Reloader:
         self._expect(replica, new, await reload.load_again(replica), probe)
 
     def _expect(self, replica: Replica, version: Version, probe: Probe, earlier: Probe) -> None:
-        limit = self._guards.peer_limit(replica.pool)
+        limit = self.guards.peer_limit(replica.pool)
         if defect := canary.defect(probe, version.number):
             self._disprove(replica, version, defect)
         elif (gap := canary.gap_between(probe, earlier)) > limit:
             self._disprove(replica, version, too_far(gap, "those of its earlier load", limit))
 
     def _disprove(self, replica: Replica, version: Version, detail: str) -> None:
-        self._guards.fail(replica, version.number, "reload", detail)
-        if self._guards.enforced:
+        self.guards.fail(replica, version.number, "reload", detail)
+        if self.guards.enforced:
             raise PublishRejected(f"{replica.name}: {replica.reason}")
 
     async def _of_current(self, replicas: list[Replica]) -> Reload:
-        version, nodes = self._versions.current, {n for replica in replicas for n in replica.nodes}
-        paths = await self._stores.images(version.weights, nodes) if version.weights else {}
-        return self.begin(version, paths)
+        version, nodes = self.versions.current, {n for replica in replicas for n in replica.nodes}
+        paths = await self.stores.images(version.weights, nodes) if version.weights else {}
+        return Reload(self.guards, version, paths, None)
 
     def _in_need(self) -> list[Replica]:
-        self._replicas.check()
-        loadable = self._versions.current.is_loadable
-        return [replica for replica in self._replicas if loadable and replica.health.needs_load]
+        self.replicas.check()
+        loadable = self.versions.current.is_loadable
+        return [replica for replica in self.replicas if loadable and replica.health.needs_load]

@@ -21,6 +21,8 @@ INTERRUPT_EVERY_SECONDS = 0.25  # again, for a request that was still on its way
 NEED_HEARTBEAT = {ReplicaState.STALE, ReplicaState.SERVING, ReplicaState.DRAINING}
 
 T = TypeVar("T")
+Examine = Callable[["Replica", int, Findings], None]
+"""Acts on what a replica's workers found when they loaded a version."""
 
 
 class Hardware(Protocol):
@@ -121,7 +123,7 @@ class ReplicaSet:
         self.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
         """By pool, the largest adapter that an engine is started with room for. 0 for none."""
         self.on_change: Callable[[Replica | None], None] = lambda _: None
-        self._config, self._run = config, run
+        self.config, self.run = config, run
         self._changed = asyncio.Event()
 
     def __iter__(self) -> Iterator[Replica]:
@@ -141,7 +143,7 @@ class ReplicaSet:
     def report(self, replica: Replica, event: Event, reason: str | None = None) -> None:
         """Advance a replica's state machine, and record what users should know of that."""
         before = replica.health
-        replica.health = before.after(event, self._config.recovery.max_restarts)
+        replica.health = before.after(event, self.config.recovery.max_restarts)
         if replica.health == before or self.halted:
             return self._notify(replica)
         if event in (Event.SUSPECT, Event.BROKEN, Event.RECONFIGURED) or replica.state in GONE:
@@ -152,10 +154,10 @@ class ReplicaSet:
             replica.reason = reason
             state = "restarting" if replica.state is ReplicaState.STARTING else replica.state
             planned = {"planned": True} if event is Event.RECONFIGURED else {}
-            self._run.event(f"replica_{state}", replica=replica.name, reason=reason, **planned)
+            self.run.event(f"replica_{state}", replica=replica.name, reason=reason, **planned)
         elif replica.state is ReplicaState.SERVING and replica.reason:
             replica.reason = None
-            self._run.event("replica_readmitted", replica=replica.name, version=replica.version)
+            self.run.event("replica_readmitted", replica=replica.name, version=replica.version)
         if replica.state is ReplicaState.FAILED:
             self._require_minimum()
         self._notify(replica)
@@ -187,7 +189,7 @@ class ReplicaSet:
 
         Requests that may continue under `version` are interrupted. The rest finish or time out.
         """
-        staleness, seconds = self._config.max_staleness, self._config.timeouts.heartbeat
+        staleness, seconds = self.config.max_staleness, self.config.timeouts.heartbeat
         interrupt = partial(replica.engine.interrupt, version - staleness)
         while replica.in_flight:
             if staleness and replica.version is not None:
@@ -216,12 +218,12 @@ class ReplicaSet:
         return "; ".join(f"{replica.name}: {replica.reason}" for replica in out)
 
     def _require_minimum(self) -> None:
-        if (left := len(self.staying())) < (minimum := self._config.recovery.min_replicas):
+        if (left := len(self.staying())) < (minimum := self.config.recovery.min_replicas):
             self.halt(
                 f"the fleet has stopped: {left} replica(s) can still serve, and "
                 f"recovery.min_replicas is {minimum}. {self.reasons()}"
             )
-            self._run.event("halted", reason=self.halted)
+            self.run.event("halted", reason=self.halted)
 
     def _notify(self, replica: Replica | None = None) -> None:
         if replica:
@@ -234,16 +236,8 @@ class ReplicaSet:
 class Supervisor:
     """Starts each replica's engine, sends it heartbeats, restarts it, and at last releases it."""
 
-    def __init__(
-        self,
-        config: Config,
-        run: RunWriter,
-        replicas: ReplicaSet,
-        hardware: Hardware,
-        examine: Callable[[Replica, int, Findings], None],
-    ) -> None:
-        """`examine` acts on what an engine's workers found when they loaded a version."""
-        self._config, self._run, self._replicas = config, run, replicas
+    def __init__(self, replicas: ReplicaSet, hardware: Hardware, examine: Examine) -> None:
+        self._config, self._run, self._replicas = replicas.config, replicas.run, replicas
         self._hardware, self._examine = hardware, examine
         self._working_ranks = dict(replicas.lora_ranks)
         """By pool, a LoRA rank with which its engines are known to start."""
@@ -284,13 +278,8 @@ class Supervisor:
         replica.engine = self._hardware.launch(replica.pool, replica.name, replica.health.restarts)
         start, epoch = partial(replica.engine.start, replica.lora_rank, prove), replica.epoch
         info = await self._replicas.call(replica, "starting", self._config.timeouts.start, start)
-        self._run.event(
-            "replica_started",
-            replica=replica.name,
-            profile=replica.profile,
-            pid=info.pid,
-            node=info.address,
-        )
+        where = {"pid": info.pid, "node": info.address}
+        self._run.event("replica_started", replica=replica.name, profile=replica.profile, **where)
         replica.kernel = None
         self._examine(replica, 0, info.findings)
         if replica.epoch != epoch:

@@ -8,7 +8,6 @@ from functools import partial
 
 import xxhash
 
-from fleet.config import Config
 from fleet.control.health import Event
 from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
 from fleet.control.router import Pools, Router, prefix_keys
@@ -16,7 +15,6 @@ from fleet.control.verify import Guards
 from fleet.control.versions import Versions
 from fleet.engine.protocol import INTERRUPTED, Request
 from fleet.errors import FleetError, suggest
-from fleet.runs.writer import RunWriter
 from fleet.types import Batch, ErrorKind, ReplicaState, Rollout, Sampling
 
 # A replica times its own requests out. One that cannot even do that is frozen.
@@ -32,17 +30,10 @@ Prompts = Sequence[list[int] | Rollout]
 
 
 class Requests:
-    def __init__(
-        self,
-        config: Config,
-        run: RunWriter,
-        replicas: ReplicaSet,
-        router: Router,
-        versions: Versions,
-        guards: Guards,
-    ) -> None:
-        self._config, self._run, self._replicas, self._router = config, run, replicas, router
-        self._versions, self._guards = versions, guards
+    def __init__(self, replicas: ReplicaSet, router: Router, versions: Versions, guards: Guards):
+        self._config, self._run, self._replicas = replicas.config, replicas.run, replicas
+        self._router, self._versions, self._guards = router, versions, guards
+        self._deadline = self._config.timeouts.rollout + GRACE_SECONDS
         self._queueing = asyncio.Lock()  # so that calls are served in the order they came
         self._reloaded_for: dict[Replica, int] = {}
         """The version under which each was last reloaded for its non-finite rollouts."""
@@ -85,14 +76,8 @@ class Requests:
 
         async def sample(begun: Rollout, prefixes: list[int], prompt: int, index: int) -> Rollout:
             seed = derive_seed(*root, prompt, index)
-            record = partial(
-                self._run.add,
-                tag=tag,
-                call=call,
-                prompt_index=prompt,
-                sample_index=index,
-                seed=seed,
-            )
+            origin = {"call": call, "prompt_index": prompt, "sample_index": index, "seed": seed}
+            record = partial(self._run.add, tag=tag, **origin)
             if begun.error:
                 return record(begun)
             request = Request(begun, sampling, seed, self._config.timeouts.rollout)
@@ -105,10 +90,8 @@ class Requests:
                 for index, prompt in enumerate(prompts):
                     begun = prompt if isinstance(prompt, Rollout) else _begin(prompt, limit)
                     keys = [] if begun.error else prefix_keys(begun.prompt_ids)
-                    tasks += [
-                        asyncio.create_task(sample(begun, keys, index, j))
-                        for j in range(sampling.n)
-                    ]
+                    samples = (sample(begun, keys, index, j) for j in range(sampling.n))
+                    tasks += map(asyncio.create_task, samples)
                     if len(tasks) % room < sampling.n:  # the replicas need not wait for the rest
                         await asyncio.sleep(0)
             yield tasks
@@ -128,9 +111,8 @@ class Requests:
         pools = frozenset(known if pool is None else [known_pool(pool, known)])
         if not self._replicas.may_serve(pools):
             raise FleetError(self._why_none_serves())
-        return pools, min(
-            r.info.max_model_len for r in self._replicas if r.info and r.pool in pools
-        )
+        started = (r.info for r in self._replicas if r.info and r.pool in pools)
+        return pools, min(info.max_model_len for info in started)
 
     async def _serve(
         self,
@@ -170,9 +152,8 @@ class Requests:
         version, epoch, rollout = replica.version, replica.epoch, None
         if version is not None:  # or it left service between its admission and now
             with suppress(ReplicaLost):
-                rollout = await self._replicas.call(
-                    replica, "generating", self._deadline, partial(replica.engine.generate, request)
-                )
+                generate = partial(replica.engine.generate, request)
+                rollout = await self._replicas.call(replica, "generating", self._deadline, generate)
         if version is None or rollout is None:
             rollout = _failed(prompt, ErrorKind.REPLICA_LOST, replica.reason)
         elif replica.epoch == epoch:
@@ -223,18 +204,13 @@ class Requests:
                 if replica is None:
                     raise FleetError(self._why_none_serves())
                 epoch, score = replica.epoch, partial(replica.engine.score, sequence)
+                if replica.version is None:
+                    continue
                 with suppress(ReplicaLost):
-                    if replica.version is not None:
-                        scores = await self._replicas.call(
-                            replica, "scoring", self._deadline, score
-                        )
-                        if replica.epoch == epoch:
-                            return scores
+                    scores = await self._replicas.call(replica, "scoring", self._deadline, score)
+                    if replica.epoch == epoch:
+                        return scores
         raise FleetError(f"{ATTEMPTS} replicas were lost while scoring. {self._replicas.reasons()}")
-
-    @property
-    def _deadline(self) -> float:
-        return self._config.timeouts.rollout + GRACE_SECONDS
 
     def _why_none_serves(self) -> str:
         return self._replicas.halted or f"no replica is in service. {self._replicas.reasons()}"

@@ -4,9 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NamedTuple
 
-from fleet.config import Config
 from fleet.control.health import Event
 from fleet.control.replicas import Replica, ReplicaSet
 from fleet.control.versions import Baseline, Version
@@ -15,7 +15,6 @@ from fleet.engine.canary import Probe, Scores
 from fleet.engine.protocol import Findings
 from fleet.errors import PublishRejected
 from fleet.profiles import PROFILES
-from fleet.runs.writer import RunWriter
 from fleet.types import KernelStatus, ReplicaState
 
 VIOLATIONS_RECORDED = 20
@@ -24,9 +23,9 @@ VIOLATIONS_RECORDED = 20
 class Guards:
     """A failed check is always an event. It also removes the replica, unless guards only record."""
 
-    def __init__(self, config: Config, run: RunWriter, replicas: ReplicaSet) -> None:
-        self.enforced = config.guards == "enforce"
-        self._config, self._run, self._replicas = config, run, replicas
+    def __init__(self, replicas: ReplicaSet) -> None:
+        self._config, self._run, self.replicas = replicas.config, replicas.run, replicas
+        self.enforced = self._config.guards == "enforce"
 
     def peer_limit(self, pool: str) -> float:
         """How far a canary of this pool may lie from those of its other replicas."""
@@ -45,7 +44,7 @@ class Guards:
             # A captured graph that reads a stale address is beyond the reach of any reload.
             broken = check == "audit" or replica.state is ReplicaState.STARTING
             reason = f"version {version} failed the {check}: {detail}"
-            self._replicas.report(replica, Event.BROKEN if broken else Event.SUSPECT, reason)
+            self.replicas.report(replica, Event.BROKEN if broken else Event.SUSPECT, reason)
 
     def examine(self, replica: Replica, version: int, findings: Findings) -> None:
         """Act on what the workers found in a load: the digests, the ledger and the audit."""
@@ -138,15 +137,11 @@ class CanaryCheck:
         if not (trainer := self._trainer):
             return
         unchecked = {r: self.probes[r] for r in replicas if not self.gaps[r]}
-        await trainer.score(
-            probe
-            for replica, probe in unchecked.items()
-            if canary.gap_to_trainer(probe, trainer.known)
-            > self._guards.trainer_limit(replica.pool)
-        )
+        limits = {replica: self._guards.trainer_limit(replica.pool) for replica in unchecked}
+        distance = partial(canary.gap_to_trainer, scores=trainer.known)
+        await trainer.score(probe for r, probe in unchecked.items() if distance(probe) > limits[r])
         for replica, probe in unchecked.items():
-            gap = canary.gap_to_trainer(probe, trainer.known)
-            limit = self._guards.trainer_limit(replica.pool)
+            gap, limit = distance(probe), limits[replica]
             # Noisy weights earn a wider limit. The trainer measures the noise, since a faulty
             # replica would excuse itself.
             if gap > limit:

@@ -15,13 +15,9 @@ from fleet.errors import ConfigError, FleetError
 
 STATIC = Path(__file__).with_name("static")
 BOKEH = Path(str(getattr(util.find_spec("bokeh"), "origin", ""))).parent / "server/static/js"
-SCRIPTS = {
-    file.name: file
-    for file in (
-        *(BOKEH / f"{name}.min.js" for name in ("bokeh", "bokeh-api")),
-        *(STATIC / f"{name}.js" for name in ("dom", "bins", "charts", "plot", "views", "main")),
-    )
-}
+SCRIPTS = {name: BOKEH / name for name in ("bokeh.min.js", "bokeh-api.min.js")}
+for _name in "dom.js", "bins.js", "charts.js", "plot.js", "views.js", "main.js":
+    SCRIPTS[_name] = STATIC / _name
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {}"
 STEPS_IN_A_REPORT = 20
 

@@ -39,14 +39,9 @@ def read_page(run: Run, step: int, page: int) -> dict[str, Any] | None:
     failed, total = map(sum, zip(*counts.values(), strict=True))
     vocabulary = run.file(records.TOKENIZER)
     tokenizer = vocabulary and _tokenizer(vocabulary, vocabulary.stat().st_mtime)
-    return {
-        "step": step,
-        "page": page,
-        "pages": max(1, math.ceil(total / PAGE)),
-        "total": total,
-        "failed": failed,
-        "rollouts": [_shown(row, tokenizer) for row in rows],
-    }
+    place = {"step": step, "page": page, "pages": max(1, math.ceil(total / PAGE))}
+    shown = [_shown(row, tokenizer) for row in rows]
+    return place | {"total": total, "failed": failed, "rollouts": shown}
 
 
 @lru_cache(maxsize=1 << 18)
@@ -94,15 +89,8 @@ def _shown(row: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     bad = next((i for i, value in enumerate(logprobs) if not math.isfinite(value)), None)
     first = max(0, (bad or 0) - TOKENS_SHOWN // 2)
     end = min(len(ids), first + TOKENS_SHOWN)
-    kept = (
-        "tag",
-        "prompt_index",
-        "sample_index",
-        "replica",
-        "error",
-        "error_detail",
-        "finish_reason",
-    )
+    kept = ["tag", "prompt_index", "sample_index", "replica"]
+    kept += ["error", "error_detail", "finish_reason"]
     shown = {name: row[name] for name in kept} | {
         "prompt": "…" * (len(prompt) > TOKENS_SHOWN) + decode(prompt[-TOKENS_SHOWN:]),
         "tokens": len(ids),

@@ -9,24 +9,13 @@ from typing import cast
 
 import msgspec
 
-from fleet.dashboard.records import (
-    Counts,
-    EventRecord,
-    Failure,
-    Figures,
-    Incident,
-    JsonlReader,
-    LiveStatus,
-    Replica,
-    Row,
-    StepRecord,
-    Tagged,
-    incident_of,
-)
-from fleet.runs import records
+from fleet.dashboard import records
+from fleet.dashboard.records import Counts, EventRecord, Figures, Replica, Row, StepRecord, Tagged
+from fleet.runs.records import EVAL_TAG, EVENTS, OPEN_STEP, STATUS, STEPS, TRAIN_TAG
 
 SILENT_AFTER_SECONDS = 60  # many heartbeats, and room for two machines' clocks to differ
-REWARD_ERRORS = {records.TRAIN_TAG: "reward_errors", records.EVAL_TAG: "eval_reward_errors"}
+REWARD_ERRORS = {TRAIN_TAG: "reward_errors", EVAL_TAG: "eval_reward_errors"}
+COPIED = ("step", "time", "rollouts", "tokens", "errors", "retried", "metrics", "seconds")
 STATES = {
     "replica_started": "stale",
     "replica_restarting": "starting",
@@ -49,19 +38,20 @@ class Run:
         """The steps that have ended."""
         self.open_step: Row | None = None
         """The step in progress. The figures below include it."""
-        self.failing: list[Failure] = []
+        self.failing: list[records.Failure] = []
         self.non_finite: list[Row] = []
         """The steps in which the trainer logged NaN or infinity."""
         self.tagged: defaultdict[str, Counter[str]] = defaultdict(Counter)
         """For each tag but `train`, its errors by kind."""
-        self.incidents: list[Incident] = []
+        self.incidents: list[records.Incident] = []
         self.replicas: dict[str, Replica] = {}
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.version, self.opened, self.reported, self._closed = 0, 0.0, 0.0, False
         self._verified: EventRecord | None = None
         self._last_added: StepRecord | None = None
         self._reloaded: defaultdict[int, set[str]] = defaultdict(set)
-        self._steps, self._events = JsonlReader(StepRecord), JsonlReader(EventRecord)
+        self._steps = records.JsonlReader(StepRecord)
+        self._events = records.JsonlReader(EventRecord)
 
     def file(self, *parts: str) -> Path | None:
         """None unless it exists, and lies inside the run directory once links are followed."""
@@ -69,7 +59,7 @@ class Run:
         return path if path.is_relative_to(self.folder) and path.is_file() else None
 
     def update(self) -> None:
-        steps, events = self.file(records.STEPS), self.file(records.EVENTS)
+        steps, events = self.file(STEPS), self.file(EVENTS)
         if self._steps.is_replaced(steps) or self._events.is_replaced(events):
             self._forget()
         unended = self._read_open_step()  # first, so that no step before it can be missed
@@ -113,12 +103,12 @@ class Run:
     def _read_open_step(self) -> StepRecord | None:
         self._open_damage = []
         try:
-            file = self.file(records.OPEN_STEP)
+            file = self.file(OPEN_STEP)
             return msgspec.json.decode(file.read_bytes(), type=StepRecord) if file else None
         except FileNotFoundError:  # it has just ended
             return None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            self._open_damage = [f"{records.OPEN_STEP}: {error}"]
+            self._open_damage = [f"{OPEN_STEP}: {error}"]
             return None
 
     def _drop_open_step(self) -> None:
@@ -132,31 +122,23 @@ class Run:
     def _add_step(self, step: StepRecord) -> Row:
         for tag, metric in REWARD_ERRORS.items():  # only the trainer knows of these
             if unrewarded := round(step.metrics.get(metric) or 0):
-                counts = step if tag == records.TRAIN_TAG else step.tags.setdefault(tag, Tagged())
+                counts = step if tag == TRAIN_TAG else step.tags.setdefault(tag, Tagged())
                 counts.errors["reward_error"] = unrewarded
         by_replica = _under_any_tag(step)
         self._known(by_replica)
         row = Row(
-            step=step.step,
+            **{name: getattr(step, name) for name in COPIED},
             version=step.weight_version,
-            time=step.time,
-            rollouts=step.rollouts,
-            tokens=step.tokens,
-            errors=step.errors,
-            retried=step.retried,
             tags={tag: Counts(c.rollouts, c.tokens, c.errors) for tag, c in step.tags.items()},
-            metrics=step.metrics,
-            seconds=step.seconds,
             failed=_failed(by_replica),
             served=self._flags({name for name, c in by_replica.items() if c.rollouts}),
             reloaded=self._flags(self._reloaded.get(step.step, ())),
         )
-        tags: dict[str, StepRecord | Tagged] = {records.TRAIN_TAG: step, **step.tags}
-        self.failing += (
-            Failure(step.step, step.weight_version, tag, c.rollouts, c.errors, _failed(c.replicas))
-            for tag, c in tags.items()
-            if c.errors
-        )
+        tags: dict[str, StepRecord | Tagged] = {TRAIN_TAG: step, **step.tags}
+        for tag, c in tags.items():
+            if c.errors:
+                counted = c.rollouts, c.errors, _failed(c.replicas)
+                self.failing.append(records.Failure(row.step, row.version, tag, *counted))
         if None in step.metrics.values():
             self.non_finite.append(row)
         self._count(step, 1)
@@ -201,7 +183,7 @@ class Run:
             self._add_verified(event, event.replicas.keys())
         elif event.replica:
             self._add_to_replica(event, self._replica(event.replica))
-        if (incident := incident_of(event)) and not (first and event.event == "run_opened"):
+        if (incident := records.incident_of(event)) and not (first and event.event == "run_opened"):
             self.incidents.append(incident)
 
     def _add_published(self, event: EventRecord, names: list[str]) -> None:
@@ -245,10 +227,10 @@ class Run:
 
     def _add_status(self) -> None:
         """The coordinator's heartbeat, and the states that are too brief to be events."""
-        if self._closed or not (file := self.file(records.STATUS)):
+        if self._closed or not (file := self.file(STATUS)):
             return
         try:
-            status = msgspec.json.decode(file.read_bytes(), type=LiveStatus)
+            status = msgspec.json.decode(file.read_bytes(), type=records.LiveStatus)
         except msgspec.DecodeError:  # it is no record, and another release may write it otherwise
             return
         self.reported = max(self.reported, status.time)

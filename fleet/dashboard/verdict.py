@@ -20,6 +20,7 @@ WORDS = {
     "engine_error": "ended by the engine",
     "reward_error": "failed in their reward",
 }
+TAGS = {TRAIN_TAG: "rollouts", EVAL_TAG: "held-out rollouts"}
 NAMED = 3
 # If such a metric is not finite, training has diverged. Any other may be the mean of no values.
 VITAL = re.compile(r"(?<![a-z])kl|grad|loss|entropy", re.IGNORECASE)
@@ -76,9 +77,7 @@ def describe(row: Failure) -> str:
     total = sum((kinds := faults or row.errors).values())
     named = {WORDS.get(kind, kind): count for kind, count in kinds.items()}
     what = next(iter(named)) if len(named) == 1 else "failed"
-    rollouts = {TRAIN_TAG: "rollouts", EVAL_TAG: "held-out rollouts"}.get(
-        row.tag, f"rollouts tagged {row.tag}"
-    )
+    rollouts = TAGS.get(row.tag, f"rollouts tagged {row.tag}")
     of = max(total, row.rollouts)
     parts = [f"{total:,} of {of:,} {rollouts} {what} ({total / of:.1%})"]
     if len(named) > 1:

@@ -10,6 +10,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
@@ -26,7 +27,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from fleet.config import Pool
 from fleet.engine import canary, lora
-from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Request
+from fleet.engine.protocol import INTERRUPTED, Findings, Image, Request
 from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import RequestRefused, describe
 from fleet.models.model import fetch
@@ -38,25 +39,17 @@ from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Rollout, Sampling
 P = ParamSpec("P")
 R = TypeVar("R")
 
-DEFAULT_CAPACITY = 256
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 CHECKPOINT: dict[str, Any] = {"paths": {}, "manifest": {}, "digests": {}}
 """The update that loads the checkpoint again."""
-CANARY = SamplingParams(
-    output_kind=RequestOutputKind.FINAL_ONLY,
-    max_tokens=canary.TOKENS,
-    temperature=0,
-    logprobs=MAX_TOP_LOGPROBS,
-    ignore_eos=True,
-    detokenize=False,
-)
+final_only = partial(SamplingParams, output_kind=RequestOutputKind.FINAL_ONLY)
+greedy_ids = partial(final_only, temperature=0, ignore_eos=True, detokenize=False)
+CANARY = greedy_ids(max_tokens=canary.TOKENS, logprobs=MAX_TOP_LOGPROBS)
 
 
 class Engine:
-    def __init__(self, llm: AsyncLLM, capacity: int) -> None:
-        self.llm, self._capacity = llm, capacity
-        self._findings = Findings()
-        self._adaptable: tuple[str, ...] = ()
+    def __init__(self, llm: AsyncLLM) -> None:
+        self.llm = llm
         self._request_ids = map(str, itertools.count())
         self._version = 0
         self._adapter: LoRARequest | None = None
@@ -66,36 +59,23 @@ class Engine:
         self.max_model_len: int = llm.model_config.max_model_len
 
     @classmethod
-    async def start(cls, plan: Plan, pool: PoolPlan, *, lora_rank: int, prove: bool) -> Self:
-        """Load version 0, with room for an adapter if `lora_rank` is above 0, and audit it.
-
-        With `prove`, also check that a reload gives what the cold start gave.
-        """
+    async def create(cls, plan: Plan, pool: PoolPlan, lora_rank: int) -> Self:
+        """Load version 0, with room for an adapter if `lora_rank` is above 0."""
         arguments = engine_arguments(pool) | (lora.engine_arguments(lora_rank) if lora_rank else {})
         llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(fetch(plan.model)), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
-        self = cls(llm, pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY)
-        settings = plan.config.pools[pool.name]
-        self._findings = Findings.of_ranks(
-            await self._call(WorkerExtension.fleet_watch, pool.profile, settings.waive_deferral)
-        )
-        if prove and not self._findings.violations:
-            self._findings = await self._prove_reload(settings) or self._findings
-        self._adaptable = tuple((await self._call(WorkerExtension.fleet_adaptable))[0])
-        return self
+        return cls(llm)
 
-    def info(self, *, pid: int, nodes: tuple[str, ...], address: str) -> EngineInfo:
-        """What its start found, together with where it runs."""
-        return EngineInfo(
-            pid=pid,
-            nodes=nodes,
-            address=address,
-            max_model_len=self.max_model_len,
-            capacity=self._capacity,
-            findings=self._findings,
-            adaptable=self._adaptable,
-        )
+    async def check_start(self, pool: Pool, prove: bool) -> Findings:
+        """Audit the cold start. With `prove`, also check that a reload gives what that gave."""
+        reports = await self._call(WorkerExtension.fleet_watch, pool.profile, pool.waive_deferral)
+        if not (findings := Findings.of_ranks(reports)).violations and prove:
+            return await self._prove_reload(pool) or findings
+        return findings
+
+    async def adaptable(self) -> tuple[str, ...]:
+        return tuple((await self._call(WorkerExtension.fleet_adaptable))[0])
 
     async def generate(self, request: Request) -> Rollout:
         begun, sampling, name = request.begun, request.sampling, next(self._request_ids)
@@ -136,15 +116,9 @@ class Engine:
         # vLLM takes no prompt of the full length, so the last token is scored as a candidate
         # for the next one. Greedy sampling leaves its logprob raw.
         *prompt, last = token_ids
+        scoring = {"max_tokens": 1, "prompt_logprobs": 0, "logprob_token_ids": [last]}
         try:
-            output = await self._run(
-                next(self._request_ids),
-                prompt,
-                max_tokens=1,
-                temperature=0,
-                prompt_logprobs=0,
-                logprob_token_ids=[last],
-            )
+            output = await self._run(next(self._request_ids), prompt, temperature=0, **scoring)
         except REFUSALS as refusal:
             raise RequestRefused(f"the engine refused a sequence: {describe(refusal)}") from None
         positions = [*output.prompt_logprobs, *output.outputs[0].logprobs][1:]
@@ -156,8 +130,7 @@ class Engine:
         if not os.path.exists(next(iter(image.paths.values()))):  # it would cost the engine
             raise RequestRefused("its node's weight store was lost")
         entries = {name: [*entry] for name, entry in image.manifest.items()}
-        update = {"paths": image.paths, "manifest": entries, "digests": image.digests}
-        return await self._load(version, update | {"scrambled": image.scrambled})
+        return await self._load(version, vars(image) | {"manifest": entries})
 
     async def _prove_reload(self, pool: Pool) -> Findings | None:
         """Compare a reload with the cold start. Replicas that share a fault would agree on it.
@@ -194,12 +167,8 @@ class Engine:
         room = max(1, self.max_model_len - canary.TOKENS)
         prompts = [self.llm.get_tokenizer().encode(text)[:room] for text in canary.PROMPTS]
         await self.llm.pause_generation(mode="keep", clear_cache=False)
-        queues = [
-            await self.llm.add_request(
-                next(self._request_ids), tokens_input(prompt), CANARY, lora_request=self._adapter
-            )
-            for prompt in prompts
-        ]
+        add = partial(self.llm.add_request, params=CANARY, lora_request=self._adapter)
+        queues = [await add(next(self._request_ids), tokens_input(prompt)) for prompt in prompts]
         await self.llm.resume_generation()
         return [to_sample(p, await queue.get()) for p, queue in zip(prompts, queues, strict=True)]
 
@@ -208,30 +177,21 @@ class Engine:
         if self.llm.get_num_unfinished_requests():  # idle ranks would spin for a while after it
             await self._call(WorkerExtension.fleet_ping)
 
-    async def collective_rpc(self, method: Any, *args: Any) -> list[Any]:
-        """Call method(worker, *args) in each of vLLM's workers."""
-        return list(await self.llm.collective_rpc(method, args=args))
-
     def stop(self) -> None:
         self.llm.shutdown()
 
     async def _call(
-        self,
-        method: Callable[Concatenate[WorkerExtension, P], R],
-        *args: P.args,
-        **kwargs: P.kwargs,
+        self, method: Callable[Concatenate[WorkerExtension, P], R], *args: P.args, **named: P.kwargs
     ) -> list[R]:
         """Each rank's result. Only the name travels, since vLLM refuses to pickle a function."""
-        return list(await self.llm.collective_rpc(method.__name__, args=args, kwargs=kwargs))
+        return list(await self.llm.collective_rpc(method.__name__, args=args, kwargs=named))
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self.llm.get_tokenizer().decode(token_ids, skip_special_tokens=True))
 
-    async def _run(self, name: str, prompt_ids: list[int], **sampling: Any) -> RequestOutput:
-        params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
-        stream = self.llm.generate(
-            tokens_input(prompt_ids), params, name, lora_request=self._adapter
-        )
+    async def _run(self, name: str, prompt: list[int], **sampling: Any) -> RequestOutput:
+        params = final_only(**sampling)
+        stream = self.llm.generate(tokens_input(prompt), params, name, lora_request=self._adapter)
         return [output async for output in stream][-1]
 
 
@@ -302,9 +262,8 @@ def mend_text(
         return any(stop in text for stop in stops)
 
     if rollout.error or not has_stopped(len(tokens)):  # vLLM leaves a stop token out of the text
-        return replace(
-            rollout, text=decode(tokens[: -1 if rollout.finish_reason == "stop" else None])
-        )
+        written = tokens[:-1] if rollout.finish_reason == "stop" else tokens
+        return replace(rollout, text=decode(written))
     count = bisect_left(range(len(tokens)), True, key=has_stopped)
     text, routed = decode(tokens[:count]), rollout.routed_experts
     return replace(

@@ -24,7 +24,7 @@ class Request:
     timeout: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Image:
     """A version of the weights in the stores of the replica's nodes."""
 
@@ -58,13 +58,10 @@ class Findings:
 
     @classmethod
     def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Findings":
-        violations = tuple(
-            Violation(rank, *violation)
-            for rank, report in enumerate(reports)
-            for violation in report["violations"]
-        )
+        violations: tuple[Violation, ...] = ()
         faults: dict[str, str] = {}
         for rank, report in enumerate(reports):
+            violations += tuple(Violation(rank, *violation) for violation in report["violations"])
             for check, fault in report.get("faults", ()):
                 faults.setdefault(check, f"rank {rank}: {fault}")
         skipped = [set(report.get("elsewhere", ())) for report in reports]

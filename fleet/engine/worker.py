@@ -23,13 +23,13 @@ from fleet.engine import lora, plugin, private
 from fleet.engine.audit import Audit
 from fleet.engine.audit.ledger import Ledger
 from fleet.engine.cpu import repairs
+from fleet.engine.protocol import Image
 from fleet.profiles import PROFILES
 from fleet.sync.adapter import is_factor
 from fleet.sync.checklist import is_plain_float, wire_dtype
 from fleet.sync.checkpoint import read_checkpoint
-from fleet.sync.digests import Digests
 from fleet.sync.image import read_image
-from fleet.sync.manifest import Manifest, layer_order
+from fleet.sync.manifest import layer_order
 
 
 class WorkerExtension:
@@ -83,12 +83,8 @@ class StoreInitInfo(WeightTransferInitInfo):
 
 
 @dataclass
-class StoreUpdateInfo(WeightTransferUpdateInfo):
-    paths: dict[str, str]
-    """By node. Empty for the checkpoint that the engine started from."""
-    manifest: Manifest
-    digests: Digests
-    scrambled: bool = False
+class StoreUpdateInfo(Image, WeightTransferUpdateInfo):
+    """Without `paths`, it stands for the checkpoint that the engine started from."""
 
 
 class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):

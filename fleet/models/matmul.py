@@ -38,11 +38,8 @@ class ThroughFloat32(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is functional.linear and args[0].dtype == torch.bfloat16:
             return linear(*args, **kwargs)
-        if (
-            function is torch._grouped_mm
-            and args[0].dtype == torch.bfloat16
-            and kwargs.get("bias") is None
-        ):
+        grouped = function is torch._grouped_mm and kwargs.get("bias") is None
+        if grouped and args[0].dtype == torch.bfloat16:
             return _grouped(args[0], args[1], kwargs["offs"])
         return function(*args, **kwargs)
 

@@ -52,9 +52,8 @@ class PromptEncoder:
             return Rollout(prompt_ids=[], error=kind, error_detail=ascii(detail)[1:-1])
 
     def token_ids(self, values: Any) -> list[int]:
-        if isinstance(values, str | bytes | bytearray | Mapping | Set) or not hasattr(
-            values, "__len__"
-        ):
+        no_list = isinstance(values, str | bytes | bytearray | Mapping | Set)
+        if no_list or not hasattr(values, "__len__"):
             raise TypeError(f"expected a list of token ids, not {type(values).__name__}")
         if len(values) > MAX_TOKENS:
             raise _TooLong(f"more than {MAX_TOKENS:,} tokens")
@@ -174,9 +173,7 @@ class Template:
             return _Markup()
         bos = self.tokenizer.bos_token or ""
         bos = bos if asked[0].lstrip().startswith(bos) else ""
-        heads = (
-            text.strip().removeprefix(bos) for text in asked[:1] + around("system", "user")[:1]
-        )
+        heads = (one.strip().removeprefix(bos) for one in asked[:1] + around("system", "user")[:1])
         firsts = (re.match(rf"\s*({TAG.pattern}|\S+)", head) for head in heads)
         columns = zip(asked[1], *around("user", "assistant", "user")[1:2], strict=False)
         handover = "".join(one[0] for one in takewhile(lambda one: len(set(one)) == 1, columns))

@@ -16,6 +16,7 @@ ROUTED_EXPERTS = "enable_return_routed_experts"
 _OWNED = "the fleet depends on its own value"
 _NOT_RELOADED = "a reload would not reach all of the weights in use"
 _NOT_THE_MODEL = "version 0 must be the checkpoint that `model` names"
+_STALE_KV = "it could reuse KV across weight versions"
 _TOPOLOGY = "size a pool with its `replicas` and `tensor_parallel`"
 
 REFUSED_ENGINE_KEYS: dict[str, str] = {
@@ -25,20 +26,10 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
     **dict.fromkeys(["model", "model_weights", "revision", "tokenizer"], _NOT_THE_MODEL),
     **dict.fromkeys(["speculative_config", "cpu_offload_gb", "offload_group_size"], _NOT_RELOADED),
     **dict.fromkeys(["enable_lora", "max_lora_rank", "lora_dtype"], "set the top-level `lora`"),
-    **dict.fromkeys(
-        ["kv_transfer_config", "kv_offloading_size"], "it could reuse KV across weight versions"
-    ),
-    **dict.fromkeys(
-        [
-            "tensor_parallel_size",
-            "pipeline_parallel_size",
-            "data_parallel_size",
-            "prefill_context_parallel_size",
-            "distributed_executor_backend",
-            "nnodes",
-        ],
-        _TOPOLOGY,
-    ),
+    **dict.fromkeys(["kv_transfer_config", "kv_offloading_size"], _STALE_KV),
+    **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "nnodes"], _TOPOLOGY),
+    **dict.fromkeys(["data_parallel_size", "prefill_context_parallel_size"], _TOPOLOGY),
+    "distributed_executor_backend": _TOPOLOGY,
     **dict.fromkeys(["max_num_queued_reqs", "max_num_queued_tokens"], "the coordinator queues"),
     "max_logprobs": "the canary needs the default",
     "seed": "set the top-level `seed`",
@@ -47,13 +38,8 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
 # Arguments that the plan or the router computes with, and the most that each may be.
 _POSITIVE = {"max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**63, "gpu_memory_utilization": 1}
 _SECTIONS = {"attention_config", "compilation_config", "kernel_config"}
-_SCALARS: dict[str, set[type]] = {
-    "int": {int},
-    "float": {int, float},
-    "bool": {bool},
-    "str": {str},
-    "None": {type(None)},
-}
+_SCALARS: dict[str, set[type]] = {"int": {int}, "float": {int, float}, "bool": {bool}, "str": {str}}
+_SCALARS["None"] = {type(None)}
 
 
 def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Shape) -> None:
@@ -91,13 +77,10 @@ def _matches(value: object, annotation: str) -> bool:
 
 
 def check_routing(pool: str, engine: Mapping[str, Any], shape: Shape) -> None:
-    if engine.get(ROUTED_EXPERTS):
-        if not shape.experts:
-            raise ConfigError(
-                f"pools.{pool}: {ROUTED_EXPERTS} is set, and the model has no experts"
-            )
-        if engine.get("enable_prefix_caching") is False:
-            raise ConfigError(f"pools.{pool}: {ROUTED_EXPERTS} needs enable_prefix_caching")
+    if engine.get(ROUTED_EXPERTS) and not shape.experts:
+        raise ConfigError(f"pools.{pool}: {ROUTED_EXPERTS} is set, and the model has no experts")
+    if engine.get(ROUTED_EXPERTS) and engine.get("enable_prefix_caching") is False:
+        raise ConfigError(f"pools.{pool}: {ROUTED_EXPERTS} needs enable_prefix_caching")
 
 
 def check_run_dir(run_dir: str | None) -> None:

@@ -94,9 +94,7 @@ def _layer_activations(shape: Shape) -> int:
 
 
 def trainer_state(shape: Shape, layers: int | None) -> int:
-    trained = (
-        shape.parameters if layers is None else shape.decoder_parameters * layers // shape.layers
-    )
+    trained = shape.decoder_parameters * layers // shape.layers if layers else shape.parameters
     # Per trained value: a BF16 gradient, and in FP32 the master, its gradient and two moments.
     return 2 * shape.parameters + 18 * trained
 

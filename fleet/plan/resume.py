@@ -11,44 +11,28 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
 import xxhash
 import yaml
+from huggingface_hub import try_to_load_from_cache
 from omegaconf import MISSING
 
 from fleet.config import Config
 from fleet.config.environment import find, put
-from fleet.config.load import values_of
+from fleet.config.load import TOY, values_of
 from fleet.errors import ConfigError, describe
-from fleet.runs import reader, records
+from fleet.runs import records
 from fleet.runs.claim import Progress, progress_of
 from fleet.runs.records import run_folder
 
 # The other keys say where and how fast a run goes, or tune its optimizer.
 FIXED = ("model", "seed", "guards", "max_staleness")
 FIXED_IN_TRAIN = ("prompts", "samples", "max_tokens", "temperature", "layers", "workers")
-FIXED_IN_ENGINE = (
-    "disable_sliding_window",
-    "hf_config_path",
-    "hf_overrides",
-    "kv_cache_dtype",
-    "logits_processors",
-    "tokenizer_mode",
-    "tokenizer_revision",
-)
+FIXED_IN_ENGINE = ["disable_sliding_window", "hf_config_path", "hf_overrides", "kv_cache_dtype"]
+FIXED_IN_ENGINE += ["logits_processors", "tokenizer_mode", "tokenizer_revision"]
 FREE_IN_TASK = ("eval_every", "workers")
 FREE_IN_OPTIONS = ("cache_dir", "keep_in_memory", "num_proc", "storage_options", "token")
 DATA = ("task.dataset", "task.held_out")
-FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "train": {
-        "steps": 20,
-        "prompts": 4,
-        "max_tokens": 12,
-        "learning_rate": 1e-5,
-        "micro_batch": 16,
-    },
-    "task": {"split": "position"},
-}
+FORMER_DEFAULTS: dict[str, dict[str, Any]] = {"train": TOY, "task": {"split": "position"}}
 """The defaults of earlier releases. A run that had one keeps it, unless the key is given."""
 SAMPLES, SAMPLE_BYTES = 16, 4096  # of each file of weights, which may be too large to read whole
 
@@ -80,10 +64,8 @@ def resumed(config: Config) -> tuple[Config, str | None]:
 
 def identity(config: Config) -> dict[str, Any]:
     """For the `run_opened` event: what a later start must match, and no saved config says."""
-    now, saved = (
-        _fixed_values(values := values_of(config)),
-        _fixed_values(config.environment.unresolve(values)),
-    )
+    now = _fixed_values(values := values_of(config))
+    saved = _fixed_values(config.environment.unresolve(values))
     return {
         "dataset_revision": _dataset_revision(config),
         "contents": _contents(config),
@@ -107,7 +89,7 @@ def _starts(folder: Path) -> list[Start]:
     """Oldest first. There are none until the run has recorded something."""
     if progress_of(folder) == Progress():
         return []
-    events = reader.read_events(folder)
+    events = records.read_events(folder)
     # config.yaml is that of the last start to find the directory unused.
     early = takewhile(lambda e: e["step"] == 1 and e["event"] != "published", events)
     opened = {
@@ -244,8 +226,7 @@ def _data_bytes(path: Path) -> Iterator[bytes]:
                 yield from _data_bytes(child)
     elif path.exists():
         with open(path, "rb") as file:
-            while piece := file.read(1 << 20):
-                yield piece
+            yield from iter(lambda: file.read(1 << 20), b"")
 
 
 def _dataset_revision(config: Config) -> str | None:
@@ -253,7 +234,6 @@ def _dataset_revision(config: Config) -> str | None:
     name, revision = config.task.dataset, config.task.options.get("revision")
     if not config.train or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or os.path.exists(name):
         return None
-    card = huggingface_hub.try_to_load_from_cache(
-        name, "README.md", revision=revision and str(revision), repo_type="dataset"
-    )
+    revision = revision and str(revision)
+    card = try_to_load_from_cache(name, "README.md", revision=revision, repo_type="dataset")
     return Path(card).parent.name if isinstance(card, str) else None

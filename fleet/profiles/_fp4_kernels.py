@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numba import njit
 from numpy import float32, int32
+from torch import Tensor
 
 CHUNK = 2048  # words
 BF16_INFINITY = 0x7F80
@@ -18,11 +19,7 @@ compiled: Any = njit(cache=True, nogil=True, error_model="numpy")
 
 
 def encode_nvfp4(
-    weights: torch.Tensor,
-    scales: torch.Tensor,
-    inverses: torch.Tensor,
-    packed: torch.Tensor,
-    blocks: torch.Tensor,
+    weights: Tensor, scales: Tensor, inverses: Tensor, packed: Tensor, blocks: Tensor
 ) -> bool:
     """False if a weight is not finite."""
     experts = zip(weights, scales.numpy(), inverses.numpy(), packed, blocks, strict=True)
@@ -32,29 +29,27 @@ def encode_nvfp4(
     )
 
 
-def decode_nvfp4(
-    packed: torch.Tensor, blocks: torch.Tensor, inverses: torch.Tensor, out: torch.Tensor
-) -> None:
+def decode_nvfp4(packed: Tensor, blocks: Tensor, inverses: Tensor, out: Tensor) -> None:
     e4m3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     for codes, block_codes, inverse, expert in zip(packed, blocks, inverses, out, strict=True):
         _decode(_flat(codes), _flat(block_codes), (e4m3 * inverse).numpy(), 8, _words(expert))
 
 
-def encode_mxfp4(weights: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor) -> bool:
+def encode_mxfp4(weights: Tensor, packed: Tensor, scales: Tensor) -> bool:
     """False if a weight is not finite, or would round to infinity."""
     return bool(_encode_mxfp4(_words(weights), _flat(packed), _flat(scales)))
 
 
-def decode_mxfp4(packed: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
+def decode_mxfp4(packed: Tensor, scales: Tensor, out: Tensor) -> None:
     e8m0 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e8m0fnu).float()
     _decode(_flat(packed), _flat(scales), e8m0.numpy(), 16, _words(out))
 
 
-def _flat(tensor: torch.Tensor) -> Any:
+def _flat(tensor: Tensor) -> Any:
     return tensor.view(-1).numpy()
 
 
-def _words(tensor: torch.Tensor) -> Any:
+def _words(tensor: Tensor) -> Any:
     return _flat(tensor.view(torch.int16)).view(np.int32)
 
 

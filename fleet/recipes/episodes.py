@@ -122,13 +122,8 @@ class EpisodeRunner:
     async def _score(
         self, episode: Episode, turn: Rollout, problem: Problem, messages: list[Message]
     ) -> None:
-        offered = {
-            **problem.row,
-            "prompt": problem.prompt,
-            "answer": problem.answer,
-            "row": problem.row,
-        }
-        offered |= {"completion": turn.text, "messages": messages}
+        offered = {**problem.row, "prompt": problem.prompt, "answer": problem.answer}
+        offered |= {"row": problem.row, "completion": turn.text, "messages": messages}
         reward = self.task.reward
         if self.replies and reward.module == rewards.__name__:
             offered["completion"] = self.replies.of(turn)
@@ -142,10 +137,8 @@ def _as_reward(result: Any) -> float:
     return float(result)
 
 
-def _as_result(result: Any) -> str:
-    text = (
-        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    )
+def _as_result(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     if len(text) > MAX_RESULT_CHARS:
         text = f"{text[:MAX_RESULT_CHARS]}\n[cut off, of {len(text):,} characters]"
     return text.encode(errors="replace").decode()  # no half of a surrogate pair

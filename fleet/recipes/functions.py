@@ -50,14 +50,10 @@ class Function:
             raise ConfigError(f"{key}: {name} is called by keyword, so remove its /")
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        return replace(
-            function,
-            is_async=inspect.iscoroutinefunction(found),
-            takes=None if takes_any else tuple(p.name for p in named),
-            requires=tuple(
-                p.name for p in named if p.default is p.empty and p.name not in function.fixed
-            ),
-        )
+        takes = None if takes_any else tuple(p.name for p in named)
+        needs = (p.name for p in named if p.default is p.empty and p.name not in function.fixed)
+        is_async = inspect.iscoroutinefunction(found)
+        return replace(function, is_async=is_async, takes=takes, requires=tuple(needs))
 
     def load(self) -> Callable[..., Any]:
         if self.folder not in sys.path:

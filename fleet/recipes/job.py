@@ -42,8 +42,8 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         trainer = stack.enter_context(start_trainer(plan))  # second, since it fits anywhere
         fleet = Fleet(*stack.enter_context(launch(plan, reservations, show)))
         trainer.attach(fleet)
-        checkpointing = Checkpointing(trainer, fleet, settings)
-        checkpointing.resume()
+        saving = Checkpointing(trainer, fleet, settings)
+        saving.resume()
 
         functions = [task.reward, *task.tools.values()]
         log = records.log_path(fleet.run_dir, "task")
@@ -51,17 +51,11 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         stack.callback(sandbox.close)
         replies, context = Replies(Template(fleet.tokenizer)), context_of(plan)
         runner = EpisodeRunner(fleet, task, sandbox.run, settings.pool, dialogue, context, replies)
-        loop = grpo(
-            runner,
-            checkpointing,
-            settings,
-            done=checkpointing.updates,
-            evaluated=checkpointing.evaluated(),
-            ahead=config.max_staleness,
-        )
+        done, evaluated, ahead = saving.updates, saving.evaluated(), config.max_staleness
+        loop = grpo(runner, saving, settings, done=done, evaluated=evaluated, ahead=ahead)
         for progress in stack.enter_context(closing(loop)):
             report(progress)
-        logger.info("checkpoint: %s", checkpointing.latest())
+        logger.info("checkpoint: %s", saving.latest())
 
 
 def print_progress(progress: Step | Evaluation, *, of: int) -> None:

@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 
 from fleet import FleetError, errors
 from fleet.cluster import placement
+from fleet.cluster.hardware import kill
 from fleet.config import Timeouts
 from fleet.recipes.functions import Function, FunctionCall, Outcome, failed
 from fleet.runs.logs import send_output_to
@@ -124,4 +125,4 @@ class Sandbox:
 
     def _kill(self, actor: Actor) -> None:
         self._actors.discard(actor)
-        ray.kill(actor)  # type: ignore[arg-type]  # Ray's annotation predates its typed handles
+        kill(actor)

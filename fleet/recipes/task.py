@@ -24,6 +24,7 @@ BUILT_IN = ("exact", "math")
 OF_THE_EPISODE = {"completion", "messages", "prompt", "row"}
 """What a reward may take besides `answer` and the columns."""
 MAX_HELD_OUT = 100_000
+NO_ANSWER = "a built-in reward needs an answer that is text or a number"
 NO_TEMPLATE = " For a model without a chat template, set task.chat=false."
 
 logger = logging.getLogger(__name__)
@@ -94,7 +95,8 @@ def _reward(settings: Task, default: str, **fixed: Any) -> Function:
         spec = f"{rewards.__name__}:{name}"
         return Function.find("task.reward", spec, fixed=fixed, harmless=harmless)
     if ":" not in spec:
-        raise ConfigError(f"task.reward: expected exact, math or module:function, not {spec!r}")
+        known = ", ".join(BUILT_IN)
+        raise ConfigError(f"task.reward: expected {known} or module:function, not {spec!r}")
     return Function.find("task.reward", spec)
 
 
@@ -163,9 +165,7 @@ def _check_answers(problems: list[Problem], reward: Function) -> None:
     read: set[str] = set()
     for _, answer, _, place in problems:
         if not isinstance(answer, str):
-            raise ConfigError(
-                f"{place}: a built-in reward needs an answer that is text or a number"
-            )
+            raise ConfigError(f"{place}: {NO_ANSWER}")
         if reward.name == "math" and answer not in read:
             read.add(answer)
             try:

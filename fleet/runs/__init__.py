@@ -1,1 +1,1 @@
-"""The run directory: its records, their writer and their reader."""
+"""The run directory: its records and their writer."""

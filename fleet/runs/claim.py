@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from fleet.errors import ConfigError
-from fleet.runs import reader, records
+from fleet.runs import records
 from fleet.runs.parts import Parts
 
 HANDOVER_SECONDS = 5  # for the coordinator of a killed driver to follow it
@@ -50,7 +50,7 @@ def progress_of(folder: Path) -> Progress:
     if not all((folder / name).exists() for name in (records.STEPS, records.EVENTS)):
         return Progress()
     try:
-        steps, events = reader.read_steps(folder), reader.read_events(folder)
+        steps, events = records.read_steps(folder), records.read_events(folder)
         step = len(steps) + 1
         # A kill may have come between the saving of the rows and of their counts.
         saved = Parts(folder, step).record(), json.loads(_read(folder / records.OPEN_STEP) or "{}")

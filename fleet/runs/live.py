@@ -78,7 +78,8 @@ async def serve(
         try:
             if (now := status()) != shown or time.time() > written + STATUS_EVERY_SECONDS:
                 shown, written = now, time.time()
-                _write(folder / records.STATUS, asdict(now) | {"time": written})
+                line = records.json_line(asdict(now) | {"time": written})
+                records.replace(folder / records.STATUS, line, durable=False)
             for request in _take_requests(folder):
                 on_request(request)
         except OSError as error:  # the run's own records decide whether it can go on
@@ -94,7 +95,8 @@ async def answer(
             reply = asdict(await scale(request.replicas, request.pool))
         except (FleetError, ValueError) as error:
             reply = {"error": str(error), "usage": type(error) is ValueError}
-        _write(folder / records.SCALE_REQUESTS / f"{request.id}.json", reply)
+        file = folder / records.SCALE_REQUESTS / f"{request.id}.json"
+        records.replace(file, records.json_line(reply), durable=False)
     except OSError as error:
         logger.warning("cannot answer %s: %s", request, error)
 
@@ -111,10 +113,3 @@ def _require_running(folder: Path) -> None:
         raise ConfigError(f"{folder} is not a run directory")
     if not claim.is_claimed(folder):
         raise FleetError(f"no fleet is running in {folder}")
-
-
-def _write(file: Path, content: dict[str, Any]) -> None:
-    """Unlike a record, it is not worth holding up the coordinator for an fsync."""
-    partial = file.with_name(f".{file.name}")
-    partial.write_bytes(records.json_line(content))
-    partial.rename(file)

@@ -1,4 +1,4 @@
-"""The run directory's format. docs/run-directory.md describes it for users."""
+"""The run directory's format, and reading it. docs/run-directory.md describes it for users."""
 
 import json
 import math
@@ -71,15 +71,29 @@ def json_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **record}, allow_nan=False).encode() + b"\n"
 
 
-def replace(file: Path, content: bytes) -> None:
-    """Neither a kill nor a full disk leaves it half written."""
+def replace(file: Path, content: bytes, *, durable: bool = True) -> None:
+    """Neither a kill nor a full disk leaves it half written. An fsync makes it `durable`."""
     with open(partial := file.with_name(f".{file.name}"), "wb") as stream:
         stream.write(content)
         stream.flush()
-        os.fsync(stream.fileno())
+        if durable:
+            os.fsync(stream.fileno())
     partial.rename(file)
 
 
 def finite_or_null(value: float) -> float | None:
     """Strict JSON has no NaN, and any number in its place would be made up."""
     return value if math.isfinite(value) else None
+
+
+def read_steps(folder: Path) -> list[dict[str, Any]]:
+    return _read_lines(folder / STEPS)
+
+
+def read_events(folder: Path) -> list[dict[str, Any]]:
+    return _read_lines(folder / EVENTS)
+
+
+def _read_lines(file: Path) -> list[dict[str, Any]]:
+    *whole, _torn = file.read_bytes().split(b"\n")
+    return [json.loads(line) for line in whole]

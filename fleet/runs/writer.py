@@ -51,14 +51,8 @@ class Tally:
     total: Counts = field(default_factory=Counts)
     replicas: defaultdict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
 
-    def add(self, rollout: Rollout) -> None:
-        self.total.add(rollout)
-        if rollout.replica is not None:
-            self.replicas[rollout.replica].add(rollout)
-
-    def retry(self, replica: str, kind: str) -> None:
-        for counts in (self.total, self.replicas[replica]):
-            counts.retried[kind] += 1
+    def covering(self, replica: str | None) -> list[Counts]:
+        return [self.total] if replica is None else [self.total, self.replicas[replica]]
 
     def record(self, replicas: set[str]) -> dict[str, Any]:
         names = sorted(replicas | self.replicas.keys(), key=lambda name: (len(name), name))
@@ -128,10 +122,9 @@ class RunWriter:
         for name, value in details.items():
             if isinstance(value, str) and name not in ("replica", "pool"):  # as steps name them
                 details[name] = masked(value)
+        record = {"time": time.time(), "step": self.step, "event": kind, **details}
         with suppress(FleetError), self._writing():
-            _append(
-                self._events, {"time": time.time(), "step": self.step, "event": kind, **details}
-            )
+            _append(self._events, record)
 
     def next_call(self) -> int:
         """It is written before it is used, so that no resumed run draws its seeds again."""
@@ -142,7 +135,8 @@ class RunWriter:
 
     def retry(self, replica: str, kind: str, *, tag: str) -> None:
         with self._gathering:
-            self._tallies[tag].retry(replica, kind)
+            for counts in self._tallies[tag].covering(replica):
+                counts.retried[kind] += 1
             self._changed = True
 
     def busy(self, seconds: float) -> None:
@@ -156,7 +150,7 @@ class RunWriter:
                     self._metrics[name] = records.finite_or_null(value)
             self._changed = True
 
-    def add(self, rollout: Rollout, *, tag: str, **origin: int) -> Rollout:
+    def add(self, rollout: Rollout, /, *, tag: str, **origin: int) -> Rollout:
         if time.monotonic() - self._saved > BEHIND_SECONDS:
             self.save()
         self.check()
@@ -165,7 +159,8 @@ class RunWriter:
         if rollout.error_detail:
             row["error_detail"] = masked(rollout.error_detail)
         with self._gathering:
-            self._tallies[tag].add(rollout)
+            for counts in self._tallies[tag].covering(rollout.replica):
+                counts.add(rollout)
             self._rows.append(row)
             self._changed = True
         return rollout

@@ -36,11 +36,8 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
         if (now := status()).halted:
             raise ApiError(now.halted, 503, "unavailable")
         serving = sum(replica.state is ReplicaState.SERVING for replica in now.replicas)
-        return {
-            "weight_version": now.version,
-            "serving": serving,
-            "paused": not service.unpaused.is_set(),
-        }
+        paused = not service.unpaused.is_set()
+        return {"weight_version": now.version, "serving": serving, "paused": paused}
 
     @app.get("/v1/models")
     def models() -> Json:
@@ -51,9 +48,8 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
         body = await read_body(request)
         parse, reply_type = PROTOCOLS[request.scope["route"].path]
         if body.get("model") not in (None, "", fleet.model):
-            raise ApiError(
-                f"the model here is {fleet.model}", 404, "model_not_found", param="model"
-            )
+            message = f"the model here is {fleet.model}"
+            raise ApiError(message, 404, "model_not_found", param="model")
         with api_errors():
             query = parse(body)
         reply = reply_type(query, fleet.model, tokenizer)

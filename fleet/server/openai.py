@@ -11,18 +11,8 @@ from vllm.entrypoints.openai.completion import protocol as completion
 
 from fleet import Rollout, Sampling
 from fleet.models.prompts import is_unfinished
-from fleet.server.protocol import (
-    SAMPLING,
-    ApiError,
-    Choices,
-    Json,
-    Query,
-    Reply,
-    only,
-    positions,
-    sampling_of,
-    unsupported,
-)
+from fleet.server import protocol
+from fleet.server.protocol import SAMPLING, ApiError, Json, Query, Reply, only, sampling_of
 
 REPLY = {"stream", "stream_options", "return_token_ids", "return_tokens_as_token_ids"}
 CONTINUING = "a last message is continued if it is the assistant's, and otherwise answered"
@@ -47,7 +37,7 @@ def parse_chat(body: Json) -> Query:
     turn = {"continue_final_message": continued, "add_generation_prompt": not continued}
     for name, value in turn.items():
         if body.get(name) not in (None, value):
-            raise unsupported(name, f" as {body[name]!r:.20}: {CONTINUING}")
+            raise protocol.unsupported(name, f" as {body[name]!r:.20}: {CONTINUING}")
     given = only(known, body, add_special_tokens=False, **turn)
     request = chat.ChatCompletionRequest.model_validate(_typed(given) | {"messages": []})
     values = vars(request) | {name: given.get(name) for name in ("max_tokens", "stop")}
@@ -67,11 +57,10 @@ def _typed(given: Json) -> Json:
 def _message(message: Any) -> Json:
     match message:
         case {"role": str(), "content": [*parts]}:
-            if not all(
-                isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
-            ):
-                raise unsupported("messages.content", ", except as text")
-            return {**message, "content": "\n".join(part["text"] for part in parts)}
+            texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+            if not all(isinstance(text, str) for text in texts):
+                raise protocol.unsupported("messages.content", ", except as text")
+            return {**message, "content": "\n".join(map(str, texts))}
         case {"role": str(), "content": str()}:
             return dict(message)
     raise ApiError("messages: each needs a role and a content", param="messages")
@@ -112,7 +101,7 @@ class CompletionReply(Reply):
             text_offset=list(accumulate(map(len, tokens[:-1]), initial=0)),
             top_logprobs=[
                 {self._token(one): value for one, value in (top | {token: logprob}).items()}
-                for token, logprob, top in positions(rollout)
+                for token, logprob, top in protocol.positions(rollout)
             ],
         )
 
@@ -120,7 +109,7 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def of(self, choices: Choices) -> Json:
+    def of(self, choices: protocol.Choices) -> Json:
         reply = super().of(choices)
         if self._query.token_ids:  # vLLM gives a chat's prompt once
             reply["prompt_token_ids"] = next(iter(choices.values())).prompt_ids

@@ -71,13 +71,9 @@ def unsupported(name: str, hint: str = "") -> ApiError:
 
 def rollout_error(index: int, rollout: Rollout) -> ApiError:
     assert rollout.error
-    return ApiError(
-        f"choice {index} failed with {rollout.error}: {rollout.error_detail}",
-        STATUSES.get(rollout.error, 503),
-        rollout.error,
-        replica=rollout.replica,
-        weight_version=max(rollout.weight_versions, default=None),
-    )
+    message = f"choice {index} failed with {rollout.error}: {rollout.error_detail}"
+    status, version = STATUSES.get(rollout.error, 503), max(rollout.weight_versions, default=None)
+    return ApiError(message, status, rollout.error, replica=rollout.replica, weight_version=version)
 
 
 @contextmanager
@@ -176,11 +172,8 @@ class Reply:
         n = self._query.sampling.n
         prompts = sum(len(rollout.prompt_ids) for i, rollout in choices.items() if i % n == 0)
         sampled = sum(len(rollout.token_ids) for rollout in choices.values())
-        usage = {
-            "prompt_tokens": prompts,
-            "completion_tokens": sampled,
-            "total_tokens": prompts + sampled,
-        }
+        usage = {"prompt_tokens": prompts, "completion_tokens": sampled}
+        usage["total_tokens"] = prompts + sampled
         return self._head | {"choices": [], "usage": usage, "weight_version": _version(choices)}
 
     def _choice(self, index: int, rollout: Rollout) -> Json:

@@ -26,9 +26,8 @@ def listen(host: str, port: int, *, or_any: bool = False) -> socket.socket:
             f"of at least {SHORTEST_TOKEN} ASCII characters"
         )
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         if or_any and port:
             return listen(host, 0)
@@ -79,9 +78,8 @@ def guard(app: "FastAPI", token: str | None) -> None:
                     (response := RedirectResponse(".")).set_cookie(cookie, proof, httponly=True)
                     return response
             elif not (reading or same(bearer, token)):
-                return JSONResponse(
-                    {"detail": "add ?token=... to the address, or send it as a bearer"}, 401
-                )
+                detail = "add ?token=... to the address, or send it as a bearer"
+                return JSONResponse({"detail": detail}, 401)
         answer: Response = await proceed(request)
         answer.headers["X-Content-Type-Options"] = "nosniff"
         return answer

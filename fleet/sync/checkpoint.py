@@ -6,21 +6,9 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import _getdtype as dtype_named
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
-
-DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
 
 
 def read_headers(folder: Path) -> Iterator[tuple[str, tuple[tuple[int, ...], torch.dtype]]]:
@@ -29,7 +17,7 @@ def read_headers(folder: Path) -> Iterator[tuple[str, tuple[tuple[int, ...], tor
         with safe_open(file, framework="numpy") as shard:  # for torch it would reserve the file
             for name in shard.offset_keys():
                 header = shard.get_slice(name)
-                yield name, (tuple(header.get_shape()), DTYPES[header.get_dtype()])
+                yield name, (tuple(header.get_shape()), dtype_named(header.get_dtype()))
 
 
 def read_checkpoint(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:

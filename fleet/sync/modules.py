@@ -53,9 +53,8 @@ class Adapted(Mapping[str, torch.Tensor]):
                 self._add_lora(path, layer)
             else:  # modules_to_save, or trainable tokens: they replace values, and add to none
                 tokens = getattr(layer, "token_adapter", None)
-                for name in (
-                    tokens.get_base_layer() if tokens else layer.original_module
-                ).state_dict():
+                original = tokens.get_base_layer() if tokens else layer.original_module
+                for name in original.state_dict():
                     self._makers[path + name] = partial(_replaced, layer, name)
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -76,9 +75,8 @@ class Adapted(Mapping[str, torch.Tensor]):
         module = path.removesuffix(".")
         if type(layer) not in (lora.Linear, lora.Embedding):
             kind = "target_parameters, as for routed experts"
-            raise _refusal(
-                module, kind if isinstance(layer, lora.ParamWrapper) else _class_of(layer)
-            )
+            other = f"{type(layer).__module__}.{type(layer).__name__}"
+            raise _refusal(module, kind if isinstance(layer, lora.ParamWrapper) else other)
         for name in layer.base_layer.state_dict():
             self._add(path + name, f"{path}base_layer.{name}")
         applied = not (layer.disable_adapters or layer.merged)
@@ -111,9 +109,8 @@ def _adapted_layers(module: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(module, PeftModel) and module.active_peft_config.is_prompt_learning:
         raise PublishRejected("replicas cannot serve learned prompts")
     for name in module.active_adapters if isinstance(module, BaseTuner) else ():
-        if (
-            init := getattr(module.peft_config[name], "init_lora_weights", True)
-        ) not in PLAIN_INITS:
+        init = getattr(module.peft_config[name], "init_lora_weights", True)
+        if init not in PLAIN_INITS:
             raise PublishRejected(
                 f"replicas cannot serve an adapter with init_lora_weights={init!r}: it holds a "
                 "part of the base weights, so BF16 would round its steps away"
@@ -132,10 +129,6 @@ def _replaced(wrapper: Any, name: str) -> torch.Tensor:
     module = copy.deepcopy(wrapper).unload_and_optionally_merge_module(active, False, None)
     tensor: torch.Tensor = module.state_dict()[name]
     return tensor
-
-
-def _class_of(layer: Any) -> str:
-    return f"{type(layer).__module__}.{type(layer).__name__}"
 
 
 def _refusal(module: str, feature: str) -> PublishRejected:

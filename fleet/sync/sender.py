@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -91,14 +92,10 @@ class Sender:
     def _buckets(
         self, staging: Staging, pieces: Iterable[tuple[int, Bytes]], sent: Sent
     ) -> Iterator[Bucket]:
-        settings = self._plan.config.weights
+        settings, mark = self._plan.config.weights, staging.base
         with _opened(staging.base_path if settings.deltas else None) as base:
-            size = settings.bucket_mib << 20
-            for bucket in (
-                pack(pieces, size)
-                if base is None
-                else deltas.encode(pieces, size, base, staging.base)
-            ):
+            encode = pack if base is None else partial(deltas.encode, base=base, fingerprint=mark)
+            for bucket in encode(pieces, settings.bucket_mib << 20):
                 sent.bytes += len(bucket.data)
                 yield bucket
 
@@ -129,10 +126,7 @@ def _pipe(
             confirm()
     finally:
         for sending, wait, _ in in_flight:  # or one might be written after the image is sealed
-            with (
-                suppress(TransportError, PublishRejected),
-                sending,
-            ):  # the first failure is on its way
+            with suppress(TransportError, PublishRejected), sending:  # the first is on its way
                 wait()
 
 

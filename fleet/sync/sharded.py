@@ -49,9 +49,8 @@ def publish_together(
     try:
         report = publish(gathered(), score and score_together)
     except Exception as error:
-        _broadcast(
-            ("raise", error if isinstance(error, FleetError) else FleetError(describe(error)))
-        )
+        shared = error if isinstance(error, FleetError) else FleetError(describe(error))
+        _broadcast(("raise", shared))
         raise
     _broadcast(("return", report))
     return report

@@ -81,12 +81,9 @@ class Stores:
     ) -> Staging:
         self._receiving = await self._make_room(weights, nodes)
         self._require(self._receiving)
-        staging = Staging(
-            weights.publish_id, sender, {n: self._numbers[n] for n in self._receiving}
-        )
-        if not base or any(
-            self._stores.get(n) not in base.paths for n in {*staging.stores, sender}
-        ):
+        numbers = {node: self._numbers[node] for node in self._receiving}
+        staging = Staging(weights.publish_id, sender, numbers)
+        if not base or any(self._stores.get(n) not in base.paths for n in {*numbers, sender}):
             return staging
         path = base.paths[self._stores[sender]]
         return staging._replace(base=fingerprint(base.digests), base_path=path)
@@ -124,9 +121,8 @@ class Stores:
         if nodes - paths.keys():
             sources = paths or await self._each(self._stores.keys() - nodes, verify)
             for source in [self._stores[node] for node in sources if node in self._stores][:2]:
-                paths |= await self._each(
-                    await self._copy(weights, source, nodes - {*paths}), verify
-                )
+                copied = await self._copy(weights, source, nodes - {*paths})
+                paths |= await self._each(copied, verify)
         weights.paths |= {self._stores[n]: paths[n] for n in paths.keys() & self._stores.keys()}
         return paths
 
@@ -147,11 +143,9 @@ class Stores:
         return nodes
 
     async def _make_room(self, weights: StoredWeights, nodes: set[str]) -> set[str]:
-        size, ready = image_bytes(weights.manifest), set[str]()
+        publish_id, size, ready = weights.publish_id, image_bytes(weights.manifest), set[str]()
         for _ in range(2):  # the first call may only discover that a store is dead
-            ready |= set(
-                await self._each(nodes - ready, lambda _, s: s.begin(weights.publish_id, size))
-            )
+            ready.update(await self._each(nodes - ready, lambda _, s: s.begin(publish_id, size)))
         return ready
 
     def _require(self, nodes: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from tests.support import forkserver
 from tests.support.cluster import BIN
 from tests.support.live import descendants, eventually, running, wait_for_a_step

@@ -5,7 +5,7 @@ import torch
 
 from fleet import Fleet, FleetError, Sampling
 from fleet.config import load_config
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 from tests.support.live import descendants, running
 
 pytestmark = pytest.mark.engine

@@ -1,13 +1,14 @@
 """Faults planted in three real replicas of two ranks each. Restarts are slow, so they overlap."""
 
 import copy
+import inspect
 import signal
 
 import pytest
 import torch
 
 from fleet import PublishRejected, Sampling
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 from jobs import faults
 from tests.support.live import running
 from tests.support.models import logprobs_of, perturbed
@@ -47,9 +48,12 @@ def new_restarts(fleet):
 
 
 @pytest.fixture(autouse=True)
-def _all_serving(fleet):
+def _all_serving(request, new_restarts):
+    """A test that does not count restarts itself must cause none."""
     yield
-    recovered(fleet)
+    restarts = new_restarts()
+    if "new_restarts" not in inspect.signature(request.function).parameters:
+        assert restarts == [0, 0, 0]
 
 
 def test_finite_weights_that_give_nan_roll_back_to_the_checkpoint(first_publish):

@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from fleet import Fleet, Sampling
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 from jobs.faults import actor_of
 from tests.support.live import eventually, in_workers
 from tests.support.models import distance, logprobs_of, save, tiny_model

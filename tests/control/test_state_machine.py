@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from fleet import FleetError
-from fleet.runs.reader import read_events
+from fleet.runs.records import read_events
 from tests.support.scripted import POISON, Rig, crash, hang, settle
 from tests.support.virtual_time import VirtualLoop
 

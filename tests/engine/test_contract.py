@@ -96,7 +96,9 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tiny_llama
     inspect.signature(AsyncLLM.from_engine_args).bind(engine_args=None)
     monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda _: llm)
     plan = make_plan(load_config({"model": tiny_llama, "pools": {"a": {}}}))
-    ours = await engine.Engine.start(plan, plan.pools[0], lora_rank=12, prove=False)
+    ours = await engine.Engine.create(plan, plan.pools[0], lora_rank=12)
+    await ours.check_start(plan.config.pools["a"], prove=False)
+    await ours.adaptable()
     rollout = await ours.generate(Request(Rollout(prompt_ids=[5]), Sampling(), seed=1, timeout=10))
     assert (rollout.error, rollout.weight_versions) == (None, [3])
     assert await ours.score([5, 7]) == [-1.0]

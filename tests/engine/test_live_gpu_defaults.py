@@ -11,7 +11,7 @@ import ray
 
 from fleet import Fleet, FleetError, Sampling
 from fleet.cluster import placement
-from fleet.runs.reader import read_events
+from fleet.runs.records import read_events
 from jobs.faults import actor_of, on_workers
 from tests.support import forkserver, gpu_defaults
 from tests.support.cluster import pretend_gpus

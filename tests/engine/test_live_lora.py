@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fleet import Fleet, FleetError, PublishRejected, Sampling
-from fleet.runs.reader import read_events
+from fleet.runs.records import read_events
 from fleet.sync.adapter import factor_names
 from jobs import faults
 from tests.support.models import adapted, distance, logprobs_of, save, tiny_model

@@ -1,4 +1,4 @@
-"""private.py lists every private name of vLLM's that we use, and vLLM has each of them."""
+"""Lists every private name of vLLM's that we use, and checks that vLLM has each of them."""
 
 import ast
 import inspect
@@ -14,8 +14,58 @@ from fleet.engine import private
 
 pytestmark = pytest.mark.contract
 
+LAYERS = "vllm.model_executor.layers"
+
+NAMES = {
+    # Patched in private.py.
+    f"{LAYERS}.fused_moe:UnquantizedFusedMoEMethod": ("_setup_kernel",),
+    f"{LAYERS}.fused_moe.config:FusedMoEConfig": ("is_lora_enabled",),
+    "vllm.lora.layers:FusedMoEWithLoRA": ("can_replace_layer",),
+    "vllm.lora.layers:FusedMoE3DWithLoRA": ("can_replace_layer",),
+    "vllm.platforms.interface:Platform": ("ray_device_key",),
+    "vllm.v1.executor.ray_executor_v2": ("RayWorkerProc",),
+    # Overridden in cpu/executors.py.
+    "vllm.v1.executor.multiproc_executor:MultiprocExecutor": ("_init_executor",),
+    "vllm.v1.executor.ray_executor_v2:RayExecutorV2": (
+        "_init_executor",
+        "_build_runtime_env",
+        "_get_actor_resource_kwargs",
+    ),
+    # cpu/repairs.py replaces `cpu_linear`, and the miniature sets the other.
+    f"{LAYERS}.utils": ("cpu_linear",),
+    f"{LAYERS}.linear": ("_cpu_skip_gemm_dispatch",),
+    # Read or counted by the audit, and named in the profiles' promises.
+    f"{LAYERS}.attention.attention": ("_k_scale_cpu", "_v_scale_cpu"),
+    f"{LAYERS}.fused_moe.experts.trtllm_nvfp4_moe:TrtLlmNvFp4ExpertsMonolithic": (
+        "_compute_g1_scale_c",
+    ),
+    f"{LAYERS}.quantization.online.nvfp4:Nvfp4OnlineMoEMethod": ("_quantize_weights",),
+    f"{LAYERS}.quantization.mxfp4:Mxfp4MoEMethod": ("_setup_kernel",),
+    # Read by the kimi_k3 profile's audit, and overridden by its miniature.
+    "vllm.models.kimi_k3.nvidia.latent_moe_runner:LatentMoERunner": (
+        "_fused_output_is_reduced",
+        "_k3_latent_moe_tail_op",
+        "_quant_method",
+        "_use_fused_path",
+    ),
+    f"{LAYERS}.quantization.mxfp4:Mxfp4Config": ("_make_moe_method",),
+    f"{LAYERS}.fused_moe.modular_kernel:FusedMoEExpertsMonolithic": (
+        "_supports_activation",
+        "_supports_current_device",
+        "_supports_no_act_and_mul",
+        "_supports_parallel_config",
+        "_supports_quant_scheme",
+    ),
+}
+"""By the module, or the module:class, that has them."""
+
+NAMES_IN_0_32 = {
+    # cpu/repairs.py wraps the first and reads the second. 0.35 no longer has this runner.
+    "vllm.v1.worker.cpu_model_runner:CPUModelRunner": ("sample_tokens", "discard_request_mask"),
+}
+
 ON_0_32 = vllm.__version__.startswith("0.32")
-NAMES = private.NAMES | (private.NAMES_IN_0_32 if ON_0_32 else {})
+NAMES |= NAMES_IN_0_32 if ON_0_32 else {}
 SOURCES = sorted(
     file for file in Path("fleet").rglob("*.py") if file.parts[1] in ("engine", "profiles")
 )

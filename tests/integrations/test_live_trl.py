@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset
 
 from fleet import Fleet, FleetError, attach_trl
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 from jobs.faults import plant_a_nan
 from tests.support.models import distance, logprobs_of, save, tiny_model
 
@@ -29,7 +29,7 @@ def fleet(tmp_path):
         "max_staleness": 1,
         "recovery": {"max_non_finite": 100},
     }
-    with Fleet.start(config) as fleet:
+    with Fleet.start(config), Fleet.connect() as fleet:  # as a trainer of another job would
         yield fleet
 
 

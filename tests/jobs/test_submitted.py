@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from tests.support.cluster import start_cluster
 from tests.support.live import descendants, eventually, running, wait_for_a_step
 from tests.support.models import load

@@ -78,8 +78,9 @@ def test_a_pool_overrides_the_shared_engine_arguments(plan):
     ],
 )
 def test_a_plan_that_cannot_work_names_its_key(plan, override, message):
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(ConfigError, match=message) as caught:
         plan(override)
+    assert "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fleet import Fleet, Sampling
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from tests.support import fp4
 from tests.support.live import in_workers
 from tests.support.models import distance, logprobs_of, nudged, save, tiny_model

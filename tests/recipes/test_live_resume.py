@@ -10,7 +10,7 @@ import torch
 
 from fleet.dashboard.run import Run
 from fleet.dashboard.verdict import judge
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from tests.support.live import descendants, eventually, running
 from tests.support.models import load
 

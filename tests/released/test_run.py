@@ -20,7 +20,7 @@ from fleet.recipes.algorithm import Example
 from fleet.recipes.task import prepare_task
 from fleet.recipes.trainer.checkpoints import Checkpointing
 from fleet.recipes.trainer.worker import TrainerWorker
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from fleet.runs.writer import RunWriter
 
 pytestmark = pytest.mark.usefixtures("project")

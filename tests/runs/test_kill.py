@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 from fleet import ConfigError, FleetError
 from fleet.dashboard import page
 from fleet.dashboard.app import make_app
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 from fleet.runs.writer import RunWriter
 from tests.support.live import eventually
 from tests.support.runs import BAD, GOOD

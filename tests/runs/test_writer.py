@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fleet import ConfigError, FleetError
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from fleet.runs.writer import RunWriter
 from tests.support.runs import BAD, GOOD
 

@@ -21,7 +21,7 @@ import ray
 import torch
 
 from fleet import Fleet, FleetError, Sampling
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from jobs.faults import actor_of, plant_a_nan
 from tests.support.cluster import BIN, joined, start_cluster
 from tests.support.live import descendants, eventually, listening_addresses, running

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 from jobs.faults import on_workers
 from tests.support import forkserver
 

@@ -7,7 +7,7 @@ import psutil
 
 from fleet import Fleet, Sampling
 from fleet.bench import hosts
-from fleet.runs.reader import read_events
+from fleet.runs.records import read_events
 from jobs.faults import store_among
 from tests.support.models import distance, logprobs_of, nudged, tiny_model
 

@@ -17,7 +17,7 @@ from fleet.control.coordinator import Coordinator
 from fleet.engine.canary import Sample
 from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings
 from fleet.errors import RequestRefused
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from fleet.runs.writer import RunWriter
 from fleet.sync.adapter import factor_names, with_adapter
 from fleet.sync.buckets import Bucket

@@ -18,11 +18,8 @@ from fleet.profiles import Profile
 class Audit:
     def __init__(self, model: torch.nn.Module, device: torch.device, profile: Profile) -> None:
         self._addresses = AddressWatch(model, device)
-        self.layers = {
-            name: ExpertsWatch(module, profile)
-            for name, module in model.named_modules()
-            if is_experts_layer(module)
-        }
+        parts = model.named_modules()
+        self.layers = {name: ExpertsWatch(m, profile) for name, m in parts if is_experts_layer(m)}
 
     def before_load(self) -> None:
         self._addresses.before_load()
@@ -31,21 +28,9 @@ class Audit:
 
     def after_load(self) -> list[tuple[str, str, str]]:
         """Each violation: the layer, the attribute, and what happened to it."""
-        broken = [
-            (name, *violation)
-            for name, layer in self.layers.items()
-            for violation in layer.after_load()
-        ]
+        layers = self.layers.items()
+        broken = [(name, *violation) for name, layer in layers for violation in layer.after_load()]
         return broken + [(*place, problem) for place, problem in self._addresses.after_load()]
 
     def kernels(self) -> list[dict[str, Any]]:
-        """For each MoE layer, what runs it and how often it was built and converted."""
-        return [
-            {
-                "method": type(layer.method).__name__,
-                "experts": type(layer.experts).__name__,
-                "builds": layer.counts["builds"],
-                "conversions": layer.counts["conversions"],
-            }
-            for layer in self.layers.values()
-        ]
+        return [layer.report() for layer in self.layers.values()]

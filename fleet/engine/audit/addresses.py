@@ -1,5 +1,6 @@
 """A captured graph holds addresses, so a reload must leave every tensor where it was."""
 
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -9,30 +10,13 @@ from typing import Any
 
 import torch
 
-_OPAQUE = (
-    str,
-    bytes,
-    int,
-    float,
-    type(None),
-    type,
-    Enum,
-    Logger,
-    ModuleType,
-    FunctionType,
-    MethodType,
-)
+_CODE = type | ModuleType | FunctionType | MethodType
+_OPAQUE = str | bytes | int | float | Enum | Logger | _CODE | None
 
 # The compiler's state holds fake tensors, which have no address, and leads on to every global of
 # the process. The tensors that a compiled graph reads are its module's, and are found there.
-_COMPILER = (
-    "torch._dynamo.",
-    "torch._functorch.",
-    "torch._guards.",
-    "torch._inductor.",
-    "torch._subclasses.",
-    "torch.fx.",
-    "vllm.compilation.",
+_COMPILER = re.compile(
+    r"torch\.(_dynamo|_functorch|_guards|_inductor|_subclasses|fx)\.|vllm\.compilation\."
 )
 
 # torch's own bookkeeping, and attention's host-side copies of its scales, which are read by value.
@@ -92,7 +76,7 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
 
 
 def _is_opaque(value: object) -> bool:
-    return isinstance(value, _OPAQUE) or f"{type(value).__module__}.".startswith(_COMPILER)
+    return isinstance(value, _OPAQUE) or bool(_COMPILER.match(f"{type(value).__module__}."))
 
 
 def _contents(owner: Any) -> Iterable[tuple[str, Any]]:
@@ -105,9 +89,7 @@ def _contents(owner: Any) -> Iterable[tuple[str, Any]]:
         attributes[name] = getattr(owner, name, None)
     if isinstance(owner, torch.nn.Module):
         attributes |= attributes.pop("_parameters") | attributes.pop("_buffers")
-        attributes = {
-            name: value for name, value in attributes.items() if name not in _NOT_CAPTURED
-        }
+        attributes = {name: attributes[name] for name in attributes if name not in _NOT_CAPTURED}
     return ((f".{name}", value) for name, value in attributes.items())
 
 

@@ -14,20 +14,16 @@ POST_LOAD = "process_weights_after_loading"
 # Any profile may leave experts unquantized. A method with no promise may rebuild its kernel.
 UNQUANTIZED = {"UnquantizedFusedMoEMethod": Promise("_setup_kernel", keeps_kernel=True)}
 REBUILDS = Promise(POST_LOAD, keeps_kernel=False)
+GLOBAL_SCALES = {"g1_alphas": "w13_weight_scale_2", "g2_alphas": "w2_weight_scale_2"}
 
 
 def is_experts_layer(module: torch.nn.Module) -> bool:
-    return hasattr(getattr(module, "quant_method", None), "moe_kernel") and hasattr(
-        module, "w2_weight"
-    )
+    method = getattr(module, "quant_method", None)
+    return hasattr(method, "moe_kernel") and hasattr(module, "w2_weight")
 
 
 class ExpertsWatch:
     """Attach it after the cold start, which counts as the first build and the first conversion."""
-
-    _kernel: Any
-    _experts: Any
-    _config: Any
 
     def __init__(self, layer: Any, profile: Profile) -> None:
         self._layer = layer
@@ -40,10 +36,21 @@ class ExpertsWatch:
         self._count_calls(self.method, self._promise.conversion, "conversions")
         self._adopt_kernel()
 
+    def _adopt_kernel(self) -> None:
+        self._kernel, self._config = self.method.moe_kernel, self.method.moe_quant_config
+        self._experts = self.experts
+        if self._promise.keeps_kernel:
+            self._count_calls(self._experts, POST_LOAD, "post_loads")
+
     @property
     def experts(self) -> Any:
         """The kernel's part that computes the experts. None for a method that has no kernel."""
         return getattr(self.method.moe_kernel, "fused_experts", None)
+
+    def report(self) -> dict[str, Any]:
+        """What runs the layer, and how often it was built and converted."""
+        names = {"method": type(self.method).__name__, "experts": type(self.experts).__name__}
+        return names | {count: self.counts[count] for count in ("builds", "conversions")}
 
     def before_load(self) -> None:
         self._before = self.counts.copy()
@@ -55,23 +62,15 @@ class ExpertsWatch:
             if rebuilt:
                 yield "quant_method.moe_kernel", "was rebuilt"
             else:
-                yield from self._ran_once(
-                    "post_loads", f"quant_method.moe_kernel.fused_experts.{POST_LOAD}"
-                )
+                yield from self._ran_once("post_loads", f"moe_kernel.fused_experts.{POST_LOAD}")
             if self.method.moe_quant_config is not self._config:
                 yield "quant_method.moe_quant_config", "was rebuilt"
-        yield from self._ran_once("conversions", f"quant_method.{self._promise.conversion}")
+        yield from self._ran_once("conversions", self._promise.conversion)
         yield from self._stale_scales()
         self._config = self.method.moe_quant_config
         if rebuilt:
             self.counts["builds"] += 1
             self._adopt_kernel()
-
-    def _adopt_kernel(self) -> None:
-        self._kernel, self._config = self.method.moe_kernel, self.method.moe_quant_config
-        self._experts = self.experts
-        if self._promise.keeps_kernel:
-            self._count_calls(self._experts, POST_LOAD, "post_loads")
 
     def _count_calls(self, owner: Any, name: str, counter: str) -> None:
         function = getattr(owner, name)
@@ -86,16 +85,13 @@ class ExpertsWatch:
 
     def _ran_once(self, counter: str, attribute: str) -> Iterator[tuple[str, str]]:
         if (runs := self.counts[counter] - self._before[counter]) != 1:
-            yield attribute, f"ran {runs} times" if runs else "did not run"
+            yield f"quant_method.{attribute}", f"ran {runs} times" if runs else "did not run"
 
     def _stale_scales(self) -> Iterator[tuple[str, str]]:
         if not self._promise.keeps_kernel:
             return
         config = self.method.moe_quant_config
-        for derived, source in (
-            ("g1_alphas", "w13_weight_scale_2"),
-            ("g2_alphas", "w2_weight_scale_2"),
-        ):
+        for derived, source in GLOBAL_SCALES.items():
             fresh = getattr(self._layer, source, None)
             if fresh is not None and not getattr(config, derived).equal(fresh):
                 yield f"quant_method.moe_quant_config.{derived}", f"differs from the new {source}"

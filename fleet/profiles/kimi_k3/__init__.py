@@ -104,33 +104,22 @@ class KimiK3(Profile, name="kimi_k3"):
             )
 
     def check_arguments(self, key: str, arguments: Mapping[str, Any], shape: Shape) -> None:
-        micro_batching = "K3's tail fusion does not support micro-batching"
-        for argument, refused, reason in (
-            ("enable_dbo", arguments.get("enable_dbo"), micro_batching),
-            ("ubatch_size", arguments.get("ubatch_size", 0) > 1, micro_batching),
-            (
-                "enable_sleep_mode",
-                arguments.get("enable_sleep_mode"),
-                "vLLM 0.32 refuses it with K3's tail fusion, and the fleet's engines never sleep",
-            ),
-            (
-                "enable_expert_parallel",
-                arguments.get("enable_expert_parallel") and _is_miniature(shape),
-                "the miniature's kernel holds every expert",
-            ),
-            (
-                "language_model_only",
-                not arguments.get("language_model_only", True),
-                "a publish does not carry the vision tower",
-            ),
-            (
-                "attention_config.backend",
-                "backend" in arguments.get("attention_config", {}),
-                "vLLM refuses it beside the profile's attention_backend. Set that instead",
-            ),
-        ):
-            if refused:
-                raise ConfigError(f"{key}.{argument}: cannot be set: {reason}")
+        def refuse(argument: str, reason: str) -> None:
+            raise ConfigError(f"{key}.{argument}: cannot be set: {reason}")
+
+        for argument, most in ("enable_dbo", 0), ("ubatch_size", 1):
+            if (arguments.get(argument) or 0) > most:
+                refuse(argument, "K3's tail fusion does not support micro-batching")
+        if arguments.get("enable_sleep_mode"):
+            why = "vLLM 0.32 refuses it with K3's tail fusion, and the fleet's engines never sleep"
+            refuse("enable_sleep_mode", why)
+        if arguments.get("enable_expert_parallel") and _is_miniature(shape):
+            refuse("enable_expert_parallel", "the miniature's kernel holds every expert")
+        if not arguments.get("language_model_only", True):
+            refuse("language_model_only", "a publish does not carry the vision tower")
+        if "backend" in arguments.get("attention_config", {}):
+            why = "vLLM refuses it beside the profile's attention_backend. Set that instead"
+            refuse("attention_config.backend", why)
 
     def vllm_objection(self, version: str) -> str | None:
         if version.endswith("+cpu") or Version(version).release >= (0, 35):
@@ -142,9 +131,8 @@ class KimiK3(Profile, name="kimi_k3"):
 
     def describe(self, shape: Shape, engine: Mapping[str, Any], device: str) -> list[str]:
         predicted = deferral.predict(shape, engine, miniature=_is_miniature(shape))
-        if device == "cpu":
-            return [f"Deferred finalization will be {predicted}."]
-        return [f"On SM100 (B200, B300), deferred finalization will be {predicted}."]
+        opening = "Deferred" if device == "cpu" else "On SM100 (B200, B300), deferred"
+        return [f"{opening} finalization will be {predicted}."]
 
     def plugins(self, shape: Shape) -> list[str]:
         return ["fleet.profiles.kimi_k3.miniature_plugin"] if _is_miniature(shape) else []

@@ -49,9 +49,8 @@ class Conditions:
         }
         if stopped_by := [guard for guard, stops in guards.items() if stops]:
             return DeferralStatus(on=False, reason=stopped_by[0])
-        return DeferralStatus(
-            on=True, reason=f"{self.experts} at TP{self.ranks} passes every guard"
-        )
+        passed = f"{self.experts} at TP{self.ranks} passes every guard"
+        return DeferralStatus(on=True, reason=passed)
 
 
 def predict(shape: Shape, engine: Mapping[str, Any], *, miniature: bool) -> DeferralStatus:

@@ -19,14 +19,8 @@ from huggingface_hub import cached_assets_path
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    LlamaConfig,
-    LlamaForCausalLM,
-    PreTrainedTokenizerFast,
-)
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaRMSNorm
 
 from fleet.models.shape import PACKED, SCALE
 from fleet.profiles.kimi_k3 import MINIATURE, MINIATURE_CONFIG, MINIATURE_TYPE, mxfp4

@@ -21,11 +21,8 @@ from vllm.model_executor.layers.fused_moe.router.cpu_router import select_expert
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config, Mxfp4MoEMethod
 
-from fleet.profiles.kimi_k3 import (
-    MINIATURE_TYPE,
-    miniature,  # noqa: F401  (it registers the config class)
-    mxfp4,
-)
+from fleet.profiles.kimi_k3 import mxfp4
+from fleet.profiles.kimi_k3.miniature import MiniatureConfig  # the import registers it
 
 
 def finalize(output: UnfinalizedMoEOutput) -> torch.Tensor:
@@ -54,17 +51,10 @@ class MiniatureExpertsMonolithic(mk.FusedMoEExpertsMonolithic):
         self, hidden_states: torch.Tensor, router_logits: torch.Tensor, **routing: Any
     ) -> torch.Tensor | UnfinalizedMoEOutput:
         top_k = self.moe_config.experts_per_token
-        weights, ids = select_experts(
-            hidden_states,
-            router_logits,
-            top_k,
-            use_grouped_topk=True,
-            renormalize=True,
-            scoring_func="sigmoid",
-            topk_group=routing["topk_group"],
-            num_expert_group=routing["num_expert_group"],
-            e_score_correction_bias=routing["e_score_correction_bias"],
-        )
+        for_k3 = {"use_grouped_topk": True, "renormalize": True, "scoring_func": "sigmoid"}
+        names = "topk_group", "num_expert_group", "e_score_correction_bias"
+        given = {name: routing[name] for name in names}
+        weights, ids = select_experts(hidden_states, router_logits, top_k, **for_k3, **given)
         by_expert = ids.flatten().argsort(stable=True)
         ends = ids.flatten().bincount(minlength=len(self._w2)).cumsum(0).int()
         gate_up = grouped_mm(hidden_states[by_expert // top_k], self._w13.mT, offs=ends)
@@ -104,11 +94,11 @@ class MiniatureMoEMethod(Mxfp4MoEMethod):
         self.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
-@register_quantization_config(MINIATURE_TYPE)
+@register_quantization_config(MiniatureConfig.model_type)
 class MiniatureQuantization(Mxfp4Config):
     @classmethod
     def get_name(cls) -> str:
-        return MINIATURE_TYPE
+        return MiniatureConfig.model_type
 
     def _make_moe_method(self, moe: FusedMoEConfig) -> FusedMoEMethodBase:
         return MiniatureMoEMethod(moe)

@@ -6,9 +6,11 @@ is plain torch.
 
 from collections.abc import Iterable
 from copy import copy
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.fused_moe.moe_output import UnfinalizedMoEOutput
@@ -39,29 +41,21 @@ class MiniatureTail:
     def __init__(self, contract: Contract) -> None:
         self.contract = contract
         # The real tail compiles a kernel for each shape at warm-up, and can run no other.
-        self.warm_up_shapes = {
-            (tokens, top_k)
-            for tokens in range(1, contract.max_num_tokens + 1)
-            for top_k in (0, contract.experts_per_token)
-        }
+        tokens = range(1, contract.max_num_tokens + 1)
+        self.warm_up_shapes = set(product(tokens, (0, contract.experts_per_token)))
         self.deferred_calls = 0
 
     def __call__(
         self,
-        routed: torch.Tensor | UnfinalizedMoEOutput,
-        shared: torch.Tensor,
-        norm_weight: torch.Tensor,
-        up_weight: torch.Tensor,
-    ) -> torch.Tensor:
-        deferred = not isinstance(routed, torch.Tensor)
-        shape = (
-            len(shared),
-            0 if isinstance(routed, torch.Tensor) else routed.expert_weights.shape[1],
-        )
-        if shape not in self.warm_up_shapes:
-            raise RuntimeError(
-                f"the miniature's tail was not warmed up for (tokens, top-k) {shape}"
-            )
+        routed: Tensor | UnfinalizedMoEOutput,
+        shared: Tensor,
+        norm_weight: Tensor,
+        up_weight: Tensor,
+    ) -> Tensor:
+        deferred = not isinstance(routed, Tensor)
+        top_k = 0 if isinstance(routed, Tensor) else routed.expert_weights.shape[1]
+        if (shape := (len(shared), top_k)) not in self.warm_up_shapes:
+            raise RuntimeError(f"the tail was not warmed up for (tokens, top-k) {shape}")
         self.deferred_calls += deferred
         partials = torch.cat([finalize(routed) if deferred else routed.float(), shared.float()], 1)
         sizes = [self.contract.latent_size, self.contract.hidden_size]
@@ -115,7 +109,7 @@ class KimiK3MiniatureForCausalLM(LlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=MiniatureLayer)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Any:
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
         return super().load_weights(FROM_K3_NAMES.apply(weights))
 
 

@@ -52,9 +52,8 @@ def quantize(weights: torch.Tensor, amax: torch.Tensor | None = None) -> Nvfp4:
     packed = weights.new_empty((experts, rows, columns // 2), dtype=torch.uint8)
     blocks = weights.new_empty((experts, rows, columns // BLOCK), dtype=torch.uint8)
     inverses = 1.0 / scales
-    finite = _kernels(weights).encode_nvfp4(
-        weights.detach().contiguous(), scales, inverses, packed, blocks
-    )
+    weights = weights.detach().contiguous()
+    finite = _kernels(weights).encode_nvfp4(weights, scales, inverses, packed, blocks)
     if not (finite and amax.isfinite().all()):
         raise ValueError("cannot quantize non-finite weights")
     return Nvfp4(packed, blocks.view(torch.float8_e4m3fn), inverses)

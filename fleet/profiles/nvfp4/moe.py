@@ -24,10 +24,8 @@ class Nvfp4MoEMethod(Bf16MoEMethod):
         super().process_weights_after_loading(layer)
 
     def round_weights(self, layer: RoutedExperts) -> None:
-        if (
-            self.moe.intermediate_size_per_partition
-            != self.moe.intermediate_size_per_partition_unpadded
-        ):
+        moe = self.moe
+        if moe.intermediate_size_per_partition != moe.intermediate_size_per_partition_unpadded:
             raise ValueError("this experts kernel pads its weights; set engine.moe_backend=triton")
         for weights in (layer.w13_weight, layer.w2_weight):  # gate and up share a global scale
             codec.dequantize(self.quantize(weights), out=weights)

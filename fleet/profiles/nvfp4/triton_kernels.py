@@ -8,16 +8,13 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 BLOCKS_PER_PROGRAM = 256
 
 
 def encode_nvfp4(
-    weights: torch.Tensor,
-    scales: torch.Tensor,
-    inverses: torch.Tensor,
-    packed: torch.Tensor,
-    blocks: torch.Tensor,
+    weights: Tensor, scales: Tensor, inverses: Tensor, packed: Tensor, blocks: Tensor
 ) -> bool:
     """False if a weight is not finite."""
     non_finite = weights.new_zeros(1, dtype=torch.int32)
@@ -25,13 +22,11 @@ def encode_nvfp4(
     return not non_finite.item()
 
 
-def decode_nvfp4(
-    packed: torch.Tensor, blocks: torch.Tensor, inverses: torch.Tensor, out: torch.Tensor
-) -> None:
+def decode_nvfp4(packed: Tensor, blocks: Tensor, inverses: Tensor, out: Tensor) -> None:
     _launch(_decode, blocks, packed, inverses, out.view(torch.int32))
 
 
-def _launch(kernel: Any, blocks: torch.Tensor, *tensors: torch.Tensor) -> None:
+def _launch(kernel: Any, blocks: Tensor, *tensors: Tensor) -> None:
     per_expert = blocks[0].numel()
     grid = (triton.cdiv(per_expert, BLOCKS_PER_PROGRAM), len(blocks))
     with torch.cuda.device_of(blocks):

@@ -47,11 +47,8 @@ def problem_of(
     answer = _as_text(row.get(settings.answer_column))
     for name in needed:
         if name != "answer":
-            cell(
-                name,
-                "task.reward",
-                " A reward may also take completion, answer, prompt, messages and row.",
-            )
+            hint = " A reward may also take completion, answer, prompt, messages and row."
+            cell(name, "task.reward", hint)
         elif _as_text(cell(settings.answer_column, "task.answer_column")) is None:
             raise ConfigError(f"{place}: {settings.answer_column!r} is empty")
     return Problem(prompt, answer, row, place)
@@ -74,9 +71,8 @@ def fingerprint(problem: Problem, settings: Task) -> bytes:
     prompt = problem.prompt
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     asked = messages[:-1] if len(messages) > 1 and is_unfinished(messages) else messages
-    texts = (
-        m["content"] for m in asked if (m["role"], m["content"]) != ("system", settings.system)
-    )
+    ours = "system", settings.system
+    texts = (m["content"] for m in asked if (m["role"], m["content"]) != ours)
     words = unicodedata.normalize("NFC", " ".join(texts)).split()
     return hashlib.blake2b(" ".join(words).encode(), digest_size=16).digest()
 

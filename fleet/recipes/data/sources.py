@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 from fleet.config import Task
 from fleet.errors import ConfigError, describe, suggest
@@ -14,11 +14,6 @@ MAX_REPEATS = 2000
 """A generator has run out once this many of its problems in a row are held out already."""
 
 Maker = Callable[[random.Random, int], list[Problem]]
-
-
-class Source(Protocol):
-    def draw(self, step: int, count: int) -> list[Problem]:
-        """Steps count from 1."""
 
 
 class Shuffled:
@@ -61,10 +56,8 @@ class Generated:
         return problems
 
     def draw(self, step: int, count: int) -> list[Problem]:
-        problems = list(
-            islice(self._fresh(f"{self._seed},{step}", count, 100 * MAX_REPEATS), count)
-        )
-        if len(problems) < count:
+        fresh = self._fresh(f"{self._seed},{step}", count, 100 * MAX_REPEATS)
+        if len(problems := list(islice(fresh, count))) < count:
             raise ConfigError("task.held_out: leaves too few problems to train on")
         return problems
 
@@ -77,6 +70,10 @@ class Generated:
                 else:
                     repeats = 0
                     yield problem
+
+
+Source = Shuffled | Generated
+"""`draw(step, count)` gives a step's problems. Steps count from 1."""
 
 
 def sums(rng: random.Random, count: int) -> list[Problem]:
@@ -93,9 +90,8 @@ class Gym:
         except ImportError:
             raise ConfigError("task.dataset: install reasoning-gym, or the `gym` extra") from None
         if name not in DATASETS:
-            raise ConfigError(
-                f"task.dataset: reasoning-gym has no {name!r}.{suggest(name, DATASETS)}"
-            )
+            hint = suggest(name, DATASETS)
+            raise ConfigError(f"task.dataset: reasoning-gym has no {name!r}.{hint}")
         self._name, self._options = name, options
         try:
             self(random.Random(0), 1)

@@ -24,7 +24,7 @@ def exact(completion: str, answer: str) -> float:
 
 def math(completion: str, answer: str) -> float:
     marked = final_answer(reply := without_thinking(completion))
-    given = maths.read_marked(*marked) if marked else maths.read_unmarked(reply)
+    given = maths.read_marked(marked.text, marked.runs_on) if marked else maths.read_unmarked(reply)
     return float(maths.equivalent(expected_by_math(answer), given))
 
 

@@ -70,16 +70,11 @@ class Replies:
         return answer[0] if (answer := OPEN_ANSWER.search(prompt[-100:])) else ""
 
 
-class _Marked(NamedTuple):
+class Answer(NamedTuple):
     text: str
     start: int
     end: int
     is_box: bool = False
-    is_line: bool = False
-
-
-class Answer(NamedTuple):
-    text: str
     runs_on: bool = False
     """Whether nothing marks its end, so that a sentence may follow its value."""
 
@@ -89,7 +84,7 @@ def final_answer(reply: str) -> Answer | None:
     marked = _marked(reply)
     if (last := next(marked, None)) is None:
         return None
-    if last.is_line and WORDS.match(last.text):  # it may be a closing heading
+    if last.runs_on and WORDS.match(last.text):  # it may be a closing heading
         last = next(marked, last)
     parts = [last.text]
     for before in marked:
@@ -97,22 +92,22 @@ def final_answer(reply: str) -> Answer | None:
         if not (last.is_box and before.is_box and joint and re.search(",|and|or", joint[0])):
             break
         parts.insert(0, (last := before).text)
-    return Answer(", ".join(parts), last.is_line)
+    return last._replace(text=", ".join(parts))
 
 
-def _marked(reply: str) -> Iterator[_Marked]:
+def _marked(reply: str) -> Iterator[Answer]:
     """The marked answers, last first. One inside another begins later, and so is preferred."""
     for mark in reversed([*MARK.finditer(reply)][-MAX_MARKS:]):
         rest = reply[mark.end() :]
         if mark[0] == "<answer>":
-            found = _Marked(rest.partition("</answer>")[0].strip(), *mark.span())
+            found = Answer(rest.partition("</answer>")[0].strip(), *mark.span())
         elif mark[0] == "####":
             line = rest.lstrip().partition("\n")[0].partition("</answer>")[0]
             text = "" if HEADING.match(rest) else line.strip().removesuffix("####").strip()
-            found = _Marked(text, *mark.span(), is_line=True)
+            found = Answer(text, *mark.span(), runs_on=True)
         else:
             text, length = _argument(rest)
-            found = _Marked(text.strip(), mark.start(), mark.end() + length, is_box=True)
+            found = Answer(text.strip(), mark.start(), mark.end() + length, is_box=True)
         if found.text:
             yield found
 

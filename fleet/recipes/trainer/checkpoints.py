@@ -11,7 +11,7 @@ from fleet.config import Train
 from fleet.recipes.algorithm import Example
 from fleet.recipes.trainer.group import TrainerGroup
 from fleet.runs import records
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,17 @@
-"""The trainer's workers, driven as one."""
+"""The trainer's workers, driven as one. Several are a Ray Train run, which fetches its calls."""
 
+import asyncio
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import ray
+from ray.actor import ActorProxy
 
 from fleet import Fleet, FleetError, PublishReport
 from fleet.cluster import placement
@@ -13,20 +19,23 @@ from fleet.cluster.actors import waiting_for
 from fleet.errors import describe, masked
 from fleet.plan import Plan
 from fleet.recipes.algorithm import Example
-from fleet.recipes.trainer.ray_train import Submit, start_workers
 from fleet.recipes.trainer.worker import TrainerWorker
 from fleet.runs import records
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Call = Callable[[TrainerWorker], object]
+Submit = Callable[[Call], "ray.ObjectRef[Any]"]
+"""Sends a call to one worker."""
+
+STOP_SECONDS = 30
+POLL_SECONDS = 10
 
 
 class TrainerGroup:
     def __init__(self, workers: list[Submit], deadline: float) -> None:
         self._workers, self._deadline = workers, deadline
-        self._loading = [
-            submit(TrainerWorker.load) for submit in workers
-        ]  # while the engines start
+        self._loading = [submit(TrainerWorker.load) for submit in workers]  # while engines start
 
     def attach(self, fleet: Fleet) -> None:
         self._log = records.log_path(fleet.run_dir, "trainer")
@@ -79,9 +88,8 @@ def start_trainer(plan: Plan) -> Iterator[TrainerGroup]:
     assert plan.trainer
     needs = {"the trainer": [plan.trainer.resources] * plan.trainer.workers}
     with ExitStack() as stack:
-        (reserved,) = stack.enter_context(
-            placement.reserve(needs, placement.patience(plan))
-        ).values()
+        reserving = placement.reserve(needs, placement.patience(plan))
+        (reserved,) = stack.enter_context(reserving).values()
         placement.check_software(set(reserved[0].nodes))
         if len(reserved) == 1:
             actor = ray.remote(TrainerWorker).options(**reserved[0].options())
@@ -89,5 +97,93 @@ def start_trainer(plan: Plan) -> Iterator[TrainerGroup]:
             workers: list[Submit] = [worker.run.remote]
         else:
             stack.close()  # Ray Train reserves them again, and would not say what is missing
-            workers = stack.enter_context(start_workers(plan))
+            workers = stack.enter_context(_ray_train(plan))
         yield TrainerGroup(workers, plan.config.timeouts.train)
+
+
+class CallQueue:
+    """Ray Train gives out no handles to its workers, so each fetches its calls from this actor."""
+
+    def __init__(self) -> None:
+        self._calls: defaultdict[int, asyncio.Queue[list[Call] | None]] = defaultdict(asyncio.Queue)
+        self._replies: defaultdict[int, asyncio.Queue[object]] = defaultdict(asyncio.Queue)
+        self._ended: str | None = None
+
+    @ray.method
+    async def submit(self, rank: int, call: Call) -> object:
+        """Each rank takes one call at a time. The caller enforces the deadline."""
+        self._calls[rank].put_nowait([call])
+        result = FleetError(self._ended) if self._ended else await self._replies[rank].get()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    @ray.method
+    async def fetch(self, rank: int) -> list[Call] | None:
+        """Empty if there is no call yet, and None once the run is over."""
+        try:
+            return await asyncio.wait_for(self._calls[rank].get(), POLL_SECONDS)
+        except TimeoutError:
+            return None if self._ended else []
+
+    @ray.method
+    async def reply(self, rank: int, result: object) -> None:
+        self._replies[rank].put_nowait(result)
+
+    @ray.method
+    async def end(self, reason: str) -> None:
+        self._ended = reason
+        for rank, calls in self._calls.items():
+            calls.put_nowait(None)
+            self._replies[rank].put_nowait(FleetError(reason))
+
+
+def _serve(plan: Plan, queue: ActorProxy[CallQueue]) -> None:
+    """A FleetError goes back to the caller. Any other ends the run, and Ray Train reports it."""
+    import ray.train
+
+    assert plan.config.train
+    rank = ray.train.get_context().get_world_rank()
+    worker = TrainerWorker(plan.model, plan.config.train, rank)
+    while (calls := ray.get(queue.fetch.remote(rank), timeout=6 * POLL_SECONDS)) is not None:
+        for call in calls:
+            try:
+                result = call(worker)
+            except FleetError as error:
+                result = error
+            queue.reply.remote(rank, result)
+
+
+@contextmanager
+def _ray_train(plan: Plan) -> Iterator[list[Submit]]:
+    """The workers meet through `listen` and `join`: Ray Train's rendezvous binds every address."""
+    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    assert plan.trainer
+    workers, resources = plan.trainer.workers, plan.trainer.resources
+    queue = ray.remote(CallQueue).options(num_cpus=0, max_concurrency=4 * workers).remote()
+
+    def fit(storage: str) -> None:
+        try:
+            DataParallelTrainer(
+                lambda: _serve(plan, queue),
+                scaling_config=ScalingConfig(
+                    num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources
+                ),
+                run_config=RunConfig(  # type: ignore[arg-type]
+                    storage_path=storage, failure_config=FailureConfig(controller_failure_limit=0)
+                ),
+            ).fit()
+        except Exception as error:
+            cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+            queue.end.remote(f"the trainer failed: {describe(cause)}")
+
+    with TemporaryDirectory(prefix="fleet-train-") as storage:  # checkpoints go to the run's folder
+        running = threading.Thread(target=fit, args=[storage], daemon=True)
+        running.start()
+        try:
+            yield [partial(queue.submit.remote, rank) for rank in range(workers)]
+        finally:
+            queue.end.remote("the trainer was stopped")
+            running.join(STOP_SECONDS)

@@ -93,10 +93,8 @@ class CollectiveRef(NamedTuple):
 
     def _join(self) -> Group:
         # A store reserves no GPU. It borrows a bucket's room on its node's first.
-        rendezvous, device = (
-            self.rendezvous,
-            torch.device("cuda:0" if self.rendezvous.nccl else "cpu"),
-        )
+        rendezvous = self.rendezvous
+        device = torch.device("cuda:0" if rendezvous.nccl else "cpu")
         timeout = timedelta(seconds=rendezvous.seconds)
         # torch would keep trying a port that a firewall blocks, for far longer than its timeout.
         socket.create_connection((rendezvous.host, rendezvous.port), rendezvous.seconds / 2).close()
@@ -111,9 +109,8 @@ class CollectiveTransport:
         self._nodes = list(nodes)
         listener = socket.create_server((host, 0))
         port, timeout = listener.getsockname()[1], timedelta(seconds=seconds)
-        rendezvous = Rendezvous(
-            secrets.token_hex(8), host, port, len(self._nodes) + 1, nccl, seconds
-        )
+        size = len(self._nodes) + 1
+        rendezvous = Rendezvous(secrets.token_hex(8), host, port, size, nccl, seconds)
         store = dist.TCPStore(
             host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
         )

@@ -14,7 +14,7 @@ from fleet.profiles import PROFILES
 from fleet.profiles.kimi_k3 import miniature
 from fleet.recipes.algorithm import Example, advantages
 from fleet.recipes.trainer.policy import Policy, load_model
-from fleet.runs.reader import read_events, read_steps
+from fleet.runs.records import read_events, read_steps
 from fleet.sync.export import Exporter
 from jobs.faults import on_workers
 from tests.support.live import in_workers

@@ -15,7 +15,7 @@ from fleet.config import DEFAULT_CONFIG, dump_config, load_config
 from fleet.dashboard.run import Run
 from fleet.dashboard.verdict import judge
 from fleet.plan import make_plan, resume
-from fleet.runs.reader import read_steps
+from fleet.runs.records import read_steps
 from fleet.runs.writer import RunWriter
 from tests.support.models import save, tiny_model
 from tests.support.runs import GOOD
