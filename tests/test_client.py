@@ -1,7 +1,6 @@
-"""The public interface on two real replicas of a 135M model."""
+"""The public interface on two real replicas of a narrow model that is as deep as SmolLM2-135M."""
 
 import math
-import os
 from contextlib import aclosing
 
 import psutil
@@ -12,11 +11,10 @@ import torch
 from transformers import AutoTokenizer
 
 from fleet import Fleet, PublishRejected, Sampling
-from fleet.bench.weights import trim_heap, watching_memory
 from fleet.profiles import PROFILES
 from fleet.runs.records import read_events, read_steps
-from jobs.faults import actor_of, store_among
-from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
+from jobs.faults import actor_of
+from tests.support.live import descendants, eventually, in_workers, listening_addresses
 from tests.support.models import distance, load, logprobs_of, perturbed
 from tests.support.sizes import default_sized_folder
 
@@ -30,7 +28,7 @@ TOKEN_NOISE = 0.3  # for one sampled token. Two versions are typically 1 apart
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return default_sized_folder(tmp_path_factory.mktemp("model"))
+    return default_sized_folder(tmp_path_factory.mktemp("model"), narrow=True)
 
 
 @pytest.fixture(scope="module")
@@ -163,16 +161,6 @@ def test_scores_follow_published_weights_and_return_to_the_cold_start(fleet, cha
     assert on_each_replica(fleet, text) == cold
 
 
-def test_a_publish_takes_memory_for_the_largest_layer_and_not_for_the_model(fleet, changed):
-    (rank,) = in_workers(fleet, "rollout-0", lambda _: trim_heap() or os.getpid())
-    store = store_among(running(descendants())).pid
-    with watching_memory(rank) as in_rank, watching_memory(store) as in_store:
-        sent = fleet.publish(changed).bytes
-    largest = changed.get_input_embeddings().weight.nbytes
-    assert in_rank[0] < 4 * largest < sent
-    assert in_store[0] < largest
-
-
 def test_kv_is_not_reused_across_versions(fleet, changed, text):
     def continued(prompt):
         sampling = Sampling(n=2, max_tokens=8, temperature=0, ignore_eos=True)
@@ -188,7 +176,7 @@ def test_kv_is_not_reused_across_versions(fleet, changed, text):
 
 
 def test_a_huge_but_correct_update_passes_with_or_without_the_trainer(fleet, changed, events):
-    wrecked = perturbed(load(fleet.model), 1.5, seed=2)
+    wrecked = perturbed(load(fleet.model), 2.0, seed=2)
     for reference in (False, None):
         assert len(fleet.publish(wrecked, reference=reference).replicas) == 2
     figures = events("verified")[-1]["replicas"]

@@ -9,14 +9,16 @@ import yaml
 pytestmark = pytest.mark.engine
 
 
-def test_the_drill_finds_a_stale_expert_that_no_check_of_a_reload_sees(tiny_moe, tmp_path):
+def test_the_drill_finds_a_stale_expert_that_no_check_of_a_reload_sees(
+    tiny_moe, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", os.getcwd(), prepend=os.pathsep)
     stale = {"worker_cls": "tests.support.stale_worker.StaleExpertWorker"}
     pools = {"sound": {"profile": "nvfp4", "replicas": 3}, "stale": {"engine": stale}}
     config = {"model": str(tiny_moe), "run_dir": str(tmp_path / "run"), "pools": pools}
     (tmp_path / "drill.yaml").write_text(yaml.safe_dump(config))
     result = subprocess.run(
         [sys.executable, "-m", "fleet", "drill", tmp_path / "drill.yaml"],
-        env=os.environ | {"PYTHONPATH": os.getcwd()},
         capture_output=True,
         text=True,
         timeout=800,

@@ -162,7 +162,10 @@ def test_a_rank_that_is_killed_or_stopped_while_generating(fleet, new_restarts):
     doomed = processes_of(fleet, "r-0", "r-1")
     faults.signal_a_rank_in_generation(fleet, "r-0", signal.SIGKILL)
     faults.signal_a_rank_in_generation(fleet, "r-1", signal.SIGSTOP)
-    assert_serves(fleet, model, ["r-2"])
+    rollouts = sample(fleet)
+    served = {rollout.replica for rollout in rollouts}
+    assert served - {"r-0"} == {"r-2"}  # r-0 may be back before r-1 misses its heartbeat
+    assert_come_from(rollouts, model, fleet.status().version, served)
     fleet.publish(model := version(11))
     assert read_steps(fleet.run_dir)[-1]["retried"]["replica_lost"] >= 4
     assert new_restarts() == [1, 1, 0]

@@ -12,11 +12,20 @@ DEFAULT_SIZES = {
     "num_key_value_heads": 3,
     "max_position_embeddings": 8192,
 }
+NARROW = {
+    "vocab_size": 2048,
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "initializer_range": 0.05,
+}
+"""A third of the width and the same depth, over which rounding errors grow."""
 
 
-def default_sized_folder(folder):
+def default_sized_folder(folder, *, narrow=False):
     """Its logits are spread widely, so that other weights give plainly other logprobs."""
-    model = tiny_model(initializer_range=0.03, **DEFAULT_SIZES)
+    model = tiny_model(**{"initializer_range": 0.03} | DEFAULT_SIZES | (NARROW if narrow else {}))
     model.model.norm.weight.data.fill_(3)
     model.save_pretrained(folder)
     byte_tokenizer(model.config.vocab_size).save_pretrained(folder)

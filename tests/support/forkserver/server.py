@@ -114,6 +114,9 @@ def run(program):
         sys.path.insert(0, os.getcwd())
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
+        import ray  # for its worker. Its own setproctitle finds no room for a title in a fork
+
+        ray._raylet.setproctitle = setproctitle.setproctitle
         sys.path.insert(0, os.path.dirname(program))
         runpy.run_path(program, run_name="__main__")
 
