@@ -4,8 +4,9 @@ CLIENTS := $(if $(filter cpu,$(EXTRA)),--group clients) $(if $(shell command -v 
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-# A file's tests share their engines, so each file stays on one worker.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# A file's tests share their engines, so each file stays on one worker. Many tests wait for a
+# deadline or a process, so three workers keep two cores busy.
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install install-tests run test test-quick test-long contract lint
 

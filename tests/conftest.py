@@ -10,6 +10,9 @@ os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread would spin on a core that others need
 os.environ.update(RAY_worker_niceness="0")  # or any other busy process would starve the actors
+# Each cluster would start spare workers, and report figures that no test reads.
+os.environ.update(RAY_prestart_worker_first_driver="0", RAY_enable_metrics_collection="0")
+os.environ.update(RAY_task_events_report_interval_ms="0", REPORTER_UPDATE_INTERVAL_MS="600000")
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # or importing TRL would quiet all later engines
 
 # No test may need the hub, or pass only because a model is in this machine's cache.

@@ -52,7 +52,7 @@ def print_plan(plan: Plan) -> None:
 
 def print_task(task: LoadedTask) -> None:
     source = task.source
-    size = f"{len(source.problems):,} problems" if isinstance(source, Shuffled) else "generated"
+    size = f"{len(source.problems):,} to train on" if isinstance(source, Shuffled) else "generated"
     reward, tools = task.settings.reward or task.reward.name, ", ".join(task.tools) or "none"
     print(
         f"\nTask: {task.settings.dataset} ({size}, {len(task.held_out):,} held out). "

@@ -116,7 +116,7 @@ class Profile:
         return not shape.quantization
 
     def check_pool(self, key: str, shape: Shape, ranks: int, device: str) -> None:
-        """Raise ConfigError if the pool at `key`, such as pools.rollout, cannot work."""
+        """Raise ConfigError if the pool at `key` cannot work. `ranks` is its tensor_parallel."""
 
     def check_arguments(self, key: str, arguments: Mapping[str, Any], shape: Shape) -> None:
         """Raise ConfigError if an engine argument that the config has at `key` cannot work."""

@@ -21,6 +21,7 @@ ONE_REPLICA = "pools.rollout.replicas=1"
 ENDLESS = "train.steps=100000"
 
 
+@pytest.mark.long
 def test_the_loop_learns_and_an_evaluation_that_a_kill_cut_short_runs(tiny_llama, tmp_path):
     begun = [{"role": "user", "content": "Begun"}, {"role": "assistant", "content": "It is"}]
     files = {"train": ["One", "Two", "<user>Templated<assistant>", begun], "held": ["Hold", "Six"]}

@@ -5,7 +5,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 
+from fleet import ConfigError
 from fleet.config import load_config
 from fleet.plan import make_plan
 from fleet.profiles import PROFILES
@@ -30,6 +32,9 @@ def test_the_profile_sets_its_engine_argument(tiny_llama):
         PROFILES.pop("uncached", None)  # a reader may have added the file
         run_example("Add a profile")
         assert make_plan(config).pools[0].engine["enable_prefix_caching"] is False
+        config.pools["a"].tensor_parallel = 2
+        with pytest.raises(ConfigError, match=r"pools\.a\.tensor_parallel: the uncached"):
+            make_plan(config)
 
 
 def test_the_transport_carries_a_bucket(tmp_path):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 
 def test_only_the_side_that_rebuilds_its_kernel_goes_wrong(tiny_moe, tmp_path):

@@ -2,7 +2,7 @@
 
 Importing vLLM is nine tenths of an engine's start, and a replica does it twice. While the server
 runs, such a process hands its arguments, environment and descriptors to it (site/sitecustomize.py),
-and stays as a stand-in for the fork (server.py). Ray, vLLM and fleet run unchanged.
+and stays as a stand-in for the fork (server.py). Two idle daemons of Ray's are left out.
 
 A fork is not the child of the process that asked for it, and has made its imports already. Tests of
 what that could hide, such as the cleaning up of orphans, call `bypass` and get ordinary processes.

@@ -20,17 +20,19 @@ import psutil
 import setproctitle
 
 # Nothing of fleet's, so that each worker still has to find our plugin for itself.
-# Nor numba, beside which a vLLM CPU worker fails to start.
 PRELOADED = [
     "torch.distributed.fsdp",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
+    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
     "vllm.model_executor.models.qwen3_moe",
     "vllm.v1.engine.async_llm",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.cpu_worker",
 ]
+# These import numba, beside which vLLM's search for its Triton kernels fails.
+AFTER_THE_SEARCH = ["numba.cpython.charseq", "vllm.models.kimi_k3.nvidia.model"]
 MAX_BYTES, MAX_DESCRIPTORS = 1 << 20, 200
 
 
@@ -41,6 +43,13 @@ def preload():
     sys.modules["ray"] = None
     for name in PRELOADED:
         importlib.import_module(name)
+    if os.environ["TORCHDYNAMO_DISABLE"] == "1":  # the tests that compile bring their own Triton
+        # Each rank would search all modules for kernels to replace, which takes over a second.
+        platform = type(importlib.import_module("vllm.platforms").current_platform)
+        platform.register_triton_kernel_overrides()
+        platform.register_triton_kernel_overrides = staticmethod(lambda: None)
+        for name in AFTER_THE_SEARCH:
+            importlib.import_module(name)
     del sys.modules["ray"], sys.modules["vllm.v1.executor.ray_utils"]  # which found no Ray
     del sys.modules["vllm.v1.executor"].ray_utils
     # An idle rank would spin for a second, on a core that the other ranks need.

@@ -4,6 +4,7 @@ This process then stays as the worker's stand-in: it passes signals on, and ends
 """
 
 import os
+import signal
 import sys
 
 WORKERS = (
@@ -11,11 +12,12 @@ WORKERS = (
     "from multiprocessing.spawn import spawn_main",  # vLLM's engine core
     "vllm.model_executor.models.registry",  # vLLM's first look at an architecture
 )
+UNUSED = ("ray/_private/log_monitor.py", "ray/autoscaler/_private/monitor.py")
+"""No test streams logs to its driver or autoscales, so these only wait for Ray to end them."""
 
 
 def hand_over(folder):
     import pickle
-    import signal
     import socket
 
     inherited = [int(fd) for fd in os.listdir("/proc/self/fd")]
@@ -40,7 +42,9 @@ def hand_over(folder):
     os._exit(status if status >= 0 else 128 - status)  # as a shell reports a signal
 
 
-if os.environ.get("TESTS_FORK_SERVER") and any(
-    worker in sys.orig_argv[-len(sys.argv)] for worker in WORKERS
-):
-    hand_over(os.environ["TESTS_FORK_SERVER"])
+if folder := os.environ.get("TESTS_FORK_SERVER"):
+    program = sys.orig_argv[-len(sys.argv)]
+    if any(worker in program for worker in WORKERS):
+        hand_over(folder)
+    while program.endswith(UNUSED):
+        signal.pause()
