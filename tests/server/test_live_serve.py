@@ -227,6 +227,7 @@ def test_a_request_waits_while_the_fleet_is_paused(http):
 @pytest.mark.anyio
 async def test_200_clients_across_five_reloads_each_get_the_version_named(server, fleet, update):
     client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    client.timeout = 120  # its own 5 s to connect can pass while 200 tasks wait for a busy core
     numbers, choices, reloaded = {update(0): 0}, [], asyncio.Event()
     extra, steps = {"return_token_ids": True, "ignore_eos": True}, len(read_steps(fleet.run_dir))
 
