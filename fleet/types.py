@@ -17,8 +17,12 @@ MAX_TOKENS = 1 << 22
 MAX_PROMPT_CHARS = 1 << 24
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # an engine searches for each after every token
 MAX_TOP_LOGPROBS = 20  # vLLM's default limit
-_INTEGERS = {"n": (1, MAX_SAMPLES), "max_tokens": (1, MAX_TOKENS), "top_k": (0, 2**31 - 1)}
-_INTEGERS["top_logprobs"] = 0, MAX_TOP_LOGPROBS
+_INTEGERS = {
+    "n": (1, MAX_SAMPLES),
+    "max_tokens": (1, MAX_TOKENS),
+    "top_k": (0, 2**31 - 1),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+}
 
 
 class ErrorKind(StrEnum):

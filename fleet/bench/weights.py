@@ -18,7 +18,7 @@ import torch
 
 from fleet.bench.measure import Result, compare, folder_of, paired, scratch, step, timed
 from fleet.cluster import connection
-from fleet.cluster.hardware import WeightStoreActor
+from fleet.cluster.actors import WeightStoreActor
 from fleet.config import load_config
 from fleet.plan import Plan, make_plan
 from fleet.profiles import PROFILES

@@ -37,7 +37,7 @@ app = Typer(
 
 RunDir = Annotated[Path, Argument(help="The run's directory.")]
 ConfigFile = Annotated[str, Argument(help="A YAML file.")]
-AnyConfig = Annotated[str | None, Argument(help="A YAML file. Default: a job that fits a CPU.")]
+AnyConfig = Annotated[str | None, Argument(help="A YAML file. Default: a small job for a CPU.")]
 Runs = Annotated[Path, Argument(metavar="DIR", help="A run's directory, or a folder of them.")]
 Host = Annotated[
     str, Option(help="Any but loopback needs FLEET_TOKEN. Once set, clients must give it.")

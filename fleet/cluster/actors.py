@@ -1,4 +1,4 @@
-"""The coordinator's and the replicas' Ray actors, and how their callers wait for them.
+"""The Ray actors of the coordinator, the replicas and the weight stores, and calls to them.
 
 Each actor is a thin shell around a plain class. `ray.method` lets mypy check every remote call.
 """
@@ -30,9 +30,11 @@ from fleet.plan import Plan, PoolPlan, installed, memory
 from fleet.runs import live
 from fleet.runs.logs import send_output_to
 from fleet.runs.writer import RunWriter
+from fleet.sync.buckets import Bucket
 from fleet.sync.digests import Digests
 from fleet.sync.manifest import Manifest
 from fleet.sync.staging import Sent, Staging
+from fleet.sync.store import WeightStore
 from fleet.sync.transports import BucketRef
 from fleet.types import Batch, PublishReport, Rollout, Sampling, Status
 
@@ -221,6 +223,59 @@ class RemoteEngine:
         except asyncio.CancelledError:
             ray.cancel(reference)  # or the engine would go on with it
             raise
+
+
+class WeightStoreActor:
+    def __init__(self, folder: str | None = None) -> None:
+        self._store = WeightStore(folder)
+
+    @ray.method
+    def begin(self, publish_id: int, nbytes: int) -> None:
+        self._store.begin(publish_id, nbytes)
+
+    @ray.method
+    def receive(self, publish_id: int, ref: BucketRef) -> None:
+        self._store.receive(publish_id, ref)
+
+    @ray.method
+    def write(self, publish_id: int, bucket: Bucket) -> None:
+        self._store.write(publish_id, bucket)
+
+    @ray.method
+    def read(self, publish_id: int, offset: int, length: int) -> Bucket:
+        return self._store.read(publish_id, offset, length)
+
+    @ray.method
+    def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
+        return self._store.verify(publish_id, manifest, digests)
+
+    @ray.method
+    def keep(self, publish_ids: list[int]) -> None:
+        self._store.keep(publish_ids)
+
+
+class RemoteStore:
+    """A WeightStoreActor as the control plane's Store."""
+
+    def __init__(self, actor: ActorProxy[WeightStoreActor]) -> None:
+        self.actor = actor
+        self.begin, self.receive = awaited(actor.begin.remote), awaited(actor.receive.remote)
+        self.verify, self.keep = awaited(actor.verify.remote), awaited(actor.keep.remote)
+
+    async def copy(self, peer: "RemoteStore", publish_id: int, offset: int, length: int) -> None:
+        """By reference, so that the bytes go from store to store."""
+        try:
+            bucket = peer.actor.read.remote(publish_id, offset, length)
+            await unwrapped(self.actor.write.remote(publish_id, bucket))
+        except Exception as error:  # it may be the peer's, and this store's next call will tell
+            raise FleetError(f"cannot copy from another node: {describe(error)}") from error
+
+    def kill(self) -> None:
+        kill(self.actor)
+
+
+def kill(actor: ActorProxy[Any]) -> None:
+    ray.kill(actor)  # type: ignore[arg-type]  # Ray's own annotation predates its typed handles
 
 
 def awaited(remote: Callable[P, "ObjectRef[T]"]) -> Callable[P, Coroutine[Any, Any, T]]:

@@ -2,26 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import ray
 from ray.actor import ActorProxy
 from ray.exceptions import RayError
 from ray.util.placement_group import remove_placement_group
 
-from fleet.cluster import placement
-from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, ReplicaActor, awaited, unwrapped
-from fleet.errors import FleetError, describe
+from fleet.cluster import actors, placement
+from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, RemoteStore, ReplicaActor, kill
 from fleet.plan import Plan
 from fleet.runs import records
-from fleet.sync.buckets import Bucket
-from fleet.sync.digests import Digests
-from fleet.sync.manifest import Manifest
 from fleet.sync.sender import BUCKETS_IN_FLIGHT
-from fleet.sync.store import WeightStore
-from fleet.sync.transports import BucketRef
 
 STOP_SECONDS = 20
 
@@ -71,64 +64,11 @@ class RayHardware:
         if reservation := self._reservations.pop(replica, None):
             remove_placement_group(reservation.group)
 
-    def open_store(self, node: str) -> "RemoteStore":
+    def open_store(self, node: str) -> RemoteStore:
         options = {"num_cpus": 0, "max_concurrency": BUCKETS_IN_FLIGHT, **placement.on_node(node)}
-        actor = ray.remote(WeightStoreActor).options(**options)
+        actor = ray.remote(actors.WeightStoreActor).options(**options)
         return RemoteStore(actor.remote(self._plan.config.weights.store_dir))
 
 
 def actor_name(folder: Path, replica: str, restarts: int) -> str:
     return f"{folder}:{replica}:{restarts}"
-
-
-def kill(actor: ActorProxy[Any]) -> None:
-    ray.kill(actor)  # type: ignore[arg-type]  # Ray's own annotation predates its typed handles
-
-
-class WeightStoreActor:
-    def __init__(self, folder: str | None = None) -> None:
-        self._store = WeightStore(folder)
-
-    @ray.method
-    def begin(self, publish_id: int, nbytes: int) -> None:
-        self._store.begin(publish_id, nbytes)
-
-    @ray.method
-    def receive(self, publish_id: int, ref: BucketRef) -> None:
-        self._store.receive(publish_id, ref)
-
-    @ray.method
-    def write(self, publish_id: int, bucket: Bucket) -> None:
-        self._store.write(publish_id, bucket)
-
-    @ray.method
-    def read(self, publish_id: int, offset: int, length: int) -> Bucket:
-        return self._store.read(publish_id, offset, length)
-
-    @ray.method
-    def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
-        return self._store.verify(publish_id, manifest, digests)
-
-    @ray.method
-    def keep(self, publish_ids: Collection[int]) -> None:
-        self._store.keep(publish_ids)
-
-
-class RemoteStore:
-    """A WeightStoreActor as the control plane's Store."""
-
-    def __init__(self, actor: ActorProxy[WeightStoreActor]) -> None:
-        self.actor = actor
-        self.begin, self.receive = awaited(actor.begin.remote), awaited(actor.receive.remote)
-        self.verify, self.keep = awaited(actor.verify.remote), awaited(actor.keep.remote)
-
-    async def copy(self, peer: "RemoteStore", publish_id: int, offset: int, length: int) -> None:
-        """By reference, so that the bytes go from store to store."""
-        try:
-            bucket = peer.actor.read.remote(publish_id, offset, length)
-            await unwrapped(self.actor.write.remote(publish_id, bucket))
-        except Exception as error:  # it may be the peer's, and this store's next call will tell
-            raise FleetError(f"cannot copy from another node: {describe(error)}") from error
-
-    def kill(self) -> None:
-        kill(self.actor)

@@ -15,8 +15,8 @@ import ray
 from ray.actor import ActorProxy
 
 from fleet.cluster import placement
-from fleet.cluster.actors import UNLIMITED_CALLS, CoordinatorActor, while_responsive
-from fleet.cluster.hardware import RayHardware, kill
+from fleet.cluster.actors import UNLIMITED_CALLS, CoordinatorActor, kill, while_responsive
+from fleet.cluster.hardware import RayHardware
 from fleet.config.environment import TOKEN
 from fleet.errors import FleetError, describe
 from fleet.models.model import fetch

@@ -15,9 +15,9 @@ from fleet.errors import ConfigError, FleetError
 
 STATIC = Path(__file__).with_name("static")
 BOKEH = Path(str(getattr(util.find_spec("bokeh"), "origin", ""))).parent / "server/static/js"
+OURS = ("dom.js", "bins.js", "charts.js", "plot.js", "views.js", "main.js")
 SCRIPTS = {name: BOKEH / name for name in ("bokeh.min.js", "bokeh-api.min.js")}
-for _name in "dom.js", "bins.js", "charts.js", "plot.js", "views.js", "main.js":
-    SCRIPTS[_name] = STATIC / _name
+SCRIPTS |= {name: STATIC / name for name in OURS}
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {}"
 STEPS_IN_A_REPORT = 20
 

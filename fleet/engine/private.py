@@ -1,7 +1,6 @@
-"""All that the fleet uses of vLLM beyond its public interface. Start here to upgrade vLLM.
+"""Our patches of vLLM, and what differs between its versions. Start here to upgrade vLLM.
 
-This file holds what differs between versions, and the patches of vLLM's classes and modules. The
-contract in tests/engine/test_private.py also lists the names that a subclass or the audit needs.
+tests/engine/test_private.py also lists the private names that a subclass or the audit needs.
 """
 
 import torch

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 
 from fleet import FleetError, errors
 from fleet.cluster import placement
-from fleet.cluster.hardware import kill
+from fleet.cluster.actors import kill
 from fleet.config import Timeouts
 from fleet.recipes.functions import Function, FunctionCall, Outcome, failed
 from fleet.runs.logs import send_output_to

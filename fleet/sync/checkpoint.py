@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import _getdtype as dtype_named
+from safetensors.torch import load
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -17,7 +18,14 @@ def read_headers(folder: Path) -> Iterator[tuple[str, tuple[tuple[int, ...], tor
         with safe_open(file, framework="numpy") as shard:  # for torch it would reserve the file
             for name in shard.offset_keys():
                 header = shard.get_slice(name)
-                yield name, (tuple(header.get_shape()), dtype_named(header.get_dtype()))
+                yield name, (tuple(header.get_shape()), _dtype(header.get_dtype()))
+
+
+@cache
+def _dtype(name: str) -> torch.dtype:
+    """safetensors keeps its table private, so it is given an empty tensor of that type to load."""
+    header = json.dumps({"x": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return load(len(header).to_bytes(8, "little") + header)["x"].dtype
 
 
 def read_checkpoint(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
