@@ -52,7 +52,7 @@ logger = logging.getLogger(__name__)
 class CoordinatorActor:
     @ray.method
     async def open(
-        self, plan: Plan, folder: Path, hardware: Hardware, identity: Mapping[str, Any]
+        self, plan: Plan, folder: Path, hardware: Hardware, identity: Mapping[str, object]
     ) -> None:
         collect_garbage_less_often()
         self._plan = plan
