@@ -4,9 +4,9 @@ CLIENTS := $(if $(filter cpu,$(EXTRA)),--group clients) $(if $(shell command -v 
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-# A file's tests share their engines, so each file stays on one worker. Many tests wait for a
-# deadline or a process, so three workers keep two cores busy.
-PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+# A file's tests share their engines, so each file stays on one worker. Engine tests often wait, so
+# it takes three workers to keep two cores busy.
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 .PHONY: install install-tests run test test-quick test-long contract lint
 
@@ -20,15 +20,15 @@ install-tests: $(UV)
 	$(UV) sync --quiet --extra $(EXTRA) $(CLIENTS)
 
 test: install-tests
-	$(PYTEST) -m "not long" $(ARGS)
+	$(PYTEST) -n 3 -m "not long" $(ARGS)
 
 # Those that start no engine, Ray cluster or browser.
 test-quick: install-tests
-	$(PYTEST) -m "not long and not engine" $(ARGS)
+	$(PYTEST) -n 2 -m "not long and not engine" $(ARGS)
 
 # Long learning runs, sweeps over architectures, and cleaning up without the tests' fork server.
 test-long: install-tests
-	$(PYTEST) -m long $(ARGS)
+	$(PYTEST) -n 3 -m long $(ARGS)
 
 # Our use of vLLM, against the makers' 0.35 wheel in a second environment. It needs no GPU.
 contract: $(UV)

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -20,6 +21,8 @@ EMPTY_CACHE = tempfile.TemporaryDirectory(prefix="hub-")
 for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_"))]:
     del os.environ[name]
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=EMPTY_CACHE.name)
+
+gc.set_threshold(100_000)  # or it would keep scanning all that torch and vLLM have imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
