@@ -36,9 +36,14 @@ def fractions(plan):
     return [pool.resources["GPU"] for pool in plan.pools for _ in pool.replicas]
 
 
+@pytest.fixture(scope="module")
+def by_replicas(plan):
+    return {replicas: plan(f"pools.rollout.replicas={replicas}") for replicas in (1, 2, 3)}
+
+
 @given(st.integers(16, 288), st.integers(1, 3))
-def test_the_budgets_of_the_default_job_fit_any_gpu_from_16_gb(plan, size, replicas):
-    whole = plan(f"pools.rollout.replicas={replicas}")
+def test_the_budgets_of_the_default_job_fit_any_gpu_from_16_gb(by_replicas, size, replicas):
+    whole = by_replicas[replicas]
     shared = fit(whole, gpu_bytes=size * GB)
     (pool,), trainer = shared.pools, shared.trainer
     assert replicas * pool.budget + trainer.budget <= 0.92 * size * GB

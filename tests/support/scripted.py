@@ -5,7 +5,9 @@ tokens and in its canary.
 """
 
 import asyncio
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -190,13 +192,20 @@ class ScriptedHardware:
         return self.stores[node]
 
 
+@cache
+def _config(overrides):
+    """Loading and dumping one takes longer than most tests of the control plane."""
+    config = load_config({"model": "m", "pools": {"r": {"replicas": 2}}}, overrides)
+    return config, dump_config(config)
+
+
 class Rig:
     def __init__(self, folder, *overrides):
         self.folder = folder
-        base = {"model": "m", "run_dir": str(folder), "pools": {"r": {"replicas": 2}}}
-        config = load_config(base, overrides)
+        config, saved = deepcopy(_config(tuple(o for o in overrides if o != "resume=true")))
+        config.run_dir, config.resume = str(folder), "resume=true" in overrides
         self.hardware = ScriptedHardware(config)
-        self.run = RunWriter(folder, dump_config(config), resume=config.resume)
+        self.run = RunWriter(folder, saved, resume=config.resume)
         self.coordinator = Coordinator(config, self.hardware, self.run, nbytes=1)
         self.publisher = self.coordinator.publisher
 
