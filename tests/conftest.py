@@ -48,6 +48,15 @@ def _fork_server(request):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _small_processes(request):
+    """Forks share most of their memory. Ray offers only what the other tests have left free."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name.startswith("test_live_"):
+            patch.setattr("fleet.plan.memory.PROCESS", 1 << 27)
+        yield
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
