@@ -4,7 +4,7 @@ They send functions to vLLM's workers, which needs VLLM_ALLOW_INSECURE_SERIALIZA
 """
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import starmap
 from unittest.mock import patch
 
@@ -136,8 +136,17 @@ def kill_the_actor(fleet, replica):
     psutil.Process(status_of(fleet, replica).pid).kill()
 
 
+def named(prefix, processes):
+    """Those that still exist: Ray's helpers come and go."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * process.name().startswith(prefix)
+    return found
+
+
 def store_among(processes):
-    (store,) = (p for p in processes if p.name().startswith("ray::WeightStor"))
+    (store,) = named("ray::WeightStor", processes)
     return store
 
 

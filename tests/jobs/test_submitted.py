@@ -3,6 +3,7 @@
 import pytest
 
 from fleet.runs.records import read_events, read_steps
+from jobs.faults import named
 from tests.support.cluster import start_cluster
 from tests.support.live import descendants, eventually, running, wait_for_a_step
 from tests.support.models import load
@@ -14,7 +15,7 @@ ENDLESS = "train.steps=100000"
 
 
 def engines(pid):
-    found = [process for process in descendants(pid) if process.name().startswith("VLLM")]
+    found = named("VLLM", descendants(pid))
     assert found
     return found
 

@@ -11,6 +11,7 @@ import torch
 from fleet.dashboard.run import Run
 from fleet.dashboard.verdict import judge
 from fleet.runs.records import read_events, read_steps
+from jobs.faults import named
 from tests.support.live import descendants, eventually, running
 from tests.support.models import load
 
@@ -53,8 +54,7 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path, monkeypatch)
         driver.kill()
     assert tmp_path.stat().st_mode & 0o777 == 0o700
     with attempt() as driver:
-        names = {process.name()[:15]: process for process in running(descendants(driver.pid))}
-        names["ray::Coordinato"].kill()
+        named("ray::Coordinato", running(descendants(driver.pid)))[0].kill()
         assert "the coordinator was lost" in error_of(driver)
     with attempt() as driver:
         (doomed := tmp_path / "checkpoints" / f".step-{len(steps()) + 5:06d}").mkdir()

@@ -22,7 +22,7 @@ import torch
 
 from fleet import Fleet, FleetError, Sampling
 from fleet.runs.records import read_events, read_steps
-from jobs.faults import actor_of, plant_a_nan
+from jobs.faults import actor_of, named, plant_a_nan
 from tests.support.cluster import BIN, joined, start_cluster
 from tests.support.live import descendants, eventually, listening_addresses, running
 from tests.support.models import distance, logprobs_of, save, tiny_model
@@ -350,7 +350,7 @@ def test_a_signal_closes_the_run_and_ends_the_engines(cluster, root, tmp_path):
     others = set(descendants(cluster.head.pid))
     with serving(config, tmp_path) as server:
         new = set(descendants(cluster.head.pid)) - others
-        engines = [process for process in running(new) if process.name().startswith("VLLM")]
+        engines = named("VLLM", running(new))
         server.process.send_signal(signal.SIGTERM)
         server.process.wait(90)
     assert read_events(tmp_path / "run")[-1]["event"] == "run_closed"
