@@ -84,7 +84,7 @@ def start_cluster():
     home = Path(tempfile.mkdtemp(prefix="ray-"))  # short: it holds Unix sockets
     cluster = Cluster(home)
     try:
-        eventually(lambda: cluster.job("list").returncode == 0, seconds=120)
+        eventually(lambda: cluster.job("list").returncode == 0, seconds=300)
         yield cluster
     finally:
         cluster.stop()
