@@ -18,6 +18,7 @@ run: install
 
 install-tests: $(UV)
 	$(UV) sync --quiet --extra $(EXTRA) $(CLIENTS)
+	$(BIN)/python -m compileall -q fleet jobs tests  # hundreds of processes import them
 
 test: install-tests
 	$(PYTEST) -n 3 -m "not long" $(ARGS)

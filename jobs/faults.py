@@ -141,7 +141,8 @@ def named(prefix, processes):
     found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            found += [process] * process.name().startswith(prefix)
+            if process.name().startswith(prefix):
+                found.append(process)
     return found
 
 

@@ -52,7 +52,7 @@ def _fork_server(request):
 def _small_processes(request):
     """Forks share most of their memory. Ray offers only what the other tests have left free."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.name.startswith("test_live_"):
+        if request.path.name.startswith(("test_live_", "test_client")):
             patch.setattr("fleet.plan.memory.PROCESS", 1 << 27)
         yield
 

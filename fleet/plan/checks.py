@@ -38,8 +38,13 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
 # Arguments that the plan or the router computes with, and the most that each may be.
 _POSITIVE = {"max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**63, "gpu_memory_utilization": 1}
 _SECTIONS = {"attention_config", "compilation_config", "kernel_config"}
-_SCALARS: dict[str, set[type]] = {"int": {int}, "float": {int, float}, "bool": {bool}, "str": {str}}
-_SCALARS["None"] = {type(None)}
+_SCALARS: dict[str, set[type]] = {
+    "int": {int},
+    "float": {int, float},
+    "bool": {bool},
+    "str": {str},
+    "None": {type(None)},
+}
 
 
 def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Shape) -> None:

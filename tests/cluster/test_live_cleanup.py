@@ -47,7 +47,7 @@ def test_after_the_driver_is_killed(tiny_llama, tmp_path):
         try:
             wait_for_a_step(tmp_path)
             processes = descendants(driver.pid)
-            assert any(process.name().startswith("VLLM") for process in running(processes))
+            assert faults.named("VLLM", running(processes))
         finally:
             driver.kill()
     eventually(lambda: not running(processes))

@@ -37,20 +37,23 @@ def test_a_request_that_waited_past_the_bound_starts_over(tmp_path):
 
         llm.abort = abort_and_die
 
+    gated = {"worker_cls": "tests.support.gated_worker.GatedWorker"}
     config = {
         "model": save(tiny_model(seed=0), tmp_path / "model"),
         "run_dir": tmp_path / "run",
-        "pools": {"stays": {}, "dies": {}},
+        "pools": {"stays": {}, "dies": {"engine": gated}},
         "engine": {"max_model_len": 64},
         "max_staleness": 1,
     }
     with Fleet.start(config) as fleet:
+        (closed := tmp_path / "model" / "closed").touch()
         in_workers(fleet, "dies-0", slow_down)
         ray.get(actor_of(fleet, "dies-0").bypass.remote(die_once_interrupted), timeout=60)
         pending = fleet.submit([[5, 6]], Sampling(max_tokens=TOKENS, ignore_eos=True), pool="dies")
         eventually(lambda: passes.exists() and len(passes.read_text()) > 2)
         for seed in (1, 2):
             assert fleet.publish(tiny_model(seed=seed)).replicas == ["stays-0"]
+        closed.unlink()
         (rollout,) = pending.result().rollouts
 
     assert (rollout.error, rollout.weight_versions) == (None, [2] * TOKENS)

@@ -12,6 +12,7 @@ from fleet.dashboard.run import Run
 from fleet.dashboard.verdict import judge
 from fleet.runs.records import read_events, read_steps
 from jobs.faults import named
+from tests.support.cluster import BIN
 from tests.support.live import descendants, eventually, running
 from tests.support.models import load
 
@@ -20,10 +21,10 @@ pytestmark = [pytest.mark.engine, pytest.mark.timeout(1200)]
 
 def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path, monkeypatch):
     @contextmanager
-    def attempt(*overrides):
+    def attempt(command):
         """Gives the driver once it has ended two more steps."""
         before = len(steps())
-        with subprocess.Popen([*command, *overrides], stderr=subprocess.PIPE, text=True) as driver:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
             try:
                 eventually(lambda: len(steps()) >= before + 2 or driver.poll(), seconds=300)
                 processes = descendants(driver.pid)
@@ -50,13 +51,13 @@ def test_a_run_survives_kills_and_a_full_disk(tiny_llama, tmp_path, monkeypatch)
     command += ["pools.rollout.replicas=1", "train.steps=100000", "resume=true"]
     command += ["train.checkpoint_every=1"]
 
-    with attempt() as driver:
+    with attempt([BIN / "fleet", *command[3:]]) as driver:  # no fork: its children must end alone
         driver.kill()
     assert tmp_path.stat().st_mode & 0o777 == 0o700
-    with attempt() as driver:
+    with attempt(command) as driver:
         named("ray::Coordinato", running(descendants(driver.pid)))[0].kill()
         assert "the coordinator was lost" in error_of(driver)
-    with attempt() as driver:
+    with attempt(command) as driver:
         (doomed := tmp_path / "checkpoints" / f".step-{len(steps()) + 5:06d}").mkdir()
         (doomed / "trainer.pt").symlink_to("/dev/full")
         assert "No space left on device" in error_of(driver)

@@ -1,4 +1,4 @@
-"""Starts Ray's workers and vLLM's engine cores by forking a process that has imported vLLM.
+"""Starts drivers, Ray's workers and vLLM's engine cores by forking a process that imported vLLM.
 
 Importing vLLM is nine tenths of an engine's start, and a replica does it twice. While the server
 runs, such a process hands its arguments, environment and descriptors to it (site/sitecustomize.py),

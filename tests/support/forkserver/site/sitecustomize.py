@@ -12,6 +12,8 @@ WORKERS = (
     "from multiprocessing.spawn import spawn_main",  # vLLM's engine core
     "vllm.model_executor.models.registry",  # vLLM's first look at an architecture
 )
+DRIVERS = ("fleet run", "fleet serve", "jobs/", "tests.support.on_hosts")
+"""As `python` is given them. The `fleet` script always starts an ordinary process."""
 UNUSED = ("ray/_private/log_monitor.py", "ray/autoscaler/_private/monitor.py")
 """No test streams logs to its driver or autoscales, so these only wait for Ray to end them."""
 
@@ -44,7 +46,8 @@ def hand_over(folder):
 
 if folder := os.environ.get("TESTS_FORK_SERVER"):
     program = sys.orig_argv[-len(sys.argv)]
-    if any(worker in program for worker in WORKERS):
+    command = " ".join([program, *sys.argv[1:]])
+    if any(worker in program for worker in WORKERS) or command.startswith(DRIVERS):
         hand_over(folder)
     while program.endswith(UNUSED):
         signal.pause()
