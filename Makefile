@@ -27,7 +27,7 @@ test: install-tests
 test-quick: install-tests
 	$(PYTEST) -n 2 -m "not long and not engine" $(ARGS)
 
-# Long learning runs, sweeps over architectures, and cleaning up without the tests' fork server.
+# Long learning runs, sweeps over architectures, and slow variants of other tests.
 test-long: install-tests
 	$(PYTEST) -n 3 -m long $(ARGS)
 

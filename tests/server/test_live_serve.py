@@ -48,7 +48,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with start_cluster() as cluster, joined(cluster):
+    with start_cluster(jobs=False) as cluster, joined(cluster):
         yield cluster
 
 

@@ -32,7 +32,7 @@ def pretend_gpus(monkeypatch, count, gpu_bytes=16 * 10**9):
 class Cluster:
     """As `ray start --head` makes one, on loopback and with a home of its own."""
 
-    def __init__(self, home):
+    def __init__(self, home, jobs):
         self.home = home
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # no cloud metadata query
         dashboard, port = free_port(), free_port()
@@ -50,6 +50,7 @@ class Cluster:
         )
         options = [
             f"--port={port}",
+            f"--include-dashboard={jobs}",
             f"--dashboard-port={dashboard}",
             f"--dashboard-agent-listen-port={free_port()}",
             f"--ray-client-server-port={free_port()}",
@@ -80,11 +81,12 @@ class Cluster:
 
 
 @contextmanager
-def start_cluster():
+def start_cluster(*, jobs=True):
+    """Only with `jobs` has it the dozen processes that `ray job` talks to."""
     home = Path(tempfile.mkdtemp(prefix="ray-"))  # short: it holds Unix sockets
-    cluster = Cluster(home)
+    cluster = Cluster(home, jobs)
     try:
-        eventually(lambda: cluster.job("list").returncode == 0, seconds=300)
+        eventually((home / "ray" / "ray_current_cluster").exists, seconds=300)
         yield cluster
     finally:
         cluster.stop()

@@ -18,6 +18,7 @@ def test_it_stops_the_start_up(tmp_path):
         start(tmp_path).close()
 
 
+@pytest.mark.long
 def test_a_pool_that_waives_it_serves_and_says_so(tmp_path):
     with start(tmp_path, "pools.rollout.waive_deferral=true") as fleet:
         assert fleet.generate([[5, 6]], Sampling(max_tokens=2)).rollouts[0].error is None

@@ -50,6 +50,7 @@ def preload():
         platform.register_triton_kernel_overrides = staticmethod(lambda: None)
         for name in AFTER_THE_SEARCH:
             importlib.import_module(name)
+        importlib.import_module("numba").njit(lambda: 0)()  # its first call takes over a second
     del sys.modules["ray"], sys.modules["vllm.v1.executor.ray_utils"]  # which found no Ray
     del sys.modules["vllm.v1.executor"].ray_utils
     # An idle rank would spin for a second, on a core that the other ranks need.

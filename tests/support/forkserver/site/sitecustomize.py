@@ -12,7 +12,7 @@ WORKERS = (
     "from multiprocessing.spawn import spawn_main",  # vLLM's engine core
     "vllm.model_executor.models.registry",  # vLLM's first look at an architecture
 )
-DRIVERS = ("fleet run", "fleet serve", "jobs/", "tests.support.on_hosts")
+DRIVERS = ("fleet run", "fleet drill", "tests.support.on_hosts")
 """As `python` is given them. The `fleet` script always starts an ordinary process."""
 UNUSED = ("ray/_private/log_monitor.py", "ray/autoscaler/_private/monitor.py")
 """No test streams logs to its driver or autoscales, so these only wait for Ray to end them."""
