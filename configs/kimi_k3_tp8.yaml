@@ -14,7 +14,7 @@ engine:
   max_model_len: 131072
 
 weights:
-  store_dir: /var/tmp  # name a disk with 3.2 TB free
+  store_dir: /var/tmp  # name a disk with 1.7 TB free, or for quick reloads leave it in memory
   bucket_mib: 1024
   verify_first: true  # with more replicas, a bad publish then costs only one
 

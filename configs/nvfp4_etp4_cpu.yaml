@@ -13,7 +13,7 @@ engine:
   kv_cache_memory_bytes: 33554432  # per rank
 
 weights:
-  store_dir: /var/tmp  # two copies of the model would take 5 GiB of memory
+  store_dir: /var/tmp  # the store would take 2.7 GiB of memory
 
 train:
   steps: 5

@@ -19,19 +19,18 @@ from fleet.cluster.actors import CoordinatorActor, stream_while_responsive, whil
 from fleet.cluster.launch import find, launch
 from fleet.config.load import Source, load_config
 from fleet.errors import FleetError, PublishRejected, describe
-from fleet.models.model import fetch
 from fleet.models.prompts import Prompt, PromptEncoder
 from fleet.plan import Plan, make_plan
 from fleet.runs.records import TRAIN_TAG
-from fleet.sync.adapter import Shapes, with_adapter
-from fleet.sync.digests import Digests
-from fleet.sync.sender import Sender
+from fleet.sync.staging import Staging
 from fleet.sync.transports import BucketRef
 from fleet.types import MAX_ROLLOUTS, Batch, PublishReport, Rollout, Sampling, Status
 
 if TYPE_CHECKING:
-    from fleet.sync.export import Exporter, Weights
+    from fleet.sync.export import Weights
+    from fleet.sync.ranks import Ranks
     from fleet.sync.reference import Reference, Scorer
+    from fleet.sync.source import WeightSource
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class Fleet:
         self._plan = plan
         self._coordinator: ActorProxy[CoordinatorActor] | None = coordinator
         self._encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
-        self._sender, self._sending = Sender(plan, run_dir), threading.Lock()
+        self._sending = threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
         self._trainer: dict[str, Any] | None = None
 
@@ -143,19 +142,17 @@ class Fleet:
         `reference` scores token-id lists on the trainer, for the canary. A module is its own,
         unless this is False. Raises PublishRejected if the fleet stays on the previous version.
         """
-        from fleet.sync import sharded
-        from fleet.sync.modules import Adapted, tensors_of
+        from fleet.sync.modules import tensors_of
+        from fleet.sync.ranks import Ranks
         from fleet.sync.reference import ask, of_weights
+        from fleet.sync.sharded import is_sharded
 
         if not (reference is None or reference is False or callable(reference)):
             raise TypeError(f"reference must be a function or False, not {reference!r}")
         reference = of_weights(weights) if reference is None else reference
         score = partial(ask, reference) if reference else None
         weights = tensors_of(weights)
-        publish = partial(self._publish, weights.factors if isinstance(weights, Adapted) else {})
-        if sharded.is_sharded(weights):
-            return sharded.publish_together(weights, score, publish)
-        return publish(weights, score)
+        return self._publish(weights, score, Ranks(sharded=is_sharded(weights)))
 
     def scale(self, replicas: int, *, pool: str | None = None) -> Status:
         """Resize a pool. Returns once new replicas serve, or surplus ones have drained."""
@@ -189,7 +186,8 @@ class Fleet:
 
     def __exit__(self, *exception: Any) -> None:
         try:
-            self._sender.close()
+            if "_source" in vars(self):
+                self._source.close()
             self._resources.__exit__(*exception)  # which records why the run ended
         finally:
             self._coordinator = None
@@ -198,10 +196,11 @@ class Fleet:
         return type(self), (self._plan, self._coordinator, self.run_dir)
 
     @cached_property
-    def _exporter(self) -> "Exporter":
-        from fleet.sync.export import Exporter
+    def _source(self) -> "WeightSource":
+        from fleet.sync.source import WeightSource
 
-        return Exporter(fetch(self._plan.model), self._plan.export_profile)
+        node, lay_out = ray.get_runtime_context().get_node_id(), self._actor.lay_out.remote
+        return WeightSource(self._plan, self.run_dir, node, lambda m: self._wait(lay_out(m)))
 
     def _request(
         self, prompts: Iterable[Prompt], sampling: Sampling | None, pool: str | None, tag: str
@@ -216,27 +215,34 @@ class Fleet:
         encoded = [self._encoder.encode(p) for p in _at_most(MAX_ROLLOUTS // sampling.n, prompts)]
         return encoded, sampling, pool, tag
 
-    def _publish(
-        self, factors: Shapes, weights: "Weights", score: "Scorer | None"
-    ) -> PublishReport:
+    def _publish(self, weights: "Weights", score: "Scorer | None", ranks: "Ranks") -> PublishReport:
+        """Every rank sends its own shards. The first begins the publish, and commits it."""
+
+        def begin(_: object) -> Staging:
+            return self._wait(self._actor.begin_publish.remote(own.adapter, bool(score), origins))
+
         def deliver(refs: Mapping[str, BucketRef]) -> Callable[[], int]:
             return partial(self._wait, self._actor.write_bucket.remote(staging.publish_id, refs))
 
-        publish_id, digests = None, Digests()
-        manifest = with_adapter(self._exporter.manifest, factors)
+        def commit(score: "Scorer | None") -> PublishReport:
+            committing = self._actor.commit.remote(staging.publish_id, own.tally.finish(), sent)
+            if score:
+                self._score_canary(staging.publish_id, score)
+            return self._wait(committing)
+
+        publish_id = None
         try:
             with self._sending:
-                node = ray.get_runtime_context().get_node_id()
-                staging = self._wait(self._actor.begin_publish.remote(manifest, bool(score), node))
+                own = ranks.each(lambda: self._source.prepare(weights))
+                origins = ranks.gather(own.origin)
+                staging = ranks.first(begin)
                 publish_id = staging.publish_id
-                pieces = self._exporter.export(weights, digests, manifest)
-                sent = self._sender.send(staging, pieces, deliver)
-            committing = self._actor.commit.remote(publish_id, digests, sent)
-            if score:
-                self._score_canary(publish_id, score)
-            return self._wait(committing)
+                sent = ranks.gather(ranks.each(partial(self._source.send, own, staging, deliver)))
+                ranks.add_up(own.tally.table)
+            return ranks.first(commit, score)
         except PublishRejected as rejection:
-            self._wait(self._actor.reject.remote(publish_id, str(rejection)))
+            if not ranks.rank:
+                self._wait(self._actor.reject.remote(publish_id, str(rejection)))
             raise
 
     def _score_canary(self, publish_id: int, score: "Scorer") -> None:

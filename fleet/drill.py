@@ -14,6 +14,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import torch
+import xxhash
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -27,7 +28,6 @@ from fleet.models.shape import PACKED, SCALE
 from fleet.plan import make_plan
 from fleet.runs.records import read_events, run_folder
 from fleet.sync.checklist import is_plain_float
-from fleet.sync.digests import digest
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
 NOISE = 0.3
@@ -161,7 +161,7 @@ def write_changed(original: Path, folder: Path) -> None:
 
 def _changed(name: str, tensor: torch.Tensor) -> torch.Tensor:
     # Seeded by the values, so that tied tensors stay equal.
-    seed = digest(tensor.view(-1).view(torch.uint8).numpy())
+    seed = xxhash.xxh3_64_intdigest(tensor.view(-1).view(torch.uint8).numpy().data)
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed))
     if is_plain_float(tensor.dtype):
         values = tensor.float()

@@ -206,7 +206,11 @@ class PublishReport:
     replicas: list[str]
     """Those that now serve the version."""
     bytes: int
-    """Sent to each node."""
+    """The most that was sent to one node."""
     transport: str
     seconds: dict[str, float]
     """By stage: stage, drain, load, verify."""
+    rank_bytes: dict[str, int] = field(default_factory=dict)
+    """The most that one rank of the trainer `read` and `sent`, and one of an engine `loaded`."""
+    whole: list[str] = field(default_factory=list)
+    """Patterns for the tensors that could not go from shard to shard."""

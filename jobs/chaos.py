@@ -21,13 +21,11 @@ from statistics import fmean, median
 import faults
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from fleet import Fleet, PublishRejected, Sampling
-from fleet.profiles.kimi_k3.miniature import byte_tokenizer
+from fleet.bench.faults import small_moe
 from fleet.runs.records import read_events, read_steps
 
-VOCABULARY = 320
 PROMPTS = ["One", "Two", "Three"]
 SAMPLING = Sampling(n=8, max_tokens=16, ignore_eos=True)
 STEPS_PER_FAULT = 4
@@ -82,23 +80,6 @@ BAD_PUBLISHES = {
     "weights that overflow": lambda fleet, model: publish_in_vain(fleet, faults.overflowing(model)),
 }
 FAULTS = [*BEFORE_GENERATING, *BEFORE_PUBLISHING, *BAD_PUBLISHES]
-
-
-def small_moe():
-    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 128)
-    config = AutoConfig.for_model(
-        "qwen3_moe",
-        vocab_size=VOCABULARY,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        head_dim=32,
-        num_experts=8,
-        num_experts_per_tok=4,
-        initializer_range=0.08,
-        **sizes,
-    )
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 @torch.no_grad()
@@ -196,8 +177,7 @@ def main():
     torch.set_num_threads(1)  # the engines have the cores
 
     with tempfile.TemporaryDirectory() as folder:
-        (model := small_moe()).save_pretrained(folder)
-        byte_tokenizer(VOCABULARY).save_pretrained(folder)
+        model = small_moe(folder)
         config = {
             "model": folder,
             "pools": {

@@ -5,7 +5,6 @@ They send functions to vLLM's workers, which needs VLLM_ALLOW_INSECURE_SERIALIZA
 
 import os
 from contextlib import contextmanager, suppress
-from itertools import starmap
 from unittest.mock import patch
 
 import numpy as np
@@ -13,8 +12,9 @@ import psutil
 import ray
 import torch
 
+from fleet.bench.faults import until_the_next_load_ends
 from fleet.cluster.hardware import actor_name
-from fleet.sync.sender import Sender
+from fleet.sync import blocks
 
 TENSOR = "model.layers.1.self_attn.o_proj.weight"
 
@@ -43,76 +43,84 @@ def on_last_rank(fleet, replica, function):
     on_workers(fleet, replica, call)
 
 
-def edit_next_load(fleet, replica, edit, *, before_digests=False):
-    """edit(name, tensor) gives the tensors that one rank gets in place of that one."""
+def edit_next_load(fleet, replica, edit, *, after_checksums=False):
+    """edit(name, part) may change one rank's part of each tensor, where it lies in a parameter."""
 
     def plant(worker):
-        from fleet.engine import worker as ours
+        from fleet.engine import private
+        from fleet.engine.replay import Replay
 
-        def edited(tensors):
-            return ((name, new) for name, tensor in tensors for new in edit(name, tensor))
+        layers, fill, convert = (
+            worker.weight_transfer_engine.recording.layers,
+            Replay.fill,
+            private.convert,
+        )
 
-        model, read = worker.get_model(), ours.read_image
+        def edit_layer(layer, only=None):
+            for name, copies in layers[layer].items():
+                for copy in copies if only is None or only is getattr(layer, name) else ():
+                    edit(copy.name, copy.place_in(getattr(layer, name)))
 
-        def read_once(*arguments):
-            ours.read_image = read
-            return edited(read(*arguments))
+        def fill_and_edit(replay, parameter, image):
+            fill(replay, parameter, image)
+            for layer in layers:
+                edit_layer(layer, parameter)
 
-        def load_once(tensors):
-            del model.load_weights
-            return model.load_weights(edited(tensors))
-
-        if before_digests:
-            ours.read_image = read_once
+        if after_checksums:
+            patching = patch.object(private, "convert", lambda it: edit_layer(it) or convert(it))
         else:
-            model.load_weights = load_once
+            patching = patch.object(Replay, "fill", fill_and_edit)
+        until_the_next_load_ends(worker, patching)
 
     on_last_rank(fleet, replica, plant)
 
 
 def drop_a_tensor(fleet, replica):
-    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * (name != TENSOR))
-
-
-def double_a_tensor(fleet, replica):
-    """In place of another of its size, so that vLLM takes the fused layer for whole."""
-    copies = {TENSOR.replace("o_proj", "k_proj"): 2, TENSOR.replace("o_proj", "v_proj"): 0}
-    edit_next_load(fleet, replica, lambda name, tensor: [tensor] * copies.get(name, 1))
+    edit_next_load(fleet, replica, lambda name, part: name == TENSOR and part.zero_())
 
 
 def flip_a_bit(fleet, replica):
     """Between the store and a worker. It is a value's lowest, which no canary could see."""
+    edit_next_load(fleet, replica, lambda name, part: name == TENSOR and flip_lowest_bit(part, 0))
 
-    def flip(name, tensor):
-        if name == TENSOR:
-            tensor.view(torch.uint8)[0, 0] ^= 1
-        return [tensor]
 
-    edit_next_load(fleet, replica, flip, before_digests=True)
+def flip_lowest_bit(tensor, index):
+    tensor.data.view(torch.int16)[np.unravel_index(index, tensor.shape)] ^= 1
 
 
 @contextmanager
 def a_bit_flipped_in_transit():
-    """The image's first, between the trainer and the stores."""
-    send = Sender.send
+    """The first of a publish, between the trainer and the stores."""
+    check, flips = blocks.check, iter([1])
 
-    def flip(offset, data):
-        return offset, data ^ (offset + np.arange(len(data)) == 0)
+    def check_and_flip(*arguments):
+        checked = check(*arguments)
+        checked.block.data[0] ^= next(flips, 0)
+        return checked
 
-    def flipping(sender, staging, pieces, deliver):
-        return send(sender, staging, starmap(flip, pieces), deliver)
-
-    with patch.object(Sender, "send", flipping):
+    with patch.object(blocks, "check", check_and_flip):
         yield
 
 
 def spoil_next_load(fleet, replica):
-    """After the digests and the ledger are satisfied, as a wrong conversion would."""
-    edit_next_load(fleet, replica, lambda name, tensor: [-tensor if "norm" in name else tensor])
+    """After the checksums are satisfied, as a wrong conversion would."""
+    edit_next_load(
+        fleet, replica, lambda name, part: "norm" in name and part.neg_(), after_checksums=True
+    )
 
 
 def plant_a_nan(fleet, replica):
     on_last_rank(fleet, replica, lambda w: w.get_model().model.norm.weight.data.fill_(torch.nan))
+
+
+def compute_nans(fleet, replica):
+    """From sound weights, as a faulty kernel would, until the next load."""
+
+    def plant(worker):
+        hook = worker.get_model().model.norm.register_forward_hook
+        until_the_next_load_ends(worker, hook(lambda _, __, out: (out[0] * torch.nan, out[1])))
+
+    on_last_rank(fleet, replica, plant)
 
 
 def signal_a_rank_in_generation(fleet, replica, number):
@@ -124,12 +132,7 @@ def signal_a_rank_in_generation(fleet, replica, number):
 
 
 def signal_a_rank_in_a_reload(fleet, replica, number):
-    def halfway(name, tensor):
-        if name == TENSOR:
-            os.kill(os.getpid(), number)
-        return [tensor]
-
-    edit_next_load(fleet, replica, halfway)
+    edit_next_load(fleet, replica, lambda name, _: name == TENSOR and os.kill(os.getpid(), number))
 
 
 def kill_the_actor(fleet, replica):

@@ -7,14 +7,14 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 import ray
-import torch
 from transformers import AutoTokenizer
 
 from fleet import Fleet, PublishRejected, Sampling
 from fleet.profiles import PROFILES
 from fleet.runs.records import read_events, read_steps
+from jobs import faults
 from jobs.faults import actor_of
-from tests.support.live import descendants, eventually, in_workers, listening_addresses
+from tests.support.live import descendants, eventually, listening_addresses
 from tests.support.models import distance, load, logprobs_of, perturbed
 from tests.support.sizes import default_sized_folder
 
@@ -229,15 +229,12 @@ def test_rejected_weights_change_nothing(fleet, changed, text, cold):
 
 
 def test_a_nan_in_one_replica_is_counted_against_it_and_its_step(fleet, original):
-    def plant(model):
-        model.model.norm.weight.data[0] = torch.nan
-
     def one_step():
         rollouts = fleet.generate(["One", "Two"], Sampling(n=5, max_tokens=3)).rollouts
         return rollouts, fleet.publish(original).step
 
     fleet.publish(original)
-    in_workers(fleet, "rollout-1", plant)
+    faults.compute_nans(fleet, "rollout-1")
     rollouts, step = one_step()
     one_step()
     marks = [(r.replica, r.error) for r in rollouts]

@@ -2,19 +2,20 @@
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 
-async def generate(llm: Any, prompts: list[list[int]], n: int, tokens: int) -> float:
+async def generate(llm: Any, prompts: list[list[int]], n: int, lengths: Sequence[int]) -> float:
     """Seconds."""
     from vllm import SamplingParams
     from vllm.inputs import tokens_input
     from vllm.sampling_params import RequestOutputKind
 
-    async def sample(prompt: list[int], seed: int) -> None:
+    async def sample(prompt: list[int], tokens: int, seed: int) -> None:
         final = RequestOutputKind.FINAL_ONLY
         params = SamplingParams(
             max_tokens=tokens, ignore_eos=True, seed=seed, logprobs=0, output_kind=final
@@ -23,7 +24,8 @@ async def generate(llm: Any, prompts: list[list[int]], n: int, tokens: int) -> f
             pass
 
     began = perf_counter()
-    await asyncio.gather(*(sample(prompt, seed) for prompt in prompts for seed in range(n)))
+    pairs = zip(prompts, lengths, strict=True)
+    await asyncio.gather(*(sample(*pair, seed) for pair in pairs for seed in range(n)))
     return perf_counter() - began
 
 
@@ -50,7 +52,6 @@ async def reload(llm: Any, folder: Path, keep: bool, recycle: bool) -> None:
             with repairs.recycling(worker.device) if recycle else nullcontext():
                 model.load_weights(tensors)
             private.finish_reload(model, worker.model_config, worker.device)
-        repairs.mend_after_load(model, worker.device)
 
     await llm.pause_generation(mode="abort", clear_cache=True)
     await llm.collective_rpc(load)

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 import torch
 
-from fleet import Fleet, Rollout, Sampling
+from fleet import Fleet, FleetError, Rollout, Sampling
 from fleet.bench import bare
 from fleet.bench.measure import Result, compare, folder_of, paired, publish, scratch, step, timed
 from fleet.cluster.hardware import actor_name
@@ -23,7 +23,7 @@ from fleet.recipes.trainer.policy import load_model
 from fleet.runs.records import read_events
 
 SECONDS = 1800
-PROMPTS, SAMPLES, PROMPT_TOKENS, TOKENS = 4, 8, 32, 24
+SAMPLES, PROMPT_TOKENS, LENGTHS = 4, 32, range(12, 44, 4)
 LEAST_GAIN = 0.15
 
 
@@ -35,33 +35,40 @@ def measure(model: str) -> Iterator[Result]:
         trainer = load_model(folder_of(model))
         if model == "smollm2":
             yield _generation(fleet)
-        yield _publish(fleet, trainer, model, folder / "saved")
+        yield from _publish(fleet, trainer, model, folder / "saved")
         if model == "granite":
             fleet.scale(0, pool="b")
             yield _pause(fleet, trainer, model)
 
 
 def small_fleet(model: Path, folder: Path, *pools: str) -> Fleet:
-    """Its store is in `folder`, on the disk that a baseline saves to."""
     config = {"model": model, "run_dir": folder / "run", "pools": {pool: {} for pool in pools}}
     engine = {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 27}
-    return Fleet.start(config | {"engine": engine, "weights": {"store_dir": str(folder)}})
+    return Fleet.start(config | {"engine": engine})
 
 
 def _generation(fleet: Fleet) -> Result:
-    sampling = Sampling(n=SAMPLES, max_tokens=TOKENS, ignore_eos=True)
-    tokens = PROMPTS * SAMPLES * TOKENS
+    """Each prompt has another length of reply, so that live checks fall while others run."""
+    tokens = SAMPLES * sum(LENGTHS)
 
     def prompts() -> Any:
-        return torch.randint(100, 20_000, [PROMPTS, PROMPT_TOKENS]).tolist()
+        return torch.randint(100, 20_000, [len(LENGTHS), PROMPT_TOKENS]).tolist()
+
+    def through_the_fleet() -> None:
+        samplings = (Sampling(n=SAMPLES, max_tokens=n, ignore_eos=True) for n in LENGTHS)
+        pairs = zip(prompts(), samplings, strict=True)
+        for pending in [fleet.submit([prompt], sampling, pool="a") for prompt, sampling in pairs]:
+            if any(rollout.error for rollout in pending.result().rollouts):
+                raise FleetError("a rollout failed")
 
     def one_round() -> dict[str, float]:
-        ours = _speed(fleet, prompts(), sampling)
-        (seconds,) = _bare(fleet, "a", bare.generate, prompts(), SAMPLES, TOKENS)
-        return {"fleet": ours, "bare": tokens / seconds}
+        ours = timed(through_the_fleet)
+        (theirs,) = _bare(fleet, "a", bare.generate, prompts(), SAMPLES, LENGTHS)
+        return {"fleet": tokens / ours, "bare": tokens / theirs, "batch_seconds": ours}
 
-    speeds = paired(one_round, rounds=31)  # on a shared host, one round varies by 15%
-    return compare("rollouts, smollm2", speeds["fleet"], "tokens/s", speeds["bare"], at_least=0.95)
+    found = paired(one_round, rounds=15)  # on a shared host, one round varies by 15%
+    name, ours, theirs = "rollouts, smollm2", found.pop("fleet"), found.pop("bare")
+    return compare(name, ours, "tokens/s", theirs, at_least=0.97, **found)
 
 
 def _speed(fleet: Fleet, prompts: list[Any], sampling: Sampling) -> float:
@@ -71,18 +78,25 @@ def _speed(fleet: Fleet, prompts: list[Any], sampling: Sampling) -> float:
     return sum(len(rollout.token_ids) for rollout in got if not rollout.error) / seconds
 
 
-def _publish(fleet: Fleet, trainer: Any, model: str, saved: Path) -> Result:
+def _publish(fleet: Fleet, trainer: Any, model: str, saved: Path) -> Iterator[Result]:
     def one_round() -> dict[str, float]:
         step(trainer)
         saving = timed(lambda: trainer.save_pretrained(saved))
         reloads = _unchecked(fleet, "ab", saved, keep=False)
-        theirs = {name: saving + seconds for name, seconds in reloads.items()}
-        return {**publish(fleet, trainer), **theirs, "bare_saving": saving}
+        figures = {name: saving + seconds for name, seconds in reloads.items()}
+        figures |= {f"{name} with": one for name, one in publish(fleet, trainer).items()}
+        step(trainer)
+        without = publish(fleet, trainer, reference=False)  # so that no scoring shares the cores
+        without["fleet"] -= without.pop("verify")
+        return figures | {"bare_saving": saving} | {f"{k} less": v for k, v in without.items()}
 
     fleet.publish(trainer)  # the first is always a full sync
-    seconds = paired(one_round)
-    name = f"publish to two replicas, {model}"
-    return compare(name, seconds.pop("fleet"), "s", seconds.pop("bare"), at_most=1.0, **seconds)
+    found = paired(one_round)
+    theirs = {name: found[name] for name in ("bare_saving", "bare_recycling")}
+    for way, most in ("less", 0.5), ("with", 1.0):
+        ours = {k.split()[0]: v for k, v in found.items() if k.endswith(way) and v}
+        name = f"publish to two replicas, {model}, {way} forward passes"
+        yield compare(name, ours.pop("fleet"), "s", found["bare"], at_most=most, **ours, **theirs)
 
 
 def _pause(fleet: Fleet, trainer: Any, model: str) -> Result:
@@ -94,8 +108,8 @@ def _pause(fleet: Fleet, trainer: Any, model: str) -> Result:
         return {"fleet": sum(stages.values()), **stages, **theirs}
 
     seconds = paired(one_round)
-    name = f"admission closed, {model}"
-    return compare(name, seconds.pop("fleet"), "s", seconds.pop("bare"), at_most=1.5, **seconds)
+    ours, theirs = seconds.pop("fleet"), seconds.pop("bare_recycling")
+    return compare(f"admission closed, {model}", ours, "s", theirs, at_most=1.0, **seconds)
 
 
 def _unchecked(fleet: Fleet, pools: str, folder: Path, *, keep: bool) -> dict[str, float]:

@@ -1,14 +1,19 @@
 """What the benchmarks share: results, timing, memory, and the models that they measure."""
 
+import ctypes
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from stat import S_ISREG
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import psutil
 import torch
+from torch.distributed.tensor import DTensor
 
 from fleet import Fleet
 from fleet.models.model import Model, fetch
@@ -75,6 +80,20 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
+def stored_bytes(pid: int) -> int:
+    """The room that a weight store's files take. They have no names, and may be sparse."""
+    files = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # it was closed meanwhile
+            if (
+                S_ISREG((file := link.stat()).st_mode)
+                and not file.st_nlink
+                and "plasma" not in str(link.readlink())
+            ):
+                files[file.st_dev, file.st_ino] = 512 * file.st_blocks
+    return sum(files.values())
+
+
 def folder_of(model: str) -> Path:
     return fetch(Model.find(MODELS[model]))
 
@@ -83,11 +102,12 @@ def folder_of(model: str) -> Path:
 def step(model: torch.nn.Module) -> None:
     """Stands in for a trainer's step: it flips the last bit of one value in 50, at random."""
     for parameter in model.parameters():
-        words = parameter.view(-1).view(torch.int16)
+        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+        words = local.view(-1).view(torch.int16)
         words[torch.randint(len(words), [int(CHANGED * len(words))])] ^= 1
 
 
-def publish(fleet: Fleet, model: torch.nn.Module) -> dict[str, float]:
+def publish(fleet: Fleet, model: torch.nn.Module, **options: Any) -> dict[str, float]:
     """The seconds of the whole and of each stage, and those that the trainer spent scoring."""
     starts, ends = list[float](), list[float]()
     with (
@@ -95,5 +115,39 @@ def publish(fleet: Fleet, model: torch.nn.Module) -> dict[str, float]:
         model.register_forward_hook(lambda *_: ends.append(perf_counter())),
     ):
         began = perf_counter()
-        stages = fleet.publish(model).seconds
+        stages = fleet.publish(model, **options).seconds
         return {"fleet": perf_counter() - began, **stages, "scoring": sum(ends) - sum(starts)}
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system, so that using it again counts as growth."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def watching_memory(pid: int | None = None) -> AbstractContextManager[list[int]]:
+    """The most by which its private memory grew."""
+
+    def private() -> int:
+        memory = process.memory_info()
+        return int(memory.rss - memory.shared)
+
+    process = psutil.Process(pid)
+    before = private()
+    return watching(lambda: private() - before)
+
+
+@contextmanager
+def watching(sample: Callable[[], int]) -> Iterator[list[int]]:
+    """The most that it gave, sampled every 2 ms."""
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            peak[0] = max(peak[0], sample())
+
+    done, peak = threading.Event(), [0]
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

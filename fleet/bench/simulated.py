@@ -10,20 +10,23 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
+
 from fleet import Fleet, PublishReport, Rollout, Sampling
 from fleet.bench.measure import Result, compare, paired, scratch, timed
 from fleet.cluster.actors import collect_garbage_less_often
 from fleet.config import Task, Train, dump_config, load_config
 from fleet.control.coordinator import Coordinator
 from fleet.engine.canary import Probe, Sample
-from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Request
+from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Rank, Request
 from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.functions import FunctionCall
 from fleet.recipes.loop import Trainer, grpo
 from fleet.recipes.task import load_task
 from fleet.runs.writer import RunWriter
-from fleet.sync.manifest import lay_out
-from fleet.sync.staging import Sent, Store
+from fleet.sync.layout import Share, Spans
+from fleet.sync.manifest import Entry
+from fleet.sync.staging import Origin, Sent, Store
 
 NODE = "scripted"
 ROLLOUTS, SAMPLES = 16_384, 8
@@ -121,8 +124,11 @@ class SleepingReplica:
         self._slots = asyncio.Semaphore(capacity)
         self._sleeping: dict[asyncio.Timeout, int] = {}
 
-    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
-        return EngineInfo(0, (NODE,), NODE, 1 << 20, self._capacity, Findings())
+    async def start(self, lora_rank: int) -> EngineInfo:
+        return EngineInfo(0, (Rank(NODE, 0),), NODE, 1 << 20, self._capacity, Findings())
+
+    async def shares(self) -> dict[int, Share]:
+        return {0: [("w", ())]}
 
     async def generate(self, request: Request) -> Rollout:
         """It gives a token every 10 ms, and one at least."""
@@ -168,10 +174,13 @@ class SleepingReplica:
 class SleepingStore:
     """It holds nothing, and agrees to everything."""
 
-    async def _agree(self, *_: Any) -> str:
-        return NODE
+    async def _agree(self, *_: Any) -> None:
+        pass
 
-    begin = verify = keep = _agree
+    begin = keep = _agree
+
+    async def seal(self, publish_id: int, spans: Spans) -> tuple[str, Any]:
+        return NODE, np.zeros(len(spans), np.uint64)
 
 
 class SleepingHardware:
@@ -208,5 +217,7 @@ async def scripted_fleet(replicas: int, capacity: int, **keys: Any) -> AsyncIter
 
 
 async def publish(coordinator: Coordinator) -> PublishReport:
-    staging = await coordinator.publisher.begin(lay_out([("w", "uint8", 1, (1,))]), False, NODE)
-    return await coordinator.publisher.commit(staging.publish_id, {"w": 0}, Sent())
+    publisher = coordinator.publisher
+    await publisher.lay_out({"w": Entry("uint8", 1, ())})
+    staging = await publisher.begin({}, False, [Origin(NODE)])
+    return await publisher.commit(staging.publish_id, np.zeros(1, np.uint64), [Sent()])

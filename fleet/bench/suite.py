@@ -11,7 +11,11 @@ from fleet.errors import ConfigError, FleetError, describe, suggest
 
 DEFAULT = {
     "simulated": ("simulated", "measure"),
-    "sender": ("weights", "sender"),
+    "checksum": ("sync", "checksum"),
+    "sender": ("sync", "sender"),
+    "shards": ("sync", "shards"),
+    "planted": ("faults", "measure"),
+    "on-paper": ("estimates", "measure"),
     "smollm2": ("engines", "measure", "smollm2"),
     "granite": ("engines", "measure", "granite"),
     "link-smollm2": ("link", "measure", "smollm2"),

@@ -31,9 +31,10 @@ from fleet.runs import live
 from fleet.runs.logs import send_output_to
 from fleet.runs.writer import RunWriter
 from fleet.sync.buckets import Bucket
-from fleet.sync.digests import Digests
+from fleet.sync.checksum import Sums
+from fleet.sync.layout import Layout, Share, Spans
 from fleet.sync.manifest import Manifest
-from fleet.sync.staging import Sent, Staging
+from fleet.sync.staging import Origin, Sent, Staging
 from fleet.sync.store import WeightStore
 from fleet.sync.transports import BucketRef
 from fleet.types import Batch, PublishReport, Rollout, Sampling, Status
@@ -98,16 +99,22 @@ class CoordinatorActor:
         return await self._coordinator.requests.score(sequences, pool)
 
     @ray.method
-    async def begin_publish(self, manifest: Manifest, has_reference: bool, node: str) -> Staging:
-        return await self._coordinator.publisher.begin(manifest, has_reference, node)
+    async def lay_out(self, manifest: Manifest) -> Layout:
+        return await self._coordinator.publisher.lay_out(manifest)
+
+    @ray.method
+    async def begin_publish(
+        self, adapter: Manifest, has_reference: bool, origins: list[Origin]
+    ) -> Staging:
+        return await self._coordinator.publisher.begin(adapter, has_reference, origins)
 
     @ray.method
     async def write_bucket(self, publish_id: int, refs: Mapping[str, BucketRef]) -> int:
         return await self._coordinator.publisher.write(publish_id, refs)
 
     @ray.method
-    async def commit(self, publish_id: int, digests: Digests, sent: Sent) -> PublishReport:
-        return await self._coordinator.publisher.commit(publish_id, digests, sent)
+    async def commit(self, publish_id: int, sums: Sums, sent: list[Sent]) -> PublishReport:
+        return await self._coordinator.publisher.commit(publish_id, sums, sent)
 
     @ray.method
     async def reject(self, publish_id: int | None, reason: str) -> None:
@@ -153,7 +160,7 @@ class ReplicaActor:
         self._name, self._plan, self._pool, self._log = name, plan, pool, log
 
     @ray.method
-    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
+    async def start(self, lora_rank: int) -> EngineInfo:
         send_output_to(self._log)
         plan, pool = self._plan, self._pool
         address, cluster = ray.util.get_node_ip_address(), ray.get_runtime_context().gcs_address
@@ -161,11 +168,16 @@ class ReplicaActor:
         from fleet.engine.engine import Engine  # vLLM reads its environment on import
 
         self._engine = engine = await Engine.create(plan, pool, lora_rank)
-        findings = await engine.check_start(plan.config.pools[pool.name], prove)
+        # Where guards only record, it would go on to serve what a failed proof had spoiled.
+        node, prove = ray.get_runtime_context().get_node_id(), plan.config.guards == "enforce"
+        findings = await engine.check_start(plan.config.pools[pool.name], node, prove)
         limits = engine.max_model_len, pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY
-        return EngineInfo(
-            os.getpid(), _nodes(), address, *limits, findings, await engine.adaptable()
-        )
+        modules = await engine.adaptable(), engine.whole
+        return EngineInfo(os.getpid(), engine.ranks, address, *limits, findings, *modules)
+
+    @ray.method
+    async def shares(self) -> dict[int, Share]:
+        return await self._engine.shares()
 
     @ray.method
     async def generate(self, request: Request) -> Rollout:
@@ -200,19 +212,13 @@ class ReplicaActor:
         return await function(self._engine.llm, *args)
 
 
-def _nodes() -> tuple[str, ...]:
-    """As they are now: Ray moves a placement group off a node that is lost."""
-    group = ray.util.placement_group_table(ray.util.get_current_placement_group())
-    nodes = [ray.get_runtime_context().get_node_id(), *group["bundles_to_node_id"].values()]
-    return tuple(dict.fromkeys(nodes))
-
-
 class RemoteEngine:
     """A ReplicaActor as the control plane's EngineHandle."""
 
     def __init__(self, actor: ActorProxy[ReplicaActor]) -> None:
         self.actor = actor
         self.start, self.ping = awaited(actor.start.remote), awaited(actor.ping.remote)
+        self.shares = awaited(actor.shares.remote)
         self.score, self.interrupt = awaited(actor.score.remote), awaited(actor.interrupt.remote)
         self.reload, self.probe = awaited(actor.reload.remote), awaited(actor.probe.remote)
 
@@ -242,16 +248,16 @@ class WeightStoreActor:
         self._store.write(publish_id, bucket)
 
     @ray.method
-    def read(self, publish_id: int, offset: int, length: int) -> Bucket:
-        return self._store.read(publish_id, offset, length)
+    def read(self, publish_id: int, spans: Spans) -> Bucket:
+        return self._store.read(publish_id, spans)
 
     @ray.method
-    def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
-        return self._store.verify(publish_id, manifest, digests)
+    def seal(self, publish_id: int, spans: Spans) -> tuple[str, Sums]:
+        return self._store.seal(publish_id, spans)
 
     @ray.method
-    def keep(self, publish_ids: list[int]) -> None:
-        self._store.keep(publish_ids)
+    def keep(self, publish_id: int | None) -> None:
+        self._store.keep(publish_id)
 
 
 class RemoteStore:
@@ -260,12 +266,12 @@ class RemoteStore:
     def __init__(self, actor: ActorProxy[WeightStoreActor]) -> None:
         self.actor = actor
         self.begin, self.receive = awaited(actor.begin.remote), awaited(actor.receive.remote)
-        self.verify, self.keep = awaited(actor.verify.remote), awaited(actor.keep.remote)
+        self.seal, self.keep = awaited(actor.seal.remote), awaited(actor.keep.remote)
 
-    async def copy(self, peer: "RemoteStore", publish_id: int, offset: int, length: int) -> None:
+    async def copy(self, peer: "RemoteStore", publish_id: int, spans: Spans) -> None:
         """By reference, so that the bytes go from store to store."""
         try:
-            bucket = peer.actor.read.remote(publish_id, offset, length)
+            bucket = peer.actor.read.remote(publish_id, spans)
             await unwrapped(self.actor.write.remote(publish_id, bucket))
         except Exception as error:  # it may be the peer's, and this store's next call will tell
             raise FleetError(f"cannot copy from another node: {describe(error)}") from error

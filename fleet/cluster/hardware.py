@@ -14,9 +14,9 @@ from fleet.cluster import actors, placement
 from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, RemoteStore, ReplicaActor, kill
 from fleet.plan import Plan
 from fleet.runs import records
-from fleet.sync.sender import BUCKETS_IN_FLIGHT
 
 STOP_SECONDS = 20
+STORE_THREADS = 16  # for buckets, which each rank of a trainer sends two at a time
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class RayHardware:
             remove_placement_group(reservation.group)
 
     def open_store(self, node: str) -> RemoteStore:
-        options = {"num_cpus": 0, "max_concurrency": BUCKETS_IN_FLIGHT, **placement.on_node(node)}
+        options = {"num_cpus": 0, "max_concurrency": STORE_THREADS, **placement.on_node(node)}
         actor = ray.remote(actors.WeightStoreActor).options(**options)
         return RemoteStore(actor.remote(self._plan.config.weights.store_dir))
 

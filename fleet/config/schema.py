@@ -43,7 +43,7 @@ class Weights:
     transport: Literal["auto", "object_store", "collective", "directory"] = "auto"
     """How a publish reaches the other nodes."""
     deltas: bool = True
-    """Send only what changed. The trainer's node then needs a weight store too."""
+    """Send only what changed. The trainer's nodes then need weight stores too."""
     bucket_mib: int = bounded(64, 1, 4096)
     """The size, in MiB, of the largest piece of a publish that is sent at once."""
     store_dir: str | None = None

@@ -35,7 +35,7 @@ class Coordinator:
         deadline = config.timeouts.reload + SECONDS_PER_GB * nbytes / 1e9
         self._replicas = replicas = ReplicaSet(config, run, deadline)
         self._versions = versions = Versions(run)
-        self._stores = stores = Stores(hardware.open_store, run, deadline)
+        self._stores = stores = Stores(hardware.open_store, replicas.shares, run, deadline)
         guards, router = Guards(replicas), Router(replicas, run.busy)
         self._supervisor = Supervisor(replicas, hardware, guards.examine)
         self._reloader = reloader = Reloader(replicas, guards, versions, stores)

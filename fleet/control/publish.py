@@ -3,21 +3,22 @@
 import asyncio
 import itertools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fleet.control.health import LOADABLE, Event
 from fleet.control.reload import Reload, Reloader
-from fleet.control.replicas import Replica, ReplicaSet
+from fleet.control.replicas import Replica, ReplicaSet, needs_of
 from fleet.control.router import Router
 from fleet.control.verify import ScoreReply, ScoreRequest, TrainerScores
 from fleet.control.versions import Version
 from fleet.errors import PublishRejected
 from fleet.sync.adapter import ranks_of
-from fleet.sync.digests import Digests
+from fleet.sync.checksum import Sums
+from fleet.sync.layout import Layout, Need
 from fleet.sync.manifest import Manifest
-from fleet.sync.staging import Sent, Staging, StoredWeights
+from fleet.sync.staging import Origin, Sent, Staging, StoredWeights
 from fleet.sync.transports import BucketRef
 from fleet.types import PublishReport, ReplicaState
 
@@ -28,14 +29,18 @@ class Pending:
 
     version: Version
     weights: StoredWeights
+    adapter: Manifest
     trainer: TrainerScores | None
-    sent: Sent = field(default_factory=Sent)
+    sent: list[Sent] = field(default_factory=list)
+    """By rank of the trainer."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     began: float = field(default_factory=time.monotonic)
 
 
 class Publisher:
-    """The trainer calls `begin`, then `write` for each bucket, and then `commit` or `reject`."""
+    """A trainer calls `lay_out` once. For each publish it calls `begin`, then `write` for each
+    bucket, and then `commit` or `reject`.
+    """
 
     def __init__(self, reloader: Reloader, router: Router) -> None:
         self._replicas = replicas = reloader.replicas
@@ -44,33 +49,42 @@ class Publisher:
         self._ids = itertools.count(1)
         self._pending: Pending | None = None
 
-    async def begin(self, manifest: Manifest, has_reference: bool, sender: str) -> Staging:
+    async def lay_out(self, manifest: Manifest) -> Layout:
+        async with self._versions.lock:
+            self._check()
+            layout = await self._replicas.shares.lay_out(manifest)
+        if layout.manifest != manifest:
+            raise PublishRejected("this trainer's copy of the checkpoint has other tensors")
+        return layout
+
+    async def begin(self, adapter: Manifest, has_reference: bool, origins: list[Origin]) -> Staging:
         """Replaces any publish still being staged, so a trainer that died blocks nobody."""
         async with self._versions.lock:
             self._check()
             await self._drop()
-            _check_adapter(self._replicas, manifest)
-            current, weights = self._versions.current, StoredWeights(next(self._ids), manifest)
+            _check_adapter(self._replicas, adapter)
+            current, layout = self._versions.current, self._replicas.shares.layout
+            assert layout
+            weights = StoredWeights(next(self._ids), layout.extended(adapter), origins)
             trainer = TrainerScores(self._replicas.load_seconds) if has_reference else None
-            self._pending = Pending(Version(current.number + 1, weights), weights, trainer)
-            if not self._config.weights.deltas:
-                return await self._stores.begin(weights, self._nodes(), sender, None)
-            nodes = self._nodes() | {sender}  # its own node keeps the base of its next delta
-            return await self._stores.begin(weights, nodes, sender, current.weights)
+            self._pending = Pending(Version(current.number + 1, weights), weights, adapter, trainer)
+            deltas = self._config.weights.deltas
+            return await self._stores.begin(weights, self._needs(), current.weights, deltas=deltas)
 
     async def write(self, publish_id: int, refs: Mapping[str, BucketRef]) -> int:
-        """Have each node fetch a bucket. Returns how many nodes still take part."""
+        """Have these nodes fetch a bucket. Returns how many of them did."""
         weights = self._staged(publish_id).weights
         return await self._stores.write(weights, refs, self._config.timeouts.reload)
 
-    async def commit(self, publish_id: int, digests: Digests, sent: Sent) -> PublishReport:
+    async def commit(self, publish_id: int, sums: Sums, sent: list[Sent]) -> PublishReport:
         async with self._versions.lock:
             pending = self._staged(publish_id)
             try:
-                pending.weights.digests, pending.sent = digests, sent
-                if reason := sent.failure:
-                    self._run.event("transport_failed", transport=sent.transport, reason=reason)
-                    sent.transport = "object_store"
+                pending.weights.sums, pending.sent = sums, sent
+                for transport, reason in {
+                    one.transport: one.failure for one in sent if one.failure
+                }.items():
+                    self._run.event("transport_failed", transport=transport, reason=reason)
                 await self._replicas.until(lambda: any(r.state in LOADABLE for r in self._replicas))
                 paths = await self._seal(pending)
                 await _make_room_for_adapter(self._replicas, pending)
@@ -101,7 +115,7 @@ class Publisher:
 
     async def _seal(self, pending: Pending) -> dict[str, str]:
         """Meanwhile the trainer scores the last canary, most of which a small step will repeat."""
-        sealing = asyncio.create_task(self._stores.seal(pending.weights, self._nodes()))
+        sealing = asyncio.create_task(self._stores.seal(pending.weights, self._needs()))
         try:
             if pending.trainer:
                 baselines = self._versions.current.baselines.values()
@@ -133,10 +147,10 @@ class Publisher:
             self._run.event("rolled_back", version=self._versions.current.number, replicas=touched)
         await self._reloader.restore()
         # One crash or a disagreement may be a replica's own fault, which would not come twice.
-        if not (may_retry and (crashed or reload.canary.tied)):
+        if not (may_retry and (crashed or reload.canary.tied or reload.conversion.tied)):
             raise PublishRejected(f"the weights did not pass: {failure}")
         await self._replicas.until(lambda: ReplicaState.STARTING not in {r.state for r in crashed})
-        paths = await self._stores.seal(pending.weights, self._nodes())
+        paths = await self._stores.seal(pending.weights, self._needs())
         return await self._install(pending, paths, may_retry=False)
 
     async def _load(self, reload: Reload, pending: Pending) -> None:
@@ -163,14 +177,26 @@ class Publisher:
     def _advance(self, pending: Pending, reload: Reload) -> PublishReport:
         """Without an await, so that no rollout can name a version before it is on record."""
         self._check()
-        passing = set(reload.passing())
+        passing, sent = set(reload.passing()), pending.sent
+        received = sum((one.received for one in sent), Counter[str]())
+        transports = {one.transport for one in sent if not one.failure} - {"object_store"}
         report = PublishReport(
             version=pending.version.number,
             step=self._run.step,
             replicas=[replica.name for replica in self._replicas if replica in passing],
-            bytes=pending.sent.bytes,
-            transport=pending.sent.transport,
+            bytes=max(received.values(), default=0),
+            transport=max(transports, default="object_store"),
             seconds=dict(pending.seconds),
+            rank_bytes={
+                "read": max(one.read for one in sent),
+                "sent": max(one.bytes for one in sent),
+                "loaded": max(replica.findings.received for replica in passing),
+            },
+            whole=sorted(
+                {name for replica in passing if replica.info for name in replica.info.whole}.union(
+                    *(one.gathered for one in sent)
+                )
+            ),
         )
         missed = None if self._config.weights.rolling else f"it missed version {report.version}"
         for replica in self._replicas:
@@ -199,8 +225,8 @@ class Publisher:
             raise PublishRejected("a newer publish began before this one was whole")
         return pending
 
-    def _nodes(self) -> set[str]:
-        return {node for replica in self._replicas.staying() for node in replica.nodes}
+    def _needs(self) -> dict[str, Need]:
+        return needs_of(self._replicas.staying())
 
     def _check(self) -> None:
         self._run.check()
@@ -221,7 +247,7 @@ def _check_adapter(replicas: ReplicaSet, manifest: Manifest) -> None:
 
 async def _make_room_for_adapter(replicas: ReplicaSet, pending: Pending) -> None:
     """vLLM makes room for an adapter only when an engine starts, so restart those that lack it."""
-    rank = max(ranks_of(pending.weights.manifest).values(), default=0)
+    rank = max(ranks_of(pending.adapter).values(), default=0)
 
     async def restart(replica: Replica) -> None:
         replicas.report(replica, Event.LOADING)

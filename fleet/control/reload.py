@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from fleet.control.health import LOADABLE, Event
-from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
-from fleet.control.verify import CanaryCheck, Guards, TrainerScores, too_far
+from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet, needs_of
+from fleet.control.verify import CanaryCheck, ConversionCheck, Guards, TrainerScores, too_far
 from fleet.control.versions import Version, Versions
 from fleet.engine import canary
 from fleet.engine.canary import Probe
@@ -33,6 +33,7 @@ class Reload:
     ) -> None:
         """`paths` says where the version's image is, on each node that has it."""
         self.version, self.canary = version, CanaryCheck(guards, version, trainer)
+        self.conversion = ConversionCheck(guards, version)
         self.tried: list[Replica] = []
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self._replicas, self._guards = guards.replicas, guards
@@ -40,7 +41,7 @@ class Reload:
 
     def reaches(self, replica: Replica) -> bool:
         """Whether the weights are on all of the replica's nodes."""
-        return not self.version.weights or self._paths.keys() >= set(replica.nodes)
+        return not self.version.weights or self._paths.keys() >= replica.nodes
 
     def can_load(self, replica: Replica) -> bool:
         return replica.state in LOADABLE and self.reaches(replica)
@@ -89,6 +90,7 @@ class Reload:
     def compare_peers(self) -> None:
         for pool in dict.fromkeys(replica.pool for replica in self.verified()):
             self.canary.check_against_peers(pool, self.verified(pool))
+        self.conversion.compare(self.passing())
 
     async def load_again(self, replica: Replica, *, scrambled: bool = False) -> Probe:
         """Load a replica that is passing this reload or another, and return its canary."""
@@ -101,6 +103,7 @@ class Reload:
     def admit(self) -> None:
         """Put the replicas that passed in service."""
         number, self.version.baselines = self.version.number, self.canary.baselines
+        self.version.conversions = self.conversion.baselines
         self._guards.record_passes(number, {r: self.canary.gaps[r] for r in self.verified()})
         for replica in self.passing():
             replica.version, replica.rollouts, replica.non_finite = number, 0, 0
@@ -154,15 +157,18 @@ class Reload:
 
     async def _load_weights(self, replica: Replica, *, scrambled: bool = False) -> None:
         number, image, seconds = self.version.number, None, self._replicas.load_seconds
+        known, replica.layout_id = replica.layout_id, None
         if weights := self.version.weights:
             paths = {node: self._paths[node] for node in replica.nodes}
-            image = Image(paths, weights.manifest, weights.digests, scrambled)
+            layout = None if weights.layout.id == known else weights.layout
+            image, known = Image(paths, layout, weights.sums, scrambled), weights.layout.id
         doing, load = f"loading version {number}", partial(replica.engine.reload, number, image)
         try:
             findings = await self._replicas.call(replica, doing, seconds, load)
         except RequestRefused as refusal:
             self._replicas.report(replica, Event.STRANDED, str(refusal))
         else:
+            replica.layout_id = known
             self._guards.examine(replica, number, findings)
 
     async def _probe(self, replica: Replica) -> Probe:
@@ -189,7 +195,7 @@ class Reloader:
         """Reload each stale or quarantined replica once. The caller holds the versions' lock."""
         if not (self.versions.current.is_loadable and (replicas := self._in_need())):
             return
-        reload = await self._of_current(replicas)
+        reload = await self._of(self.versions.current, replicas)
         reason = f"its node cannot get version {reload.version.number}, so it awaits a publish"
         for replica in replicas:
             if not reload.can_load(replica):
@@ -217,9 +223,12 @@ class Reloader:
             before = old.baselines[pool].probe
             if canary.gap_between(probe, before) > self.guards.trainer_limit(pool):
                 # A lasting fault spoils the old version too, and a passing one is gone by now.
-                if (rollback := await self._of_current([replica])).reaches(replica):
-                    self._expect(replica, old, await rollback.load_again(replica), before)
-            elif canary.identical(probe, before) and old.digests != new.digests:
+                if (rollback := await self._of(old, [replica])).reaches(replica):
+                    try:
+                        self._expect(replica, old, await rollback.load_again(replica), before)
+                    finally:  # a store shows one version at a time
+                        await self._of(new, [replica])
+            elif canary.identical(probe, before) and old.sums != new.sums:
                 if canary.identical(await reload.load_again(replica, scrambled=True), probe):
                     self._disprove(replica, new, canary.UNMOVED)
             else:
@@ -238,9 +247,9 @@ class Reloader:
         if self.guards.enforced:
             raise PublishRejected(f"{replica.name}: {replica.reason}")
 
-    async def _of_current(self, replicas: list[Replica]) -> Reload:
-        version, nodes = self.versions.current, {n for replica in replicas for n in replica.nodes}
-        paths = await self.stores.images(version.weights, nodes) if version.weights else {}
+    async def _of(self, version: Version, replicas: list[Replica]) -> Reload:
+        weights = version.weights
+        paths = await self.stores.images(weights, needs_of(replicas)) if weights else {}
         return Reload(self.guards, version, paths, None)
 
     def _in_need(self) -> list[Replica]:

@@ -1,7 +1,7 @@
 """The set of replicas: what is known of each, calls to its engine, and its start and restart."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,11 +9,12 @@ from typing import Protocol, TypeVar
 
 from fleet.config import Config
 from fleet.control.health import GONE, Event, Health
-from fleet.engine.protocol import EngineHandle, EngineInfo, Findings
+from fleet.engine.protocol import EngineHandle, EngineInfo, Findings, WeightsDamaged
 from fleet.errors import FleetError, RequestRefused, explain
 from fleet.runs.writer import RunWriter
+from fleet.sync.layout import Need, Shares
 from fleet.sync.staging import Store
-from fleet.types import KernelStatus, ReplicaState, ReplicaStatus
+from fleet.types import ReplicaState, ReplicaStatus
 
 HEARTBEAT_EVERY_SECONDS = 2.0
 INTERRUPT_EVERY_SECONDS = 0.25  # again, for a request that was still on its way to the engine
@@ -60,7 +61,10 @@ class Replica:
     """Of its latest engine. None until the first has started."""
     version: int | None = None
     """The version that it holds. None while that is in doubt."""
-    kernel: KernelStatus | None = None
+    findings: Findings = field(default_factory=Findings)
+    """Of its last load."""
+    layout_id: str | None = None
+    """Of the image that its engine loaded last."""
     lora_rank: int = 0
     """The largest adapter that its latest engine has room for."""
     in_flight: int = 0
@@ -79,8 +83,8 @@ class Replica:
         return self.health.state
 
     @property
-    def nodes(self) -> tuple[str, ...]:
-        return self.info.nodes if self.info else ()
+    def nodes(self) -> set[str]:
+        return {rank.node for rank in self.info.ranks} if self.info else set()
 
     @property
     def capacity(self) -> int:
@@ -97,7 +101,7 @@ class Replica:
             version=self.version if info else None,
             pid=info.pid if info else None,
             node=info.address if info else None,
-            kernel=self.kernel,
+            kernel=self.findings.kernel,
             max_model_len=self.info.max_model_len if self.info else None,
             restarts=self.health.restarts,
             reason=self.reason,
@@ -111,6 +115,15 @@ class Replica:
                 deadline.reschedule(asyncio.get_running_loop().time())
 
 
+def needs_of(replicas: Iterable[Replica]) -> dict[str, Need]:
+    """By node, the shares that its store must hold for these replicas."""
+    needs: dict[str, Need] = {}
+    for replica in replicas:
+        for node, share in replica.info.ranks if replica.info else ():
+            needs[node] = needs.get(node, Need()) | {share}
+    return needs
+
+
 class ReplicaSet:
     """Every replica that the fleet has had, and the one place where their health changes."""
 
@@ -122,6 +135,7 @@ class ReplicaSet:
         """Why the fleet does no more work."""
         self.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
         """By pool, the largest adapter that an engine is started with room for. 0 for none."""
+        self.shares = Shares()
         self.on_change: Callable[[Replica | None], None] = lambda _: None
         self.config, self.run = config, run
         self._changed = asyncio.Event()
@@ -177,7 +191,7 @@ class ReplicaSet:
                     return await call()
                 finally:
                     replica.deadlines.remove(deadline)
-        except RequestRefused:
+        except (RequestRefused, WeightsDamaged):
             raise
         except Exception as error:
             if replica.epoch == epoch:
@@ -241,8 +255,6 @@ class Supervisor:
         self._hardware, self._examine = hardware, examine
         self._working_ranks = dict(replicas.lora_ranks)
         """By pool, a LoRA rank with which its engines are known to start."""
-        self._begun: set[str] = set()
-        """Only a pool's first engine proves its reload. If that fails, so does the start."""
 
     async def supervise(self, replica: Replica) -> None:
         """Until the replica has failed for good or been removed."""
@@ -261,11 +273,8 @@ class Supervisor:
     async def _start(self, replica: Replica) -> None:
         ranks, pool = self._replicas.lora_ranks, replica.pool
         rank = replica.lora_rank = ranks[pool]
-        unproven = pool not in self._begun or rank > self._working_ranks[pool]
-        self._begun.add(pool)
         try:
-            # Where guards only record, it would go on to serve what a failed proof had spoiled.
-            await self._start_engine(replica, unproven and self._config.guards == "enforce")
+            await self._start_engine(replica)
         except ReplicaLost:
             if rank > self._working_ranks[pool]:  # an adapter must not cost a pool its engines
                 ranks[pool] = self._working_ranks[pool]
@@ -274,14 +283,19 @@ class Supervisor:
             ranks[pool] = max(ranks[pool], rank)
             self._replicas.report(replica, Event.STARTED)
 
-    async def _start_engine(self, replica: Replica, prove: bool) -> None:
+    async def _start_engine(self, replica: Replica) -> None:
         replica.engine = self._hardware.launch(replica.pool, replica.name, replica.health.restarts)
-        start, epoch = partial(replica.engine.start, replica.lora_rank, prove), replica.epoch
+        start, epoch = partial(replica.engine.start, replica.lora_rank), replica.epoch
         info = await self._replicas.call(replica, "starting", self._config.timeouts.start, start)
         where = {"pid": info.pid, "node": info.address}
         self._run.event("replica_started", replica=replica.name, profile=replica.profile, **where)
-        replica.kernel = None
+        replica.findings, replica.layout_id = Findings(), None
         self._examine(replica, 0, info.findings)
+        shares, seconds = self._replicas.shares, self._replicas.load_seconds
+        if replica.epoch == epoch and not shares.ids >= {rank.share for rank in info.ranks}:
+            shares.add(
+                await self._replicas.call(replica, "starting", seconds, replica.engine.shares)
+            )
         if replica.epoch != epoch:
             raise ReplicaLost(f"{replica.name}: {replica.reason}")
         replica.info, replica.version = info, 0

@@ -1,10 +1,11 @@
 """A request's life: its attempts on verified replicas, continuing after a reload, and counting."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import xxhash
 
@@ -13,7 +14,7 @@ from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
 from fleet.control.router import Pools, Router, prefix_keys
 from fleet.control.verify import Guards
 from fleet.control.versions import Versions
-from fleet.engine.protocol import INTERRUPTED, Request
+from fleet.engine.protocol import INTERRUPTED, Request, WeightsDamaged
 from fleet.errors import FleetError, suggest
 from fleet.types import Batch, ErrorKind, ReplicaState, Rollout, Sampling
 
@@ -21,10 +22,11 @@ from fleet.types import Batch, ErrorKind, ReplicaState, Rollout, Sampling
 GRACE_SECONDS = 30.0
 # Capped, since it may be the request that kills its replicas.
 ATTEMPTS = 3
+SHARED_CHECK_SECONDS = 0.25
 RETRIED = {ErrorKind.REPLICA_LOST, ErrorKind.WRONG_VERSION}
 TOO_STALE = "too_stale"
 
-
+T = TypeVar("T")
 Prompts = Sequence[list[int] | Rollout]
 """A prompt that could not be encoded arrives as its failed rollout, to be counted."""
 
@@ -149,18 +151,33 @@ class Requests:
         prompt = request.begun.prompt_ids
         if replica is None:
             return _failed(prompt, ErrorKind.REPLICA_LOST, self._why_none_serves())
-        version, epoch, rollout = replica.version, replica.epoch, None
+        version, rollout, sound = replica.version, None, False
         if version is not None:  # or it left service between its admission and now
             with suppress(ReplicaLost):
                 generate = partial(replica.engine.generate, request)
-                rollout = await self._replicas.call(replica, "generating", self._deadline, generate)
+                rollout, sound = await self._call(replica, version, "generating", generate)
         if version is None or rollout is None:
             rollout = _failed(prompt, ErrorKind.REPLICA_LOST, replica.reason)
-        elif replica.epoch == epoch:
+        elif sound:
             rollout = self._inspect(replica, version, request.begun, rollout)
         elif rollout.error is not ErrorKind.NON_FINITE:  # which no retry may hide
             rollout = _failed(prompt, ErrorKind.REPLICA_LOST, replica.reason)
         return replace(rollout, replica=replica.name)
+
+    async def _call(
+        self, replica: Replica, version: int, doing: str, call: Callable[[], Awaitable[T]]
+    ) -> tuple[T, bool]:
+        """The result, and whether the replica held that version throughout."""
+        epoch = replica.epoch
+        try:
+            result = await self._replicas.call(replica, doing, self._deadline, call)
+        except WeightsDamaged as damage:
+            # Taking it out cancels the others that shared the check. A non-finite one must arrive.
+            await asyncio.sleep(SHARED_CHECK_SECONDS)
+            if replica.epoch == epoch:
+                self._guards.damaged(replica, version, str(damage))
+            return damage.result, replica.epoch == epoch and not self._guards.enforced
+        return result, replica.epoch == epoch
 
     def _inspect(self, replica: Replica, version: int, begun: Rollout, rollout: Rollout) -> Rollout:
         self._count_non_finite(replica, version, rollout)
@@ -203,12 +220,12 @@ class Requests:
             async with self._router.admit(pools) as replica:
                 if replica is None:
                     raise FleetError(self._why_none_serves())
-                epoch, score = replica.epoch, partial(replica.engine.score, sequence)
+                score = partial(replica.engine.score, sequence)
                 if replica.version is None:
                     continue
                 with suppress(ReplicaLost):
-                    scores = await self._replicas.call(replica, "scoring", self._deadline, score)
-                    if replica.epoch == epoch:
+                    scores, sound = await self._call(replica, replica.version, "scoring", score)
+                    if sound:
                         return scores
         raise FleetError(f"{ATTEMPTS} replicas were lost while scoring. {self._replicas.reasons()}")
 

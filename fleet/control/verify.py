@@ -1,7 +1,7 @@
 """What the results of the checks mean: which replicas may serve a version, and which may not."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fleet.control.health import Event
 from fleet.control.replicas import Replica, ReplicaSet
-from fleet.control.versions import Baseline, Version
+from fleet.control.versions import Baseline, Conversion, Version
 from fleet.engine import canary
 from fleet.engine.canary import Probe, Scores
 from fleet.engine.protocol import Findings
@@ -47,14 +47,15 @@ class Guards:
             self.replicas.report(replica, Event.BROKEN if broken else Event.SUSPECT, reason)
 
     def examine(self, replica: Replica, version: int, findings: Findings) -> None:
-        """Act on what the workers found in a load: the digests, the ledger and the audit."""
-        before, replica.kernel, violations = replica.kernel, findings.kernel, findings.violations
-        if violations or _without_counts(before) != _without_counts(replica.kernel):
+        """Act on what the workers found in a load."""
+        before, replica.findings = replica.findings, findings
+        kernel, violations = findings.kernel, findings.violations
+        if violations or _without_counts(before.kernel) != _without_counts(kernel):
             self._run.event(
                 "audited",
                 replica=replica.name,
                 version=version,
-                kernel=replica.kernel and asdict(replica.kernel),
+                kernel=kernel and asdict(kernel),
                 violation_count=len(violations),
                 violations=[asdict(violation) for violation in violations[:VIOLATIONS_RECORDED]],
             )
@@ -64,12 +65,18 @@ class Guards:
             more = f" (and {len(violations) - 1} more)" if len(violations) > 1 else ""
             self.fail(replica, version, "audit", f"{violations[0]}{more}")
 
+    def damaged(self, replica: Replica, version: int, detail: str) -> None:
+        """A live check failed. Many requests share one, so it is recorded once for each load."""
+        if "live" not in replica.findings.faults:
+            replica.findings = replace(replica.findings, faults={"live": detail})
+            self.fail(replica, version, "live", detail)
+
     def record_passes(self, version: int, gaps: dict[Replica, dict[str, float]]) -> None:
         """One event for the whole fleet, with each replica's gaps and kernel counts."""
         figures = {}
         for replica, own in gaps.items():
             figures[replica.name] = {kind: round(gap, 6) for kind, gap in own.items()}
-            if kernel := replica.kernel:
+            if kernel := replica.findings.kernel:
                 figures[replica.name].update(builds=kernel.builds, conversions=kernel.conversions)
         if figures:
             self._run.event("verified", version=version, replicas=figures)
@@ -212,6 +219,43 @@ class CanaryCheck:
         self.probes.pop(replica, None)
         if replica.state in (ReplicaState.RELOADING, ReplicaState.SERVING):
             self._guards.fail(replica, self._version.number, "canary", detail)
+
+
+class ConversionCheck:
+    """A pool's replicas of one kind must turn the same weights into the same bytes."""
+
+    def __init__(self, guards: Guards, version: Version) -> None:
+        self.baselines = dict(version.conversions)
+        self.tied = False
+        self._guards, self._number = guards, version.number
+
+    def compare(self, replicas: list[Replica]) -> None:
+        """Call it once all of the replicas that will load the version have done so."""
+        kinds = defaultdict[tuple[str, int], dict[Replica, bytes]](dict)
+        for replica in replicas:
+            if converted := replica.findings.converted:
+                kinds[replica.pool, converted.kind][replica] = converted.sums
+        for kind, votes in kinds.items():
+            baseline = self.baselines.pop(kind, None)
+            if baseline and baseline.only_source:
+                votes, baseline = {baseline.only_source: baseline.sums} | votes, None
+            (sums, count), *others = Counter(votes.values()).most_common()
+            if baseline or 2 * count > len(votes):
+                only_source = next(iter(votes)) if len(votes) == 1 else None
+                self.baselines[kind] = baseline = baseline or Conversion(sums, only_source)
+                for replica in (replica for replica in votes if votes[replica] != baseline.sums):
+                    self._fail(replica, baseline.sums, "that of like replicas")
+                continue
+            self.tied = True
+            for replica, own in votes.items():
+                other = others[0][0] if own == sums else sums
+                self._fail(replica, other, "another replica's, and no side has a majority")
+
+    def _fail(self, replica: Replica, sums: bytes, whose: str) -> None:
+        converted = replica.findings.converted
+        if converted and replica.state in (ReplicaState.RELOADING, ReplicaState.SERVING):
+            detail = f"{converted.first_difference(sums)} differs from {whose}"
+            self._guards.fail(replica, self._number, "conversion", detail)
 
 
 def too_far(gap: float, whose: str, limit: float) -> str:

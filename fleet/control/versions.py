@@ -7,7 +7,6 @@ from typing import NamedTuple
 from fleet.control.replicas import Replica
 from fleet.engine.canary import Probe
 from fleet.runs.writer import RunWriter
-from fleet.sync.digests import Digests
 from fleet.sync.staging import StoredWeights
 from fleet.types import PublishReport
 
@@ -20,6 +19,13 @@ class Baseline(NamedTuple):
     """The replica that gave it, for as long as no trainer and no peer has confirmed it."""
 
 
+class Conversion(NamedTuple):
+    """The same for the checksums of what its kernels read."""
+
+    sums: bytes
+    only_source: Replica | None = None
+
+
 @dataclass(eq=False)
 class Version:
     """All that is needed to put one version of the weights on a replica, and to verify it."""
@@ -29,10 +35,12 @@ class Version:
     """None for version 0, which replicas read from the checkpoint."""
     baselines: dict[str, Baseline] = field(default_factory=dict)
     """By pool."""
+    conversions: dict[tuple[str, int], Conversion] = field(default_factory=dict)
+    """By pool, and by the kind of replica."""
 
     @property
-    def digests(self) -> Digests:
-        return self.weights.digests if self.weights else {}
+    def sums(self) -> bytes:
+        return self.weights.sums.tobytes() if self.weights else b""
 
     @property
     def is_loadable(self) -> bool:

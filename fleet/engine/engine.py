@@ -7,8 +7,9 @@ import asyncio
 import itertools
 import math
 import os
+import pickle
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -27,21 +28,29 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from fleet.config import Pool
 from fleet.engine import canary, lora
-from fleet.engine.protocol import INTERRUPTED, Findings, Image, Request
+from fleet.engine.live import LiveChecks
+from fleet.engine.protocol import (
+    INTERRUPTED,
+    Findings,
+    Image,
+    Purpose,
+    Rank,
+    Request,
+    WeightsDamaged,
+)
 from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import RequestRefused, describe
 from fleet.models.model import fetch
 from fleet.plan import Plan, PoolPlan
 from fleet.profiles import PROFILES
 from fleet.sync import adapter
+from fleet.sync.layout import Share
 from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Rollout, Sampling
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
-CHECKPOINT: dict[str, Any] = {"paths": {}, "manifest": {}, "digests": {}}
-"""The update that loads the checkpoint again."""
 final_only = partial(SamplingParams, output_kind=RequestOutputKind.FINAL_ONLY)
 greedy_ids = partial(final_only, temperature=0, ignore_eos=True, detokenize=False)
 CANARY = greedy_ids(max_tokens=canary.TOKENS, logprobs=MAX_TOP_LOGPROBS)
@@ -50,6 +59,10 @@ CANARY = greedy_ids(max_tokens=canary.TOKENS, logprobs=MAX_TOP_LOGPROBS)
 class Engine:
     def __init__(self, llm: AsyncLLM) -> None:
         self.llm = llm
+        self.ranks: tuple[Rank, ...] = ()
+        self.whole: tuple[str, ...] = ()
+        self._layout_has_adapter = False
+        self._live = LiveChecks(self._check_weights)
         self._request_ids = map(str, itertools.count())
         self._version = 0
         self._adapter: LoRARequest | None = None
@@ -67,17 +80,43 @@ class Engine:
         await llm.update_weight_version("0")
         return cls(llm)
 
-    async def check_start(self, pool: Pool, prove: bool) -> Findings:
+    async def check_start(self, pool: Pool, node: str, prove: bool) -> Findings:
         """Audit the cold start. With `prove`, also check that a reload gives what that gave."""
         reports = await self._call(WorkerExtension.fleet_watch, pool.profile, pool.waive_deferral)
-        if not (findings := Findings.of_ranks(reports)).violations and prove:
+        ranks = await self._call(WorkerExtension.fleet_rank)
+        self.ranks = tuple(Rank(own or node, share) for own, share, _ in ranks)
+        self.whole = tuple(sorted({pattern for *_, whole in ranks for pattern in whole}))
+        findings = Findings.of_ranks(reports)
+        if prove and not (findings.violations or findings.faults):
             return await self._prove_reload(pool) or findings
         return findings
 
     async def adaptable(self) -> tuple[str, ...]:
         return tuple((await self._call(WorkerExtension.fleet_adaptable))[0])
 
+    async def shares(self) -> dict[int, Share]:
+        shares = zip(self.ranks, await self._call(WorkerExtension.fleet_share), strict=True)
+        return {rank.share: pickle.loads(share) for rank, share in shares}
+
     async def generate(self, request: Request) -> Rollout:
+        return await self._checked(self._generate(request))
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        return await self._checked(self._score(token_ids))
+
+    async def _checked(self, work: Awaitable[R]) -> R:
+        with self._live.running():
+            result = await work
+        if damage := await self._live.next_check():
+            raise WeightsDamaged(damage, result)
+        return result
+
+    async def _check_weights(self) -> tuple[str | None, float]:
+        ranks = await self._call(WorkerExtension.fleet_check)
+        damage = (f"rank {rank}: {found}" for rank, (found, _) in enumerate(ranks) if found)
+        return next(damage, None), max(seconds for _, seconds in ranks)
+
+    async def _generate(self, request: Request) -> Rollout:
         begun, sampling, name = request.begun, request.sampling, next(self._request_ids)
         self._oldest[name] = begun.weight_versions[0] if begun.token_ids else self._version
         try:
@@ -112,7 +151,7 @@ class Engine:
         self._interrupted.update(names)
         await self.llm.abort(names)
 
-    async def score(self, token_ids: list[int]) -> list[float]:
+    async def _score(self, token_ids: list[int]) -> list[float]:
         # vLLM takes no prompt of the full length, so the last token is scored as a candidate
         # for the next one. Greedy sampling leaves its logprob raw.
         *prompt, last = token_ids
@@ -126,11 +165,15 @@ class Engine:
 
     async def reload(self, version: int, image: Image | None) -> Findings:
         if not image:
-            return await self._load(version, CHECKPOINT)
-        if not os.path.exists(next(iter(image.paths.values()))):  # it would cost the engine
+            return await self._load(version, {})
+        if not os.path.exists(image.paths[self.ranks[0].node]):  # it would cost the engine
             raise RequestRefused("its node's weight store was lost")
-        entries = {name: [*entry] for name, entry in image.manifest.items()}
-        return await self._load(version, vars(image) | {"manifest": entries})
+        update: dict[str, Any] = {"sums": image.sums.tobytes(), "scrambled": image.scrambled}
+        update["paths"] = [image.paths[rank.node] for rank in self.ranks]
+        if image.layout:
+            update["layout"] = pickle.dumps(image.layout)
+            self._layout_has_adapter = any(map(adapter.is_factor, image.layout.manifest))
+        return await self._load(version, update)
 
     async def _prove_reload(self, pool: Pool) -> Findings | None:
         """Compare a reload with the cold start. Replicas that share a fault would agree on it.
@@ -142,23 +185,30 @@ class Engine:
         if canary.defect(cold, 0):
             return None
         noise = canary.SAME if canary.identical(cold, again) else PROFILES[pool.profile].peer_gap
-        if (findings := await self._load(-1, CHECKPOINT | {"scrambled": True})).violations:
+        findings = await self._load(-1, {"scrambled": True}, Purpose.SURVEY)
+        if findings.violations or findings.faults:
             return findings
         scrambled = await self.probe()
-        findings = await self.reload(0, None)
+        findings = await self._load(0, {}, Purpose.RESTORE)
         fault = canary.reload_fault(cold, scrambled, await self.probe(), pool.canary_slack * noise)
-        return replace(findings, faults={"reload": fault}) if fault else findings
+        return (
+            replace(findings, faults={"reload": fault} | dict(findings.faults))
+            if fault
+            else findings
+        )
 
-    async def _load(self, version: int, update: dict[str, Any]) -> Findings:
+    async def _load(
+        self, version: int, update: dict[str, Any], purpose: Purpose = Purpose.SERVE
+    ) -> Findings:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
         await self.llm.pause_generation(mode="abort", clear_cache=True)  # KV is per version
-        await self._call(WorkerExtension.fleet_before_load)
+        await self._call(WorkerExtension.fleet_before_load, purpose)
         await self.llm.start_weight_update()
         await self.llm.update_weights(WeightTransferUpdateRequest(update_info=update))
         await self.llm.finish_weight_update(str(version))
         self._version = version
-        self._adapter = lora.REQUEST if any(map(adapter.is_factor, update["manifest"])) else None
-        findings = Findings.of_ranks(await self._call(WorkerExtension.fleet_after_load))
+        self._adapter = lora.REQUEST if "paths" in update and self._layout_has_adapter else None
+        findings = Findings.of_ranks(await self._call(WorkerExtension.fleet_after_load, purpose))
         await self.llm.resume_generation()
         return findings
 

@@ -3,13 +3,18 @@
 tests/engine/test_private.py also lists the private names that a subclass or the audit needs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from vllm import AsyncEngineArgs
 from vllm.config import ModelConfig
 from vllm.lora import layers as lora_layers
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 
 _EMBEDDINGS = "enable_lora_embedding_modules"
@@ -34,6 +39,56 @@ def finish_reload(model: torch.nn.Module, config: ModelConfig, device: torch.dev
         reload.finish_reload(model, config, device)
     else:
         reload.finalize_layerwise_reload(model, config)
+
+
+@contextmanager
+def without_data(
+    model: torch.nn.Module,
+) -> Iterator[dict[torch.nn.Module, dict[str, torch.Tensor]]]:
+    """Give the model meta tensors in the checkpoint's format, with a cold start's loaders.
+
+    It gives each layer's tensors, but for attention's, whose scales vLLM reloads in its own way.
+    """
+    start_reload(model)
+    layers = {
+        layer: layerwise.get_layer_tensors(layer)
+        for layer in model.modules()
+        if layerwise.get_layerwise_info(layer).can_load()
+    }
+    for tensor in (tensor for tensors in layers.values() for tensor in tensors.values()):
+        tensor.weight_loader = layerwise._get_original_loader(tensor)
+    try:
+        yield {layer: layers[layer] for layer in layers if not is_deferred_attention_layer(layer)}
+    finally:
+        for layer in layers:
+            layerwise._place_kernel_tensors(layer, info := layerwise.get_layerwise_info(layer))
+            info.reset()
+        if _HAS_RELOAD_MODES:
+            reload.lifecycle._weight_update_active = False
+
+
+def materialize(layer: torch.nn.Module) -> None:
+    """During a reload, give memory to a layer's tensors in the checkpoint's format.
+
+    One that the kernel reads in the same layout gets the kernel's own, which saves a copy.
+    """
+    info = layerwise.get_layerwise_info(layer)
+    live = info.kernel_tensors[0] | info.kernel_tensors[1]
+    for name, meta in layerwise.get_layer_tensors(layer).items():
+        if meta.is_meta and name in live and _layout(live[name]) == _layout(meta):
+            tensor = live[name].data
+            tensor.__class__, tensor.__dict__ = meta.__class__, meta.__dict__.copy()
+            setattr(layer, name, tensor)
+    layerwise.materialize_layer(layer, info)
+
+
+def convert(layer: torch.nn.Module) -> None:
+    """End a layer's reload: convert its tensors, and put the results where its kernel reads."""
+    layerwise._layerwise_process(layer, layerwise.get_layerwise_info(layer))
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 class Bf16MoEMethod(UnquantizedFusedMoEMethod):

@@ -1,12 +1,17 @@
 """What the control plane and a replica say to each other. It imports neither vLLM nor torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import xxhash
 
 from fleet.engine.canary import Probe
-from fleet.sync.digests import Digests
-from fleet.sync.manifest import Manifest
+from fleet.errors import FleetError
+from fleet.sync.checksum import Sums
+from fleet.sync.layout import Layout, Share
 from fleet.types import DeferralStatus, KernelStatus, Rollout, Sampling
 
 INTERRUPTED = "interrupted"
@@ -29,11 +34,51 @@ class Image:
     """A version of the weights in the stores of the replica's nodes."""
 
     paths: dict[str, str]
-    """By node, the actor's first."""
-    manifest: Manifest
-    digests: Digests
+    """By node."""
+    layout: Layout | None
+    """None if it is that of the engine's last image."""
+    sums: Sums
     scrambled: bool = False
     """Whether to change every tensor on its way in, to see that a load has any effect."""
+
+
+class Purpose(StrEnum):
+    """Of a load. The last two are the halves of the proof with which an engine starts."""
+
+    SERVE = "serve"
+    SURVEY = "survey"
+    RESTORE = "restore"
+
+
+class WeightsDamaged(FleetError):
+    """An engine's weights are no longer what it loaded. It has the result that they gave."""
+
+    def __init__(self, detail: str, result: Any = None) -> None:
+        super().__init__(detail)
+        self.result = result
+
+
+class Converted(NamedTuple):
+    """The checksums of all that a replica's kernels read."""
+
+    kind: int
+    """Equal for replicas with the same hardware, kernels and tensors, whose sums must agree."""
+    names: str
+    """A line for each sum."""
+    sums: bytes
+
+    @classmethod
+    def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Converted":
+        ranks = enumerate(report["weights"] for report in reports)
+        rows = [(f"rank {rank}: {name}", *rest) for rank, own in ranks for name, *rest in own]
+        kernels = [(r["hardware"], [k["experts"] for k in r["kernels"]]) for r in reports]
+        kind = xxhash.xxh3_64_intdigest(repr((kernels, [row[:2] for row in rows])).encode())
+        sums = np.array([row[2] for row in rows], np.uint64)
+        return cls(kind, "\n".join(row[0] for row in rows), sums.tobytes())
+
+    def first_difference(self, sums: bytes) -> str:
+        ours, theirs = (np.frombuffer(some, np.uint64) for some in (self.sums, sums))
+        return self.names.splitlines()[int((ours != theirs).argmax())]
 
 
 @dataclass(frozen=True)
@@ -55,6 +100,9 @@ class Findings:
     violations: tuple[Violation, ...] = ()
     faults: Mapping[str, str] = field(default_factory=dict)
     """By check, its first fault."""
+    converted: Converted | None = None
+    received: int = 0
+    """The most bytes of the image that one rank read."""
 
     @classmethod
     def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Findings":
@@ -67,8 +115,10 @@ class Findings:
         skipped = [set(report.get("elsewhere", ())) for report in reports]
         if skipped and (by_all := set.intersection(*skipped)):
             faults.setdefault("ledger", f"{min(by_all)} was consumed by no rank")
+        received = max(report.get("received", 0) for report in reports)
+        findings = cls(None, violations, faults, Converted.of_ranks(reports), received)
         if not (layers := [layer for report in reports for layer in report["kernels"]]):
-            return cls(None, violations, faults)
+            return findings
         deferrals = (DeferralStatus(**one) for report in reports for one in report["deferrals"])
         kernel = KernelStatus(
             method=", ".join(sorted({layer["method"] for layer in layers})),
@@ -77,14 +127,20 @@ class Findings:
             conversions=min(layer["conversions"] for layer in layers),
             deferral=min(deferrals, key=lambda deferral: deferral.on, default=None),
         )
-        return cls(kernel, violations, faults)
+        return replace(findings, kernel=kernel)
+
+
+class Rank(NamedTuple):
+    node: str
+    """Ray's id for it."""
+    share: int
+    """An id for the parts of the checkpoint that it keeps."""
 
 
 @dataclass(frozen=True)
 class EngineInfo:
     pid: int
-    nodes: tuple[str, ...]
-    """Ray's ids for those that hold its ranks, the actor's first."""
+    ranks: tuple[Rank, ...]
     address: str
     max_model_len: int
     capacity: int
@@ -92,18 +148,21 @@ class EngineInfo:
     findings: Findings
     adaptable: tuple[str, ...] = ()
     """The modules that vLLM can put a LoRA adapter on, by the last part of their names."""
+    whole: tuple[str, ...] = ()
+    """Patterns for the tensors whose loaders could not be mapped."""
 
 
 class EngineHandle(Protocol):
-    """Any exception but RequestRefused means that the replica can no longer be trusted."""
+    """Any exception but RequestRefused or WeightsDamaged means that only a new engine can help."""
 
-    async def start(self, lora_rank: int, prove: bool) -> EngineInfo:
-        """Return once version 0 is loaded, with room for an adapter if `lora_rank` is above 0.
+    async def start(self, lora_rank: int) -> EngineInfo:
+        """Return once version 0 is loaded, with room for an adapter if `lora_rank` is above 0."""
 
-        With `prove`, it has also checked that a reload gives what the cold start gave.
-        """
+    async def shares(self) -> dict[int, Share]:
+        """Those of its ranks, by their ids."""
 
-    async def generate(self, request: Request) -> Rollout: ...
+    async def generate(self, request: Request) -> Rollout:
+        """Like `score`, it returns only after a check of the weights that began after its end."""
 
     async def score(self, token_ids: list[int]) -> list[float]: ...
 

@@ -100,5 +100,5 @@ def trainer_state(shape: Shape, layers: int | None) -> int:
 
 
 def weight_store(shape: Shape) -> int:
-    """Per node: the committed version and the staged one, as the checkpoint stores them."""
-    return 2 * (4 * shape.parameters if shape.fp32 else weights(shape))
+    """On a node that has all ranks of a replica: one copy, and a tenth for what undoes a step."""
+    return (4 * shape.parameters if shape.fp32 else weights(shape)) * 11 // 10

@@ -64,7 +64,17 @@ class Naming(Protocol):
     def to_checkpoint(
         self, tensors: Iterable[tuple[str, "torch.Tensor"]], *, borrowed: bool
     ) -> Iterator[tuple[str, "torch.Tensor"]]:
-        """If `borrowed`, taking the next tensor may overwrite the ones before it."""
+        """Rename, split or join. If `borrowed`, taking the next tensor may overwrite the others.
+
+        For a sharded trainer it runs once, on tensors without data. Only those that it computes
+        on, or joins, are then gathered at each publish.
+        """
+
+    def pack(self, name: str, rows: "torch.Tensor") -> Iterable[tuple[str, "torch.Tensor"]]:
+        """Quantize some rows of a tensor that `to_checkpoint` gave, or return them as they are.
+
+        Each result keeps the rows, and has the same columns or a whole fraction of them.
+        """
 
 
 class Profile:

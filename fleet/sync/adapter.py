@@ -5,7 +5,7 @@ A module's output gains B @ A @ x. The adapter's scaling is already in B.
 
 from collections.abc import Mapping
 
-from fleet.sync.manifest import Manifest, lay_out
+from fleet.sync.manifest import Entry, Manifest, layer_order
 
 PREFIX = "lora."
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM prepares for
@@ -25,10 +25,8 @@ def module_of(factor: str) -> str:
     return factor.removeprefix(PREFIX).rpartition(".")[0]
 
 
-def with_adapter(base: Manifest, factors: Shapes) -> Manifest:
-    """The base weights keep their places, so that a delta finds them unchanged."""
-    tensors = ((name, "bfloat16", 2, shape) for name, shape in factors.items())
-    return base | lay_out(tensors, after=base)
+def manifest_of(factors: Shapes) -> Manifest:
+    return {name: Entry("bfloat16", 2, factors[name]) for name in sorted(factors, key=layer_order)}
 
 
 def ranks_of(manifest: Manifest) -> dict[str, int]:

@@ -1,60 +1,75 @@
-"""Cut a stream of tensors into buckets of bounded size."""
+"""What travels to a store. A block is a few spans of the image, and a bucket is a few blocks."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from fleet.errors import FleetError
+from fleet.sync.layout import Spans
 
 Bytes = NDArray[np.uint8]
-Spans = list[tuple[int, int]]
+
+WHOLE = -1
+SELF_TEST = -1
+TEST_PATTERN = (np.arange(1 << 16) % 251).astype(np.uint8)
+
+
+class Block(NamedTuple):
+    spans: Spans
+    data: Any
+    """The bytes of the spans or, for a delta, how they changed. On a GPU, a tensor of bytes."""
+    changed: int = WHOLE
+    """For a delta, the number of words that changed."""
 
 
 class Bucket(NamedTuple):
-    spans: Spans
-    """The (offset, length) in the image of each successive piece."""
-    data: Bytes
-    """The pieces or, with a base, how they differ from that image's."""
-    base: int = 0
-    """The fingerprint of an image, or 0."""
+    """Two flat arrays, so that any transport can carry it."""
 
-    def header(self) -> NDArray[np.int64]:
-        """All but the data, for a transport that carries only arrays."""
-        return np.array([self.base, *chain.from_iterable(self.spans)], np.int64)
+    header: NDArray[np.int64]
+    """The base, the number of blocks, three figures for each block, all their spans, and a hash."""
+    data: Any
 
     @classmethod
-    def of(cls, header: Sequence[int], data: Bytes) -> "Bucket":
-        return cls(list(zip(header[1::2], header[2::2], strict=True)), data, header[0])
+    def of(cls, blocks: Sequence[Block], base: int = 0) -> "Bucket":
+        """`base` is the publish to which the deltas apply."""
+        figures = [(block.changed, len(block.data), len(block.spans)) for block in blocks]
+        tables: list[Any] = [[base, len(blocks)], figures, *(block.spans for block in blocks)]
+        header = np.concatenate(tables, axis=None, dtype=np.int64)
+        header = np.append(header, _hash(header))
+        if isinstance(blocks[0].data, np.ndarray):
+            return cls(header, np.concatenate([block.data for block in blocks]))
+        import torch
+
+        return cls(header, torch.cat([block.data for block in blocks]))
+
+    @classmethod
+    def self_test(cls) -> "Bucket":
+        """A store keeps nothing of it, and says whether it came intact."""
+        return cls(np.array([SELF_TEST, 0]), TEST_PATTERN.copy())
+
+    @property
+    def base(self) -> int:
+        return int(self.header[0])
+
+    def blocks(self) -> Iterator[Block]:
+        """Raises FleetError if the header was damaged on its way."""
+        if self.header[-1] != _hash(self.header[:-1]):
+            raise FleetError("a bucket was damaged on its way")
+        figures, rest = np.split(self.header[2:-1], [3 * self.header[1]])
+        spans, data = rest.reshape(-1, 2), self.data
+        for changed, size, count in figures.reshape(-1, 3).tolist():
+            yield Block(spans[:count], data[:size], changed)
+            spans, data = spans[count:], data[size:]
 
 
-def pack(pieces: Iterable[tuple[int, Bytes]], size: int) -> Iterator[Bucket]:
-    """Bytes are copied as they arrive, so the sender may reuse a tensor's memory for the next."""
-    spans: Spans = []
-    buffer, used = np.empty(size, np.uint8), 0
-    for offset, data in pieces:
-        while len(data):
-            length = min(len(data), size - used)
-            buffer[used : used + length] = data[:length]
-            start, before = spans.pop() if spans and sum(spans[-1]) == offset else (offset, 0)
-            spans.append((start, before + length))
-            data, offset, used = data[length:], offset + length, used + length
-            if used == size:
-                yield Bucket(spans, buffer)
-                spans, buffer, used = [], np.empty(size, np.uint8), 0
-    if spans:
-        yield Bucket(spans, buffer[:used])
+def _hash(header: NDArray[np.int64]) -> int:
+    return xxh3_64_intdigest(header.tobytes()) >> 1
 
 
-def pieces_of(spans: Spans, data: Bytes) -> Iterator[tuple[int, Bytes]]:
-    """Each piece's offset in the image, and its part of `data`."""
-    for offset, length in spans:
-        yield offset, data[:length]
-        data = data[length:]
-
-
-def write_at(image: int, offset: int, data: Bytes) -> None:
-    while len(data):  # a full disk first shows as a short write
-        written = os.pwrite(image, data.data, offset)
-        data, offset = data[written:], offset + written
+def read_spans(image: Bytes, spans: Spans) -> Bytes:
+    """One after the other. A single span is not copied."""
+    pieces = [image[offset : offset + size] for offset, size in spans.tolist()]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

@@ -3,7 +3,7 @@
 import torch
 
 from fleet.errors import PublishRejected, suggest
-from fleet.sync.manifest import Entry, Manifest
+from fleet.sync.manifest import Manifest
 
 MAX_SUGGESTIONS = 2000  # names to compare with; K3 has half a million
 
@@ -13,7 +13,7 @@ class Checklist:
         self._manifest, self._tied = manifest, tied
         self._seen: set[str] = set()
 
-    def tick(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Entry:
+    def tick(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         if name in self._seen:
             raise PublishRejected(f"{name} was sent twice")
         self._seen.add(name)
@@ -25,7 +25,6 @@ class Checklist:
         wanted: torch.dtype = getattr(torch, entry.dtype)
         if dtype != wanted and not (is_plain_float(dtype) and is_plain_float(wanted)):
             raise PublishRejected(f"{name} has dtype {dtype}, not {wanted}")
-        return entry
 
     def finish(self) -> None:
         if missing := self._missing():
@@ -41,6 +40,11 @@ class Checklist:
 def is_plain_float(dtype: torch.dtype) -> bool:
     """FP8 values mean nothing without their scales, so they are never cast."""
     return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view as integers of the same width."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
 
 
 def wire_dtype(stored: torch.dtype, shape: tuple[int, ...]) -> torch.dtype:

@@ -1,44 +1,45 @@
-"""The tensors that make up one version of the weights, and where each lies in its image.
-
-An image is the flat run of bytes that holds a whole version, in layer order. Every tensor has a
-fixed place in it, so a sender may produce tensors in any order, and split them anywhere.
-"""
+"""The tensors that make up one version of the weights, and boxes, which are parts of them."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-ALIGNMENT = 64
+Box = tuple[tuple[int, int], ...]
+"""A part of a tensor: its start and stop in each dimension."""
 
 
 class Entry(NamedTuple):
     dtype: str
     """torch's name for it."""
+    itemsize: int
     shape: tuple[int, ...]
-    offset: int
-    nbytes: int
 
 
 Manifest = dict[str, Entry]
+"""In layer order."""
 
 
-def lay_out(
-    tensors: Iterable[tuple[str, str, int, tuple[int, ...]]], *, after: Manifest | None = None
-) -> Manifest:
-    """Give a place to each (name, dtype, bytes per value, shape)."""
-    manifest, offset = {}, image_bytes(after) if after else 0
-    offset += -offset % ALIGNMENT
-    for name, dtype, itemsize, shape in sorted(tensors, key=lambda tensor: layer_order(tensor[0])):
-        nbytes = itemsize * math.prod(shape)
-        manifest[name] = Entry(dtype, shape, offset, nbytes)
-        offset += nbytes + -nbytes % ALIGNMENT
-    return manifest
+def whole(shape: Sequence[int]) -> Box:
+    return tuple((0, size) for size in shape)
 
 
-def image_bytes(manifest: Manifest) -> int:
-    last = next(reversed(manifest.values()))
-    return last.offset + last.nbytes
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box) -> int:
+    return math.prod(shape_of(box))
+
+
+def overlap(first: Box, second: Box) -> Box:
+    pairs = zip(first, second, strict=True)
+    return tuple((start := max(a, c), max(start, min(b, d))) for (a, b), (c, d) in pairs)
+
+
+def within(box: Box, outer: Box) -> tuple[slice, ...]:
+    """The index of `box` in a tensor that holds `outer`."""
+    return tuple(slice(a - base, b - base) for (a, b), (base, _) in zip(box, outer, strict=True))
 
 
 def layer_order(name: str) -> str:
@@ -50,3 +51,8 @@ def layer_of(name: str) -> str:
     """The prefix through the layer's number, or the name itself outside the layers."""
     match = re.match(r".*?\.\d+\.", name)
     return match[0] if match else name
+
+
+def pattern_of(name: str) -> str:
+    """With a star for each number, so that a few patterns stand for many tensors."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)

@@ -59,6 +59,9 @@ class TransformersNaming:
                 for name, tensor in revert_weight_conversion(self._skeleton, foreign).items():
                     yield self._as_stored(name), tensor
 
+    def pack(self, name: str, rows: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+        return [(name, rows)]
+
     def _as_stored(self, name: str) -> str:
         """Some checkpoints were saved from the base model, so they lack its prefix."""
         bare = name.removeprefix(f"{self._skeleton.base_model_prefix}.")

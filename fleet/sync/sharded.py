@@ -1,24 +1,23 @@
-"""Publish weights that are sharded over a trainer's ranks, as under FSDP2.
+"""Export weights that are sharded over a trainer's ranks as DTensors, as under FSDP2.
 
-Every rank calls `publish`. Rank 0 leads: it has the others join it in gathering one tensor at a
-time and in scoring the canary, and at the end tells them the outcome.
+Each rank exports only what it holds. Most conversions to the checkpoint's names merely rename,
+split and transpose, so tracing them once tells a rank which part of which tensor that is. Only a
+tensor that a conversion computes on is gathered.
 """
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch.distributed.tensor import DTensor
 
-from fleet.errors import FleetError, PublishRejected, describe
-from fleet.sync.manifest import layer_order
+from fleet.sync.export import Exporter, Part, named_tensors
+from fleet.sync.manifest import Box, Manifest, layer_of, overlap, shape_of, volume, whole, within
 from fleet.sync.modules import Adapted
-from fleet.sync.reference import Scorer
-from fleet.types import PublishReport
-
-logger = logging.getLogger(__name__)
+from fleet.sync.views import Tracer, View
 
 
 def is_sharded(weights: Any) -> bool:
@@ -27,55 +26,132 @@ def is_sharded(weights: Any) -> bool:
     return isinstance(tensors, Mapping) and any(isinstance(t, DTensor) for t in tensors.values())
 
 
-def publish_together(
-    tensors: Mapping[str, Any],
-    score: Scorer | None,
-    publish: Callable[[Any, Scorer | None], PublishReport],
-) -> PublishReport:
-    """Each wait has the deadline of the trainer's process group."""
-    if dist.get_rank():
-        return _follow(tensors, score)
+class Shard(NamedTuple):
+    """What this rank holds of one of the trainer's tensors."""
 
-    def gathered() -> Iterator[tuple[str, torch.Tensor]]:
-        for name in sorted(tensors, key=layer_order):
-            _broadcast(("gather", name))  # first: joining adapters needs every rank too
-            yield name, _whole(tensors[name])
-
-    def score_together(*question: Any) -> list[list[float]]:
-        assert score
-        _broadcast(("score", question))
-        return score(*question)
-
-    try:
-        report = publish(gathered(), score and score_together)
-    except Exception as error:
-        shared = error if isinstance(error, FleetError) else FleetError(describe(error))
-        _broadcast(("raise", shared))
-        raise
-    _broadcast(("return", report))
-    return report
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    held: Box | None
+    """None if the tensor's placements are not boxes, so that it has to be gathered."""
+    own: Box | None
+    """The part that this rank sends, if any. Ranks that hold the same values divide them."""
 
 
-def _follow(tensors: Mapping[str, Any], score: Scorer | None) -> PublishReport:
-    while True:
-        match _broadcast(None):
-            case "gather", name:
-                _whole(tensors[name])
-            case "score", question if score:
-                try:
-                    score(*question)
-                except PublishRejected as rejection:  # rank 0 decides
-                    logger.warning("rank %d: %s", dist.get_rank(), rejection)
-            case "raise", error:
-                raise error
-            case "return", PublishReport() as report:
-                return report
+class Cut(NamedTuple):
+    """How to take one part of a checkpoint's tensor from this rank's shard."""
+
+    name: str
+    shape: tuple[int, ...]
+    box: Box
+    source: str
+    slices: tuple[slice, ...]
+    order: tuple[int, ...]
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+class ShardedExporter:
+    """Every rank makes the same calls: `prepare`, and then `export`, whose iterator it exhausts."""
+
+    def __init__(self, exporter: Exporter) -> None:
+        self.gathered: list[str] = []
+        """The trainer's names of the tensors that have to be gathered."""
+        self._exporter, self._signature = exporter, 0
+        self._cuts: list[Cut] = []
+
+    def prepare(self, tensors: Mapping[str, torch.Tensor], manifest: Manifest) -> int:
+        """Checks the names and shapes. Returns a number that changes if this rank's parts do."""
+        shards = {name: _shard_of(t) for name, t in named_tensors(tensors, sharded=True)}
+        if (signature := xxhash.xxh3_64_intdigest(repr(shards).encode())) != self._signature:
+            self._plan(shards, manifest)
+            self._signature = signature
+        return signature
+
+    def export(self, tensors: Mapping[str, torch.Tensor]) -> "Exported":
+        named = dict(named_tensors(tensors, sharded=True))
+        return Exported(self._exporter, self._gather(named), self._own_parts(named))
+
+    def _plan(self, shards: dict[str, Shard], manifest: Manifest) -> None:
+        with Tracer() as tracer:
+            stand_ins = [(n, tracer.stand_in(n, s.shape, s.dtype)) for n, s in shards.items()]
+            outputs = list(self._exporter.renamed(stand_ins, borrowed=False))
+        empty = (_without_rows(name, tensor) for name, tensor in outputs)
+        list(self._exporter.checked(self._exporter.packed(empty), manifest))
+        views = [tracer.view_of(tensor) if tensor.numel() else None for _, tensor in outputs]
+        gathered = tracer.computed | {name for name, shard in shards.items() if shard.held is None}
+        self.gathered = [name for name in shards if name in gathered]
+        cuts = (
+            _cut(name, tuple(tensor.shape), view, shards[view.name])
+            for (name, tensor), view in zip(outputs, views, strict=True)
+            if view and view.name not in gathered
+        )
+        self._cuts = list(filter(None, cuts))
+
+    def _own_parts(self, named: dict[str, torch.Tensor]) -> Iterator[Part]:
+        for name, shape, box, source, slices, order in self._cuts:
+            local = tensor.to_local() if isinstance(tensor := named[source], DTensor) else tensor
+            yield Part(name, shape, box, local[slices].permute(order).reshape(shape_of(box)))
+
+    def _gather(self, named: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+        """A layer at a time, which the ranks take turns to send."""
+        for turn, (_, names) in enumerate(groupby(self.gathered, layer_of)):
+            layer = {n: t.full_tensor() if isinstance(t := named[n], DTensor) else t for n in names}
+            if turn % dist.get_world_size() == dist.get_rank():
+                yield layer
 
 
-def _broadcast(message: Any) -> Any:
-    dist.broadcast_object_list(box := [message], src=0)
-    return box[0]
+class Exported:
+    """A rank's parts. If it stops early, leaving the block joins the others' last gathers."""
+
+    def __init__(
+        self, exporter: Exporter, layers: Iterator[dict[str, torch.Tensor]], own: Iterator[Part]
+    ) -> None:
+        self._exporter, self._layers, self._own = exporter, layers, own
+
+    def __enter__(self) -> Iterator[Part]:
+        return self._exporter.untied(self._exporter.packed(self._parts()), borrowed=False)
+
+    def __exit__(self, *_: object) -> None:
+        for _layer in self._layers:
+            pass
+
+    def _parts(self) -> Iterator[Part]:
+        for layer in self._layers:
+            renamed = self._exporter.renamed(layer.items(), borrowed=False)
+            yield from (Part.all_of(*item) for item in renamed)
+        yield from self._own
+
+
+def _shard_of(tensor: torch.Tensor) -> Shard:
+    shape, everything = tuple(tensor.shape), whole(tensor.shape)
+    if not isinstance(tensor, DTensor):
+        return Shard(shape, tensor.dtype, everything, None if dist.get_rank() else everything)
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if any(placement.is_partial() for placement in placements):
+        return Shard(shape, tensor.dtype, None, None)
+    if 0 not in mesh.mesh:  # rank 0's mesh has all of it too
+        return Shard(shape, tensor.dtype, everything, None)
+    (chunk,) = tensor.__create_chunk_list__()  # as it tells torch's distributed checkpoints
+    held = tuple((at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+    copy, copies = 0, 1
+    for dim, placement in enumerate(placements):
+        if placement.is_replicate():
+            copy, copies = copy * mesh.size(dim) + mesh.get_local_rank(dim), copies * mesh.size(dim)
+    if not held:
+        return Shard(shape, tensor.dtype, held, None if copy else held)
+    start, stop = held[0]
+    first, last = (start + (stop - start) * index // copies for index in (copy, copy + 1))
+    return Shard(shape, tensor.dtype, held, ((first, last), *held[1:]))
+
+
+def _cut(name: str, shape: tuple[int, ...], view: View, shard: Shard) -> Cut | None:
+    if shard.own is None or shard.held is None or not volume(part := overlap(view.box, shard.own)):
+        return None
+    sides = (within(part, view.box)[dim] for dim in view.dims)
+    box = tuple((0, 1) if size == 1 else ((side := next(sides)).start, side.stop) for size in shape)
+    order = (*view.dims, *(dim for dim in range(len(part)) if dim not in view.dims))
+    return Cut(name, shape, box, view.name, within(part, shard.held), order)
+
+
+def _without_rows(name: str, tensor: torch.Tensor) -> Part:
+    """Enough to learn the names, shapes and dtypes that packing would give."""
+    shape = (0, *tensor.shape[1:]) if tensor.ndim > 1 else tensor.shape
+    return Part(name, tuple(tensor.shape), whole(shape), torch.zeros(shape, dtype=tensor.dtype))

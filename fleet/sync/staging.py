@@ -1,20 +1,25 @@
-"""The coordinator's side of staging: fill each node's store, and refill one from another."""
+"""The coordinator's side of staging: fill each node's store, and refill one from the others."""
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from fleet.errors import FleetError, PublishRejected, explain
 from fleet.runs.writer import RunWriter
-from fleet.sync.digests import Digests, fingerprint
-from fleet.sync.manifest import Manifest, image_bytes
+from fleet.sync.checksum import Sums
+from fleet.sync.layout import Layout, Mask, Need, Shares, Spans, joined
 from fleet.sync.transports import BucketRef, TransportError
 
 COPY_BYTES = 64 << 20
 
 T = TypeVar("T")
+Needs = Mapping[str, Need]
+"""By node."""
 
 
 class Store(Protocol):
@@ -22,10 +27,23 @@ class Store(Protocol):
 
     async def begin(self, publish_id: int, nbytes: int) -> None: ...
     async def receive(self, publish_id: int, ref: BucketRef) -> None: ...
-    async def copy(self, peer: Any, publish_id: int, offset: int, length: int) -> None: ...
-    async def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str: ...
-    async def keep(self, publish_ids: list[int]) -> None: ...
+    async def copy(self, peer: Any, publish_id: int, spans: Spans) -> None: ...
+    async def seal(self, publish_id: int, spans: Spans) -> tuple[str, Sums]: ...
+    async def keep(self, publish_id: int | None) -> None: ...
     def kill(self) -> None: ...
+
+
+class Origin(NamedTuple):
+    """One rank of the trainer."""
+
+    node: str
+    shards: int | None = None
+    """A number that changes if its shards do. None if it holds the whole model."""
+
+
+class Held(NamedTuple):
+    path: str
+    need: Need
 
 
 @dataclass(eq=False)
@@ -33,28 +51,42 @@ class StoredWeights:
     """The weights of one publish, as the stores hold them."""
 
     publish_id: int
-    manifest: Manifest
-    digests: Digests = field(default_factory=dict)
-    paths: dict[Store, str] = field(default_factory=dict)
-    """Of the image, in each store that has verified it."""
+    layout: Layout
+    origins: list[Origin]
+    sums: Sums = field(default_factory=lambda: np.zeros(0, np.uint64))
+    """Of each cell."""
+    held: dict[Store, Held] = field(default_factory=dict)
+    """What each store has verified."""
+    bases: set[Store] = field(default_factory=set)
+    """The stores that took all that was sent to them, and so hold their own node's shards."""
 
 
 class Staging(NamedTuple):
-    """Where a sender is to send, and what it may send deltas against."""
+    """Where the trainer's ranks are to send, and what they may send deltas against."""
 
     publish_id: int
-    sender: str
+    senders: int
     stores: dict[str, int]
     """By node, a number that changes when its store is replaced."""
+    needs: list[tuple[list[str], Mask]]
+    """Nodes, and the cells that they need."""
     base: int = 0
-    base_path: str | None = None
-    """The version in service, on the sender's node. None unless every store holds it."""
+    base_bytes: int = 0
+    """How much of the image in service has the layout of the new one."""
+    base_paths: Mapping[str, str] = {}
+    """Of that image, on the senders' nodes. Empty unless every store holds it."""
 
 
 @dataclass
 class Sent:
+    """By one rank of the trainer."""
+
+    read: int = 0
     bytes: int = 0
-    """To each node."""
+    received: Counter[str] = field(default_factory=Counter)
+    """How many of those bytes went to each node."""
+    gathered: set[str] = field(default_factory=set)
+    """Patterns for the tensors that the ranks had to gather."""
     transport: str = "object_store"
     failure: str | None = None
     """Why that transport was given up for the object store."""
@@ -63,13 +95,17 @@ class Sent:
 class Stores:
     """A store that fails is left behind, and one that dies is replaced by an empty one."""
 
-    def __init__(self, open_store: Callable[[str], Store], run: RunWriter, deadline: float) -> None:
+    def __init__(
+        self, open_store: Callable[[str], Store], shares: Shares, run: RunWriter, deadline: float
+    ) -> None:
         self.last_failure = ""
-        self._open_store, self._run, self._deadline = open_store, run, deadline
+        self._open_store, self._shares = open_store, shares
+        self._run, self._deadline = run, deadline
         self._stores: dict[str, Store] = {}
         self._numbers: dict[str, int] = {}
         self._opened = itertools.count()
-        self._receiving: set[str] = set()
+        self._receiving: dict[str, Need] = {}
+        self._base: StoredWeights | None = None
 
     async def check(self, nodes: set[str]) -> None:
         """Before the engines start, which can take an hour."""
@@ -77,21 +113,27 @@ class Stores:
             raise FleetError(self.last_failure)
 
     async def begin(
-        self, weights: StoredWeights, nodes: set[str], sender: str, base: StoredWeights | None
+        self, weights: StoredWeights, needs: Needs, base: StoredWeights | None, *, deltas: bool
     ) -> Staging:
-        self._receiving = await self._make_room(weights, nodes)
+        """With `deltas`, a sender's node keeps what that sends, as the base of its next delta."""
+        needs, self._base = dict(needs), base
+        for node, shards in weights.origins if deltas else ():
+            needs[node] = Need(self._shares.ids) if shards is None else needs.get(node, Need())
+        self._receiving = {node: needs[node] for node in await self._make_room(weights, needs)}
         self._require(self._receiving)
+        wanted = [(nodes, self._mask(weights, need)) for need, nodes in _groups(self._receiving)]
         numbers = {node: self._numbers[node] for node in self._receiving}
-        staging = Staging(weights.publish_id, sender, numbers)
-        if not base or any(self._stores.get(n) not in base.paths for n in {*numbers, sender}):
+        staging = Staging(weights.publish_id, len(weights.origins), numbers, wanted)
+        if not (deltas and base and (paths := self._bases(weights, base))):
             return staging
-        path = base.paths[self._stores[sender]]
-        return staging._replace(base=fingerprint(base.digests), base_path=path)
+        alike = base.layout if base.layout.id == weights.layout.id else self._shares.layout
+        assert alike
+        return staging._replace(base=base.publish_id, base_bytes=alike.nbytes, base_paths=paths)
 
     async def write(
         self, weights: StoredWeights, refs: Mapping[str, BucketRef], seconds: float
     ) -> int:
-        """How many stores still take part. Raises TransportError if the transport let one down."""
+        """How many stores took it. Raises TransportError if the transport let one down."""
         receiving = self._receiving  # a newer publish may replace it meanwhile
         failures: list[TransportError] = []
 
@@ -101,52 +143,116 @@ class Stores:
             except TransportError as error:
                 failures.append(error)
 
-        receiving.intersection_update(await self._each(receiving, receive, seconds))
+        took = await self._each(asked := refs.keys() & receiving, receive, seconds)
+        for node in asked - took.keys():
+            receiving.pop(node, None)
         self._require(receiving)
         if failures:
             raise failures[0]
-        return len(receiving)
+        return len(took)
 
-    async def seal(self, weights: StoredWeights, nodes: set[str]) -> dict[str, str]:
-        self._require(paths := await self.images(weights, nodes | self._receiving))
+    async def seal(self, weights: StoredWeights, needs: Needs) -> dict[str, str]:
+        weights.bases = {self._stores[node] for node in self._receiving if node in self._stores}
+        nodes = needs.keys() | self._receiving
+        both = {n: needs.get(n, Need()) | self._receiving.get(n, Need()) for n in nodes}
+        paths = await self.images(weights, both)
+        if self._base and not paths.keys() >= self._receiving.keys():
+            self._base.bases.clear()  # no checksum covers a shard that only a sender's node keeps
+        self._require([node for node in paths if both[node]])
         return paths
 
-    async def images(self, weights: StoredWeights, nodes: set[str]) -> dict[str, str]:
-        """The path of a verified image, on each node that holds one or can copy one."""
+    async def images(self, weights: StoredWeights, needs: Needs) -> dict[str, str]:
+        """Turn these nodes' stores to a version. The path of each image that is then verified.
 
-        def verify(_: str, store: Store) -> Awaitable[str]:
-            return store.verify(weights.publish_id, weights.manifest, weights.digests)
-
-        paths = await self._each(nodes & self._stores.keys(), verify)
-        if nodes - paths.keys():
-            sources = paths or await self._each(self._stores.keys() - nodes, verify)
-            for source in [self._stores[node] for node in sources if node in self._stores][:2]:
-                copied = await self._copy(weights, source, nodes - {*paths})
-                paths |= await self._each(copied, verify)
-        weights.paths |= {self._stores[n]: paths[n] for n in paths.keys() & self._stores.keys()}
+        A store that lacks some cells, or holds them damaged, copies them from the others.
+        """
+        masks = {need: self._mask(weights, need) for need in set(needs.values())}
+        lacking = {node: masks[need] for node, need in needs.items()}
+        opened = {node: needs[node] for node in needs.keys() & self._stores.keys()}
+        for node in list(opened):  # one whose node has new ranks keeps what it has, and gets more
+            if (held := weights.held.get(self._stores[node])) and not held.need >= needs[node]:
+                lacking[node] = lacking[node] & ~self._mask(weights, held.need)
+                if lacking[node].any():
+                    del opened[node]
+        paths = await self._verify(weights, opened, lacking)
+        for source in sorted(self._stores, key=lambda node: node not in paths):
+            if lacking and (filled := await self._refill(weights, source, lacking)):
+                paths |= await self._verify(weights, {n: needs[n] for n in filled}, lacking)
         return paths
 
     def holds(self, weights: StoredWeights) -> bool:
-        return not weights.paths.keys().isdisjoint(self._stores.values())
+        return not weights.held.keys().isdisjoint(self._stores.values())
 
     async def keep(self, weights: StoredWeights | None) -> None:
-        publish_ids = [weights.publish_id] if weights else []
-        await self._each(self._stores, lambda _, store: store.keep(publish_ids))
+        await self._each(self._stores, lambda _, s: s.keep(weights.publish_id if weights else None))
 
-    async def _copy(self, weights: StoredWeights, source: Store, nodes: set[str]) -> set[str]:
-        def copy(_: str, store: Store) -> Awaitable[None]:
-            return store.copy(source, weights.publish_id, offset, COPY_BYTES)
+    def _bases(self, weights: StoredWeights, base: StoredWeights) -> dict[str, str]:
+        """The senders' images of `base`, if they have its bytes and so has every store."""
+        held = {node: base.held.get(self._stores[node]) for node in self._receiving}
+        if any(not one or not one.need >= self._receiving[node] for node, one in held.items()):
+            return {}
+        if weights.origins[0].shards is not None:
+            own = {self._stores.get(node) for node, _ in weights.origins}
+            if weights.origins != base.origins or not own <= base.bases:
+                return {}
+        return {node: one.path for node, _ in weights.origins if (one := held.get(node))}
 
-        nodes = await self._make_room(weights, nodes)
-        for offset in range(0, image_bytes(weights.manifest), COPY_BYTES):  # noqa: B007
-            nodes = set(await self._each(nodes, copy))
-        return nodes
+    async def _verify(
+        self, weights: StoredWeights, needs: Needs, lacking: dict[str, Mask]
+    ) -> dict[str, str]:
+        """The paths of the images that are right. `lacking` gets the others' wrong cells."""
+        layout, expected = weights.layout, dict[Need, tuple[Any, Spans, Sums]]()
+        for need in set(needs.values()):  # cells that lie together are summed together
+            cells = _in_order(layout, self._mask(weights, need))
+            spans, firsts = joined(layout.spans[cells])
+            expected[need] = cells, spans, np.add.reduceat(weights.sums[cells], firsts)
 
-    async def _make_room(self, weights: StoredWeights, nodes: set[str]) -> set[str]:
-        publish_id, size, ready = weights.publish_id, image_bytes(weights.manifest), set[str]()
+        async def verify(node: str, store: Store) -> str:
+            cells, spans, sums = expected[needs[node]]
+            before = weights.held.pop(store, None)
+            path, found = await store.seal(weights.publish_id, spans)
+            if not np.array_equal(found, sums):
+                _, found = await store.seal(weights.publish_id, layout.spans[cells])
+                wrong = cells[found != weights.sums[cells]]
+                lacking[node] = np.isin(np.arange(len(layout.spans)), wrong)
+                name = layout.name_of(wrong.min()) if len(wrong) else "its image"
+                raise FleetError(f"the bytes of {name} differ from those that were sent")
+            weights.held[store] = Held(path, needs[node] | (before.need if before else Need()))
+            lacking.pop(node, None)
+            return path
+
+        return await self._each(needs, verify)
+
+    async def _refill(
+        self, weights: StoredWeights, source: str, lacking: dict[str, Mask]
+    ) -> list[str]:
+        """Copy what one store has to those that lack it. Returns those that then lack nothing."""
+        if not ((peer := self._stores.get(source)) and (held := weights.held.get(peer))):
+            return []
+        layout, offered = weights.layout, self._mask(weights, held.need)
+        wanted = {node: cells for node in lacking if (cells := lacking[node] & offered).any()}
+        if not (wanted and await self._verify(weights, {source: held.need}, {})):
+            return []
+
+        async def copy(node: str) -> None:
+            for spans in _chunks(joined(layout.spans[_in_order(layout, wanted[node])])[0]):
+                if not await self._each([node], lambda _, s: s.copy(peer, publish_id, spans)):  # noqa: B023
+                    return
+            lacking[node] = lacking[node] & ~offered
+
+        publish_id, ready = weights.publish_id, await self._make_room(weights, wanted)
+        await asyncio.gather(*map(copy, ready))
+        return [node for node in ready if not lacking[node].any()]
+
+    async def _make_room(self, weights: StoredWeights, nodes: Mapping[str, object]) -> set[str]:
+        publish_id, size, ready = weights.publish_id, weights.layout.nbytes, set[str]()
         for _ in range(2):  # the first call may only discover that a store is dead
-            ready.update(await self._each(nodes - ready, lambda _, s: s.begin(publish_id, size)))
+            rest = nodes.keys() - ready
+            ready.update(await self._each(rest, lambda _, store: store.begin(publish_id, size)))
         return ready
+
+    def _mask(self, weights: StoredWeights, need: Need) -> Mask:
+        return self._shares.mask(need, weights.layout)
 
     def _require(self, nodes: Iterable[str]) -> None:
         if not nodes:
@@ -176,3 +282,29 @@ class Stores:
 
         await asyncio.gather(*map(one, sorted(nodes)))
         return results
+
+
+def _groups(needs: Needs) -> Iterable[tuple[Need, list[str]]]:
+    groups = defaultdict(list)
+    for node, need in needs.items():
+        groups[need].append(node)
+    return groups.items()
+
+
+def _in_order(layout: Layout, mask: Mask) -> Any:
+    """The numbers of these cells, by their offsets."""
+    return layout.order[mask[layout.order]]
+
+
+def _chunks(spans: Spans) -> Iterator[Spans]:
+    """The same bytes, in parts of at most COPY_BYTES."""
+    chunk, room = [], COPY_BYTES
+    for offset, size in spans.tolist():
+        while size:
+            chunk.append((offset, step := min(size, room)))
+            offset, size, room = offset + step, size - step, room - step
+            if not room:
+                yield np.array(chunk)
+                chunk, room = [], COPY_BYTES
+    if chunk:
+        yield np.array(chunk)

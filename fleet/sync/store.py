@@ -1,113 +1,180 @@
-"""A node's copy of the weights: the version in service, and the one being published."""
+"""A node's part of the weights: one image, and a log of the blocks that make it another version.
+
+A publish arrives in the log while the image stays as it is. Sealing it applies the log in place,
+and leaves in the log what undoes that. So the store can turn to either version, and holds little
+more than one. The image is a sparse file: what no rank of this node keeps takes no room.
+"""
 
 import mmap
 import os
 import tempfile
 import threading
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
 from fleet.errors import FleetError
 from fleet.sync import deltas
-from fleet.sync.buckets import Bucket, pieces_of, write_at
-from fleet.sync.digests import Digests, digest, fingerprint
-from fleet.sync.manifest import Manifest
-from fleet.sync.threads import map_in_runs
-from fleet.sync.transports import BucketRef, Receiver
+from fleet.sync.buckets import SELF_TEST, TEST_PATTERN, WHOLE, Block, Bucket, Bytes, read_spans
+from fleet.sync.checksum import Sums, checksums
+from fleet.sync.layout import Spans
+from fleet.sync.threads import CORES, map_ahead
+from fleet.sync.transports import BucketRef, Receiver, TransportError
+
+
+class File:
+    """Without a name, so that the kernel frees it however the store ends."""
+
+    def __init__(self, folder: str | None) -> None:
+        if folder:
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        else:
+            self._file = open(os.memfd_create("fleet-weights"), "r+b")  # noqa: SIM115
+        self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self.data: Bytes = np.zeros(0, np.uint8)
+        """A mapping of as much as `grow` was asked for."""
+
+    def grow(self, nbytes: int) -> None:
+        if nbytes > len(self.data):
+            self._file.truncate(nbytes)
+            self.data = np.frombuffer(mmap.mmap(self._file.fileno(), nbytes), np.uint8)
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return np.frombuffer(os.pread(self._file.fileno(), size, offset), np.uint8)
+
+    def write(self, spans: list[list[int]], data: Bytes) -> None:
+        """Not through the mapping, where a full disk would end the process."""
+        for offset, size in spans:
+            while size:  # a full disk first shows as a short write
+                written = os.pwrite(self._file.fileno(), data[:size].data, offset)
+                data, offset, size = data[written:], offset + written, size - written
+
+
+class Logged(NamedTuple):
+    spans: Spans
+    changed: int
+    offset: int
+    size: int
+
+
+class Log:
+    def __init__(self, publish_id: int, folder: str | None) -> None:
+        self.publish_id = publish_id
+        """The version that applying it gives."""
+        self._file, self._end, self._sign = File(folder), 0, 1
+        self._blocks: dict[int, Logged] = {}
+        """By their first offsets, so a block that is sent again replaces itself."""
+
+    def append(self, block: Block) -> None:
+        self._file.write([[self._end, size := len(block.data)]], block.data)
+        logged = Logged(block.spans.copy(), block.changed, self._end, size)
+        self._blocks[int(block.spans[0, 0])] = logged
+        self._end += size
+
+    def apply(self, image: File) -> None:
+        """A damaged delta is passed over in both directions. The checksums then name its tensor."""
+
+        def apply_block(logged: Logged) -> None:
+            spans, changed, offset, size = logged
+            data = self._file.read(offset, size)
+            if changed != WHOLE:
+                deltas.apply(Block(spans, data, changed), image.data, self._sign)
+            else:
+                self._file.write([[offset, size]], read_spans(image.data, spans))
+                image.write(spans.tolist(), data)
+
+        deque(map_ahead(apply_block, self._blocks.values(), 2 * CORES), maxlen=0)
+        self._sign = -self._sign
 
 
 class WeightStore:
-    """Images are files without names, so the kernel frees them however the store ends.
-
-    Two threads may call it, so that one bucket is written while the next arrives.
-    """
+    """Several threads may call it, so that buckets are written while others arrive."""
 
     def __init__(self, folder: str | None = None) -> None:
         self._folder = folder and os.path.expanduser(folder)
-        self._receiver = Receiver()
-        self._lock = threading.Lock()
-        self._images: dict[int, int] = {}
-        """A file descriptor for each publish."""
-        self._verified: dict[int, int] = {}
-        """The fingerprint of each image that is whole."""
-        self._spare: int | None = None
-        """The image that left service last. Overwriting its pages is quicker than getting new."""
+        self._receiver, self._lock = Receiver(), threading.Lock()
+        self._image: File | None = None
+        self._publish_id: int | None = None
+        """The version in the image."""
+        self._sealed = False
+        self._log: Log | None = None
 
     def begin(self, publish_id: int, nbytes: int) -> None:
-        self.keep(self._images.keys() - {publish_id})
+        """Make room for a version, beside the one that was sealed last."""
         with self._reporting(), self._lock:
-            self._images[publish_id] = self._new_image() if self._spare is None else self._spare
-            self._spare = None
-            os.ftruncate(self._images[publish_id], nbytes)
+            if not self._holds(publish_id):
+                if self._sealed:
+                    self._log = Log(publish_id, self._folder)
+                else:
+                    self._image, self._publish_id = File(self._folder), publish_id
+            assert self._image
+            self._image.grow(nbytes)
 
     def receive(self, publish_id: int, ref: BucketRef) -> None:
-        self.write(publish_id, ref.fetch(self._receiver))
+        bucket = ref.fetch(self._receiver)
+        if bucket.base != SELF_TEST:
+            self.write(publish_id, bucket)
+        elif not np.array_equal(bucket.data, TEST_PATTERN):
+            raise TransportError("the self-test's bytes were changed on their way")
 
     def write(self, publish_id: int, bucket: Bucket) -> None:
-        with self._reporting(), self._open(publish_id) as image:
-            if not bucket.base:
-                for offset, data in pieces_of(bucket.spans, bucket.data):
-                    write_at(image, offset, data)
-                return
-            publish_ids = {mark: publish_id for publish_id, mark in self._verified.copy().items()}
-            if bucket.base not in publish_ids:
-                raise FleetError("it does not hold the weights that a delta is based on")
-            with self._open(publish_ids[bucket.base]) as base:
-                deltas.apply(bucket, base, image)
-
-    def read(self, publish_id: int, offset: int, length: int) -> Bucket:
-        with self._open(publish_id) as image:
-            data = np.frombuffer(os.pread(image, length, offset), np.uint8)
-        return Bucket([(offset, len(data))], data)
-
-    def verify(self, publish_id: int, manifest: Manifest, digests: Digests) -> str:
-        """The path at which this node's workers can map the image, if it is what was sent."""
-        with (
-            self._open(publish_id) as image,
-            mmap.mmap(image, 0, access=mmap.ACCESS_READ) as mapping,
-            memoryview(mapping) as view,
-        ):
-
-            def differs(name: str) -> bool:
-                _, _, offset, nbytes = manifest[name]
-                return digest(view[offset : offset + nbytes]) != digests[name]
-
-            verdicts = map_in_runs(differs, manifest, lambda name: manifest[name].nbytes)
-            wrong = [*compress(manifest, verdicts)]
-        if wrong:
-            raise FleetError(f"the bytes of {wrong[0]} differ from those that were sent")
-        self._verified[publish_id] = fingerprint(digests)
-        return f"/proc/{os.getpid()}/fd/{self._images[publish_id]}"
-
-    def keep(self, publish_ids: Collection[int]) -> None:
-        """Free every other image. One that is unfinished may yet be written to, so is no spare."""
         with self._lock:
-            for publish_id in self._images.keys() - set(publish_ids):
-                unwanted: int | None = self._images.pop(publish_id)
-                if self._verified.pop(publish_id, None):
-                    unwanted, self._spare = self._spare, unwanted
-                if unwanted is not None:
-                    os.close(unwanted)
+            image, held = self._image_for(publish_id), self._publish_id
+        blocks = list(bucket.blocks())
+        if bucket.base != held and any(block.changed != WHOLE for block in blocks):
+            raise FleetError("it does not hold the weights that a delta is based on")
+        spans = np.concatenate([block.spans for block in blocks])
+        if spans.min() < 0 or spans.sum(axis=1).max() > len(image.data):
+            raise FleetError("a bucket reaches beyond the image")
+        if publish_id != held and not bucket.base:  # its sender had nothing to compare with
+            blocks = [*map_ahead(lambda block: deltas.encode(block, image.data), blocks, CORES)]
+        with self._reporting(), self._lock:
+            if (self._image_for(publish_id), self._publish_id) != (image, held):
+                raise FleetError("it turned to other weights meanwhile")
+            for block in blocks:
+                if self._log and publish_id != held:
+                    self._log.append(block)
+                else:
+                    image.write(block.spans.tolist(), block.data)
 
-    def _new_image(self) -> int:
-        if not self._folder:
-            return os.memfd_create("fleet-weights")
-        with tempfile.TemporaryFile(dir=self._folder) as file:
-            return os.dup(file.fileno())
+    def seal(self, publish_id: int, spans: Spans) -> tuple[str, Sums]:
+        """Turn to a version. Gives the path at which workers can map it, and these spans' sums."""
+        with self._reporting(), self._lock:
+            image, self._sealed = self._turn_to(publish_id), True
+            offsets, sizes = spans.T
+            return image.path, checksums(image.data.ctypes.data + offsets, sizes, offsets)
 
-    @contextmanager
-    def _open(self, publish_id: int) -> Iterator[int]:
-        with self._lock:
-            if publish_id not in self._images:
-                raise FleetError("it does not hold these weights")
-            image = os.dup(self._images[publish_id])
-        try:
-            yield image
-        finally:
-            os.close(image)
+    def read(self, publish_id: int, spans: Spans) -> Bucket:
+        with self._reporting(), self._lock:
+            return Bucket.of([Block(spans, read_spans(self._turn_to(publish_id).data, spans))])
+
+    def keep(self, publish_id: int | None) -> None:
+        """Free all but this version."""
+        with self._reporting(), self._lock:
+            if publish_id is not None and self._holds(publish_id):
+                self._turn_to(publish_id)
+            else:
+                self._image, self._publish_id, self._sealed = None, None, False
+            self._log = None
+
+    def _holds(self, publish_id: int) -> bool:
+        return publish_id in (self._publish_id, self._log and self._log.publish_id)
+
+    def _image_for(self, publish_id: int) -> File:
+        if not (self._image and self._holds(publish_id)):
+            raise FleetError("it does not hold these weights")
+        return self._image
+
+    def _turn_to(self, publish_id: int) -> File:
+        image = self._image_for(publish_id)
+        if publish_id != self._publish_id:
+            assert self._log and self._publish_id is not None
+            self._log.apply(image)
+            self._log.publish_id, self._publish_id = self._publish_id, publish_id
+        return image
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
 def ranks(rig):
-    return [replica.started_with[0] for replica in rig.replicas]
+    return [replica.lora_rank for replica in rig.replicas]
 
 
 async def test_the_first_adapter_restarts_each_replica_once_and_loses_no_request(start):
@@ -52,7 +52,7 @@ async def test_a_module_that_vllm_cannot_adapt_is_refused_before_any_restart(rig
 def failing_with_lora(times):
     def prepare(name, replica):
         start = replica.start
-        replica.start = lambda rank, prove: (crash if rank and next(times) else start)(rank, prove)
+        replica.start = lambda rank: (crash if rank and next(times) else start)(rank)
 
     return prepare
 
@@ -71,9 +71,9 @@ async def test_no_replica_serves_an_adapter_where_the_proof_fails_with_lora(star
     def prepare(name, replica):
         start = replica.start
 
-        async def proving(rank, prove):
-            replica.findings = Findings(faults={"reload": "it differs"} if rank and prove else {})
-            return await start(rank, prove)
+        async def proving(rank):
+            replica.findings = Findings(faults={"reload": "it differs"} if rank else {})
+            return await start(rank)
 
         replica.start = proving
 

@@ -108,7 +108,7 @@ def test_both_serve_while_the_next_version_is_on_its_way(fleet, monkeypatch):
     def interrupted():
         *most, last = new.state_dict().items()
         yield from most
-        assert sum(stored) >= 3 << 20
+        assert sum(stored) >= 2 << 20
         assert_serves(fleet, old, before, ["r-0", "r-1"])
         yield last
 
@@ -118,13 +118,8 @@ def test_both_serve_while_the_next_version_is_on_its_way(fleet, monkeypatch):
 
 def test_in_a_rolling_reload_each_half_serves_while_the_other_loads(fleet, gate):
     def hold_next_load(replica):
-        def edit(name, tensor):
-            if name == faults.TENSOR:
-                wait()
-            return [tensor]
-
         file, wait = gate(replica)
-        faults.edit_next_load(fleet, replica, edit)
+        faults.edit_next_load(fleet, replica, lambda name, _: name == faults.TENSOR and wait())
         return file
 
     old, new = version(3), version(4)

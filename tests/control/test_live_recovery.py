@@ -1,19 +1,29 @@
 """Faults planted in three real replicas of two ranks each. Restarts are slow, so they overlap."""
 
+import asyncio
 import copy
 import inspect
+import re
 import signal
+from random import Random
 
 import pytest
 import torch
 
 from fleet import PublishRejected, Sampling
+from fleet.bench.faults import (
+    flip_a_live_bit,
+    keep_a_stale_expert,
+    load_another_ranks_shard,
+    swap_two_live_experts,
+)
 from fleet.runs.records import read_steps
 from jobs import faults
 from tests.support.live import running
 from tests.support.models import logprobs_of, perturbed
 from tests.support.three_replicas import (
     ALL,
+    SAMPLING,
     assert_come_from,
     assert_serves,
     processes_of,
@@ -91,8 +101,7 @@ def test_weights_that_are_not_the_trainers_roll_back_to_the_last_publish(fleet):
 @pytest.mark.parametrize(
     ("fault", "check", "detail"),
     [
-        (faults.drop_a_tensor, "ledger", f"rank 1: {faults.TENSOR} was never consumed"),
-        (faults.double_a_tensor, "ledger", "rank 1: model.layers.1.self_attn."),
+        (faults.drop_a_tensor, "digests", f"{faults.TENSOR} differs"),
         (faults.flip_a_bit, "digests", f"rank 1: {faults.TENSOR} differs from what was sent"),
         (faults.spoil_next_load, "canary", "from its pool's"),
     ],
@@ -113,35 +122,103 @@ def test_a_wrong_load_in_one_rank_is_caught_and_loaded_again(
 def test_a_bit_flipped_in_transit_touches_no_replica(fleet, events):
     with (
         faults.a_bit_flipped_in_transit(),
-        pytest.raises(PublishRejected, match="bytes of lm_head"),
+        pytest.raises(PublishRejected, match=r"the bytes of \S+ differ"),
     ):
         fleet.publish(version(6))
     assert events("rolled_back") == []
 
 
-@pytest.mark.parametrize("before_digests", [True, False])
-def test_an_expert_that_is_one_small_step_stale_on_every_replica(fleet, events, before_digests):
-    """It is caught by its bytes, or by the ledger if the loader takes old ones in their place."""
+def test_an_expert_that_is_one_small_step_stale_on_every_replica(fleet, events):
     fleet.publish(old := version(7))
-    stale = old.model.layers[1].mlp.experts.down_proj[2].tolist()
+    stale = old.model.layers[1].mlp.experts.down_proj[2].chunk(2, dim=1)[1].tolist()
 
-    def keep_old(name, tensor):
-        wanted = name == "model.layers.1.mlp.experts.2.down_proj.weight"
-        return [torch.tensor(stale, dtype=tensor.dtype) if wanted else tensor]
+    def keep_old(name, part):
+        if name == "model.layers.1.mlp.experts.2.down_proj.weight":
+            part.copy_(torch.tensor(stale))
 
     for replica in ALL:
-        faults.edit_next_load(fleet, replica, keep_old, before_digests=before_digests)
+        faults.edit_next_load(fleet, replica, keep_old)
     with pytest.raises(PublishRejected, match=r"experts\.2\.down_proj"):
         fleet.publish(perturbed(copy.deepcopy(old), 0.003))
-    checks = {event["check"] for event in events("check_failed")}
-    assert checks == {"digests" if before_digests else "ledger"}
+    assert {event["check"] for event in events("check_failed")} == {"digests"}
+
+
+def test_a_kernel_that_keeps_one_stale_expert_on_every_replica(fleet, events):
+    """Not even the values differ, so only the poison can show that it was not written."""
+    fleet.publish(model := version(14))
+    for replica in ALL:
+        faults.on_last_rank(fleet, replica, lambda w: keep_a_stale_expert(w, Random(0)))
+    with pytest.raises(PublishRejected, match="w2_weight was not written by the load"):
+        fleet.publish(model)
+    assert {event["check"] for event in events("check_failed")} == {"conversion"}
+    assert_serves(fleet, model)
+
+
+def test_one_bit_that_a_conversion_gets_wrong_is_outvoted(fleet, events, new_restarts):
+    def flip(name, part):
+        if name == faults.TENSOR:
+            faults.flip_lowest_bit(part, 5)
+
+    faults.edit_next_load(fleet, "r-0", flip, after_checksums=True)
+    model = version(15)
+    assert fleet.publish(model).replicas == ["r-1", "r-2"]
+    (failure,) = events("check_failed")
+    assert failure["detail"] == f"rank 1: {faults.TENSOR} differs from that of like replicas"
+    assert new_restarts() == [0, 0, 0]
+    assert_serves(fleet, model)
+
+
+def test_a_shard_on_the_wrong_rank_is_named(fleet, events):
+    faults.on_last_rank(fleet, "r-2", lambda w: load_another_ranks_shard(w, Random(0)))
+    assert fleet.publish(version(16)).replicas == ["r-0", "r-1"]
+    assert [(e["replica"], e["check"]) for e in events("check_failed")] == [("r-2", "digests")]
+
+
+def streamed(fleet):
+    async def collect():
+        return [rollout async for _, rollout in fleet.stream([[5, 6, 7]], SAMPLING)]
+
+    return asyncio.run(collect())
+
+
+def scored(fleet):
+    assert len({tuple(scores) for _ in ALL for scores in fleet.score([[5, 6, 7]])}) == 1
+    return []
+
+
+@pytest.mark.parametrize(
+    ("damage", "ask"),
+    [
+        (flip_a_live_bit, sample),
+        (swap_two_live_experts, streamed),
+        (swap_two_live_experts, scored),
+    ],
+)
+def test_nothing_that_damaged_weights_gave_is_handed_over(fleet, events, damage, ask):
+    fleet.publish(model := version(17))
+    faults.on_last_rank(fleet, "r-1", lambda worker: damage(worker, Random(1)))
+    if rollouts := ask(fleet):
+        assert_come_from(rollouts, model, fleet.status().version, {r.replica for r in rollouts})
+    (failure,) = events("check_failed")
+    assert (failure["replica"], failure["check"]) == ("r-1", "live")
+    assert re.fullmatch(r"rank 1: \S+weight has changed since it was loaded", failure["detail"])
+    recovered(fleet)
+    assert_serves(fleet, model)
+    fleet.publish(model)
+    assert not rollouts or read_steps(fleet.run_dir)[-1]["retried"]["replica_lost"] >= 1
+
+
+def test_a_nan_in_a_live_weight_is_counted_and_named(fleet, events):
+    faults.plant_a_nan(fleet, "r-0")
+    assert {(r.replica, r.error) for r in sample(fleet) if r.error} == {("r-0", "non_finite")}
+    assert "rank 1: model.norm.weight has changed" in events("check_failed")[0]["detail"]
 
 
 def test_a_replica_that_gives_too_many_nans_is_reloaded_within_the_step(
     fleet, events, new_restarts
 ):
     fleet.publish(model := version(8))
-    faults.plant_a_nan(fleet, "r-2")
+    faults.compute_nans(fleet, "r-2")
     rollouts = fleet.generate([[5]], Sampling(n=60, max_tokens=2)).rollouts
     marked = [(r.replica, r.error) for r in rollouts if r.error]
     assert (set(marked), new_restarts()) == ({("r-2", "non_finite")}, [0, 0, 0])

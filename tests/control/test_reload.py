@@ -9,11 +9,6 @@ from tests.support.scripted import crash
 pytestmark = pytest.mark.anyio
 
 
-async def test_one_replica_of_each_pool_proves_its_reloads_at_the_start(start):
-    rig = await start("pools.other.replicas=2")
-    assert [replica.started_with[1] for replica in rig.replicas] == [True, False] * 2
-
-
 async def test_a_failed_proof_stops_the_start(start):
     def prepare(name, replica):
         replica.findings = Findings(faults={"reload": "it differs"} if name == "r-0" else {})

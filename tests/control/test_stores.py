@@ -69,7 +69,7 @@ async def test_a_node_that_stays_full_serves_nothing_stale(rig):
 async def test_a_store_keeps_only_the_version_in_service(rig):
     for _ in range(3):
         await rig.publish()
-    assert [len(store.store._images) for store in rig.hardware.stores.values()] == [1, 1]
+    assert [store.store._log for store in rig.hardware.stores.values()] == [None, None]
 
 
 async def test_deltas_are_offered_only_while_every_store_holds_the_base(start):
@@ -79,7 +79,7 @@ async def test_deltas_are_offered_only_while_every_store_holds_the_base(start):
         if step == 2:
             rig.hardware.stores["r-1"].kill()
         await asyncio.gather(rig.publish(), without.publish())
-        offered.append((bool(rig.staging.base_path), bool(without.staging.base_path)))
+        offered.append((bool(rig.staging.base_paths), bool(without.staging.base_paths)))
     assert offered == [(False, False), (True, False), (False, False), (True, False)]
 
 

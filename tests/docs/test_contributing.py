@@ -12,7 +12,7 @@ from fleet.config import load_config
 from fleet.plan import make_plan
 from fleet.profiles import PROFILES
 from fleet.recipes import rewards
-from fleet.sync.buckets import Bucket
+from fleet.sync.buckets import Block, Bucket
 from fleet.sync.transports import Receiver
 from fleet.sync.transports.directory import DirectoryTransport
 
@@ -40,11 +40,12 @@ def test_the_profile_sets_its_engine_argument(tiny_llama):
 def test_the_transport_carries_a_bucket(tmp_path):
     compressed = run_example("Add a transport")["CompressedTransport"]
     transport = compressed(DirectoryTransport(["a"], tmp_path))
-    sent = Bucket([(64, 5)], np.arange(5, dtype=np.uint8), base=7)
+    sent = Bucket.of([Block(np.array([(64, 5)]), np.arange(5, dtype=np.uint8))], base=7)
     with transport.send(sent) as refs:
         got = refs["a"].fetch(Receiver())
     transport.close()
-    assert (got.spans, got.data.tolist(), got.base) == ([(64, 5)], [0, 1, 2, 3, 4], 7)
+    (block,) = got.blocks()
+    assert (block.spans.tolist(), got.data.tolist(), got.base) == ([[64, 5]], [0, 1, 2, 3, 4], 7)
 
 
 def test_the_reward_ignores_thinking():

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pickle
 from dataclasses import fields, is_dataclass
 from importlib import import_module
 from pathlib import Path
@@ -31,10 +32,11 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from fleet import Rollout, Sampling
 from fleet.config import load_config
-from fleet.engine import engine, environment, lora
+from fleet.engine import engine, environment, lora, private
 from fleet.engine.audit import Audit
 from fleet.engine.protocol import Request
-from fleet.engine.worker import StoreTransferEngine, WorkerExtension
+from fleet.engine.transfer import StoreTransferEngine
+from fleet.engine.worker import WorkerExtension
 from fleet.plan import make_plan
 from fleet.plan.checks import REFUSED_ENGINE_KEYS
 from fleet.profiles import EVERY_PROFILE, PROFILES
@@ -86,7 +88,9 @@ def llm():
     llm = create_autospec(AsyncLLM, instance=True)
     llm.model_config = SimpleNamespace(max_model_len=8)
     llm.generate.side_effect = stream
-    llm.collective_rpc.return_value = [{"violations": [], "kernels": []}]
+    report = {"violations": [], "kernels": [], "weights": [], "hardware": ""}
+    replies = {"fleet_rank": (None, 0, []), "fleet_check": (None, 0.0)}
+    llm.collective_rpc.side_effect = lambda method, **_: [replies.get(method, report)]
     return llm
 
 
@@ -97,7 +101,7 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tiny_llama
     monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda _: llm)
     plan = make_plan(load_config({"model": tiny_llama, "pools": {"a": {}}}))
     ours = await engine.Engine.create(plan, plan.pools[0], lora_rank=12)
-    await ours.check_start(plan.config.pools["a"], prove=False)
+    await ours.check_start(plan.config.pools["a"], "node", prove=False)
     await ours.adaptable()
     rollout = await ours.generate(Request(Rollout(prompt_ids=[5]), Sampling(), seed=1, timeout=10))
     assert (rollout.error, rollout.weight_versions) == (None, [3])
@@ -131,22 +135,26 @@ def test_every_gpu_config_is_valid_for_vllm(file, sm100, tiny_moe, monkeypatch):
         assert arguments.quantization in (None, *QUANTIZATION_METHODS)
         assert arguments.load_format in LOADERS
         variables = environment.required_variables(plan) | PROFILES[pool.profile].cuda_environment
+        if not private._HAS_RELOAD_MODES:
+            del variables["VLLM_RELOAD_MODE"]
         assert {name for name in variables if "VLLM" in name} <= envs.environment_variables.keys()
+
+
+@pytest.fixture(autouse=True)
+def _layerwise(monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")  # as in every replica
 
 
 def load_image(transfer, image):
     transfer.start_weight_update()
-    transfer.receive_weights(transfer.update_info_cls(**vars(image)))
+    update = [*image.paths.values()], image.sums.tobytes(), pickle.dumps(image.layout)
+    transfer.receive_weights(transfer.update_info_cls(*update))
     transfer.finish_weight_update()
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("mode", ["layerwise", "auto"])  # on 0.35, auto reloads directly
 @pytest.mark.parametrize("profile", ["bf16", "nvfp4"])
-def test_our_reload_hooks_give_a_real_model_its_cold_start(
-    _process_groups, tmp_path, monkeypatch, profile, mode
-):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+def test_our_reload_hooks_give_a_real_model_its_cold_start(_process_groups, tmp_path, profile):
     first, second = (save(tiny_model("qwen3_moe", n), tmp_path / str(n)) for n in (0, 1))
 
     import_module("fleet.profiles.nvfp4.moe")  # its plugin
@@ -164,18 +172,17 @@ def test_our_reload_hooks_give_a_real_model_its_cold_start(
     with worker_context(config), staged(exporter, second) as image:
         audit.before_load()
         load_image(transfer, image)
-    assert (audit.after_load(), transfer.report()["faults"]) == ([], [])
+    assert (audit.after_load(), transfer.faults()) == ([], [])
     assert [(k["builds"], k["conversions"]) for k in audit.kernels()] == [(1, 2)] * 2
+    assert not transfer.recording.whole
     expected = cold_start(second)[0].state_dict()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("mode", ["layerwise", "auto"])
 def test_an_adapter_goes_into_vllms_lora_layers_and_the_experts_keep_their_kernel(
-    _process_groups, tiny_moe, monkeypatch, mode
+    _process_groups, tiny_moe
 ):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     exporter, modules = Exporter(tiny_moe), ["model.layers.1.self_attn.k_proj", "model.nowhere"]
     modules += ["model.embed_tokens", "lm_head"]
     sides = [(128, 128), (128, 128), (320, 128), (128, 320)]
@@ -200,7 +207,7 @@ def test_an_adapter_goes_into_vllms_lora_layers_and_the_experts_keep_their_kerne
     slots = model.model.layers[1].self_attn.qkv_proj.lora_b_stacked
     assert [slot.sum() for slot in slots] == [0, 512, 0]
     lost = "lora.model.nowhere.A was never consumed (and 1 more)"
-    assert transfer.report()["faults"] == [("ledger", lost)]
+    assert transfer.faults() == [("ledger", lost)]
 
 
 @pytest.mark.engine
@@ -233,13 +240,10 @@ def test_a_routers_fp32_bias_reaches_the_engine_exact(_process_groups, tmp_path)
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("mode", ["layerwise", "auto"])
+@pytest.mark.parametrize("left_out", [False, True])
 @pytest.mark.parametrize("ignored_bias", [False, True])
-def test_the_ledger_follows_vllms_loaders(
-    _process_groups, tmp_path, monkeypatch, mode, ignored_bias
-):
+def test_the_ledger_follows_vllms_loaders(_process_groups, tmp_path, left_out, ignored_bias):
     """vLLM copies each bias twice, and its Qwen3 ignores transformers' bias on o_proj."""
-    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     trained = tiny_model("qwen3_moe", attention_bias=True, tie_word_embeddings=True)
     for layer in [] if ignored_bias else trained.model.layers:
         layer.self_attn.o_proj.bias = None
@@ -247,10 +251,10 @@ def test_the_ledger_follows_vllms_loaders(
     arguments = AsyncEngineArgs(model=str(folder), enforce_eager=True, **EVERY_PROFILE)
     with worker_context(arguments.create_engine_config()) as config:
         model = get_model(vllm_config=config)
-        if mode == "layerwise":  # as a vision tower that was left out
+        if left_out:  # as a vision tower that was left out
             model.model.norm = StageMissingLayer("norm")
         transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
         with staged(Exporter(folder), folder) as image:
             load_image(transfer, image)
     ignored = "model.layers.0.self_attn.o_proj.bias was never consumed (and 1 more)"
-    assert transfer.report()["faults"] == [("ledger", ignored)] * ignored_bias
+    assert transfer.faults() == [("ledger", ignored)] * ignored_bias

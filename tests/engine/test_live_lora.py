@@ -1,5 +1,7 @@
 """LoRA, and faults that all replicas share, on a small Mixtral that two real ranks serve."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -91,19 +93,44 @@ def test_a_step_that_merging_would_round_away_lies_in_the_engine(fleet):
     assert (served - trained).norm() < 0.01 * trained.norm()
 
 
+def lose(factor):
+    from fleet.engine import lora
+
+    install = lora.install_adapter
+    without = lambda model, tensors: install(model, (t for t in tensors if t[0] != factor))  # noqa: E731
+    return patch.object(lora, "install_adapter", without)
+
+
+def change(factor):
+    from fleet.sync.image import MappedImage
+
+    read = MappedImage.tensor
+    return patch.object(MappedImage, "tensor", lambda it, n: read(it, n) * (1 + (n == factor)))
+
+
 @pytest.mark.parametrize(
-    ("edit", "problem"),
-    [(lambda tensor: [], "was never consumed"), (lambda tensor: [2 * tensor], "differs from")],
+    ("fault", "problem"), [(lose, "was never consumed"), (change, "differs from")]
 )
-def test_a_factor_that_is_lost_or_changed_rolls_back_to_the_last_adapter(fleet, edit, problem):
+def test_a_factor_that_is_lost_or_changed_rolls_back_to_the_last_adapter(fleet, fault, problem):
     fleet.publish(good := with_adapter(4))
     _, factor = factor_names("model.layers.1.self_attn.v_proj")
-    faults.edit_next_load(
-        fleet, "r-0", lambda name, t: edit(t) if name == factor else [t], before_digests=True
-    )
+    faults.on_last_rank(fleet, "r-0", lambda w: faults.until_the_next_load_ends(w, fault(factor)))
     with pytest.raises(PublishRejected, match=f"v_proj.. {problem}"):
         fleet.publish(with_adapter(5))
     assert_serves(fleet, good)
+
+
+def test_a_damaged_adapter_is_caught_by_a_live_check(fleet, events):
+    def damage(worker):
+        with torch.inference_mode():
+            faults.flip_lowest_bit(
+                worker.get_model().model.layers[0].self_attn.o_proj.lora_b_stacked[0], 0
+            )
+
+    fleet.publish(model := with_adapter(4))
+    faults.on_last_rank(fleet, "r-0", damage)
+    assert_serves(fleet, model)
+    assert "o_proj.lora_b_stacked[0] has changed" in events("check_failed")[0]["detail"]
 
 
 def test_a_wrong_conversion_is_rejected_with_no_peer_and_no_trainer_to_tell(fleet):
@@ -130,5 +157,7 @@ def test_new_weights_that_the_canary_cannot_see_are_proven_and_pass(fleet):
 def test_a_fleet_whose_reloads_are_wrong_does_not_start(tmp_path):
     config = config_of(tmp_path, pools={"r": {}})
     config["engine"]["worker_cls"] = "tests.support.stale_worker.LateExpertsWorker"
-    with pytest.raises(FleetError, match=r"failed the reload: .* from its cold start"):
+    with pytest.raises(
+        FleetError, match=r"failed the reload: .*w2_weight differs from what the cold start"
+    ):
         Fleet.start(config).close()

@@ -24,6 +24,19 @@ NAMES = {
     "vllm.lora.layers:FusedMoE3DWithLoRA": ("can_replace_layer",),
     "vllm.platforms.interface:Platform": ("ray_device_key",),
     "vllm.v1.executor.ray_executor_v2": ("RayWorkerProc",),
+    "vllm.model_executor.model_loader.reload.layerwise": (
+        "_get_original_loader",
+        "_layerwise_process",
+        "_place_kernel_tensors",
+        "get_layer_tensors",
+        "get_layerwise_info",
+        "materialize_layer",
+    ),
+    "vllm.model_executor.model_loader.reload.types:LayerReloadingInfo": (
+        "can_load",
+        "kernel_tensors",
+        "reset",
+    ),
     # Overridden in cpu/executors.py.
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor": ("_init_executor",),
     "vllm.v1.executor.ray_executor_v2:RayExecutorV2": (
@@ -31,9 +44,8 @@ NAMES = {
         "_build_runtime_env",
         "_get_actor_resource_kwargs",
     ),
-    # cpu/repairs.py replaces `cpu_linear`, and the miniature sets the other.
-    f"{LAYERS}.utils": ("cpu_linear",),
-    f"{LAYERS}.linear": ("_cpu_skip_gemm_dispatch",),
+    # Replaced in cpu/repairs.py.
+    f"{LAYERS}.utils": ("cpu_linear", "dispatch_cpu_unquantized_gemm"),
     # Read or counted by the audit, and named in the profiles' promises.
     f"{LAYERS}.attention.attention": ("_k_scale_cpu", "_v_scale_cpu"),
     f"{LAYERS}.fused_moe.experts.trtllm_nvfp4_moe:TrtLlmNvFp4ExpertsMonolithic": (
@@ -64,12 +76,15 @@ NAMES_IN_0_32 = {
     "vllm.v1.worker.cpu_model_runner:CPUModelRunner": ("sample_tokens", "discard_request_mask"),
 }
 
+NAMES_IN_0_35 = {"vllm.model_executor.model_loader.reload.lifecycle": ("_weight_update_active",)}
+
 ON_0_32 = vllm.__version__.startswith("0.32")
-NAMES |= NAMES_IN_0_32 if ON_0_32 else {}
+NAMES |= NAMES_IN_0_32 if ON_0_32 else NAMES_IN_0_35
 SOURCES = sorted(
     file for file in Path("fleet").rglob("*.py") if file.parts[1] in ("engine", "profiles")
 )
 NOT_VLLMS = {"_C", "_has_storage", "_len_torch_dispatch_stack", "_parameters", "_buffers"}  # torch
+NOT_VLLMS |= {"_schema"}  # torch
 NOT_VLLMS |= {"_from_config"}  # transformers
 
 
@@ -116,7 +131,7 @@ def overridden(file):
 
 
 def test_every_private_name_that_we_use_is_listed():
-    listed = {name for names in NAMES.values() for name in names} | NOT_VLLMS
+    listed = {name for names in (NAMES | NAMES_IN_0_35).values() for name in names} | NOT_VLLMS
     unlisted = {str(file): names for file in SOURCES if (names := foreign_names(file) - listed)}
     assert unlisted == {}
 

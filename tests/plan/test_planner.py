@@ -9,7 +9,7 @@ from fleet.config import load_config
 from fleet.models.shape import Shape
 from fleet.plan import make_plan, memory
 from fleet.sync.export import Exporter
-from fleet.sync.manifest import image_bytes
+from fleet.sync.layout import Layout
 from tests.support.models import save, tiny_model
 
 
@@ -29,10 +29,10 @@ def test_the_parameter_estimate_is_close(kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_store_is_sized_for_two_images_of_the_checkpoint(dtype, tmp_path):
+def test_the_store_is_sized_for_the_checkpoint_and_a_step(dtype, tmp_path):
     save(tiny_model().to(dtype), tmp_path)
     estimate = memory.weight_store(Shape.of(json.loads((tmp_path / "config.json").read_text())))
-    assert estimate == pytest.approx(2 * image_bytes(Exporter(tmp_path).manifest), rel=0.01)
+    assert estimate == pytest.approx(1.1 * Layout.of(Exporter(tmp_path).manifest).nbytes, rel=0.01)
 
 
 def test_gpus_are_reserved_for_every_rank_and_trainer(plan):

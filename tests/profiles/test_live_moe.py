@@ -1,11 +1,15 @@
 """A small MoE on real replicas: two of NVFP4 and one of BF16 at ETP=4, and NVFP4 at TP=1."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from fleet import Fleet, Sampling
 from fleet.runs.records import read_events, read_steps
+from jobs.faults import on_workers
 from tests.support import fp4
+from tests.support.fsdp import publish_from_two_ranks
 from tests.support.live import in_workers
 from tests.support.models import distance, logprobs_of, nudged, save, tiny_model
 
@@ -83,12 +87,12 @@ def test_five_reloads_raise_no_error_and_build_no_kernel(records):
     for replica in status.replicas:
         method = {"nvfp4": "Nvfp4MoEMethod", "bf16": "Bf16MoEMethod"}[replica.profile]
         assert (replica.state, replica.kernel.method) == ("serving", method)
-        loads = RELOADS + 1 + 2 * replica.name.endswith("-0")  # which proved its pool's reloads
+        loads = RELOADS + 3  # with the cold start and the proof
         assert (replica.kernel.builds, replica.kernel.conversions) == (1, loads)
         assert "CPUUnquantizedExperts" in replica.kernel.experts
     trials = [event for event in events if event["event"] == "verified"]
     mine = [event["replicas"]["nvfp4-1"]["conversions"] for event in trials]
-    assert mine == list(range(1, RELOADS + 2))
+    assert mine == list(range(3, RELOADS + 4))
 
 
 def test_after_them_every_replica_equals_its_cold_start(history):
@@ -145,6 +149,21 @@ def test_a_small_step_travels_as_a_delta_and_equals_a_full_sync(fleet):
     fleet.publish(version(1))
     assert delta.bytes < 0.05 * fleet.publish(model).bytes
     assert scores(fleet) == after_the_delta
+
+
+def test_two_fsdp_ranks_publish_shard_to_shard_what_the_cold_start_had(fleet, history):
+    fleet.publish(version(1))
+    full, delta = publish_from_two_ranks(fleet, partial(version, RELOADS))
+    assert scores(fleet) == history[0]
+    size = sum(tensor.nbytes for tensor in version(1).state_dict().values())
+    assert (len(delta.replicas), delta.whole, delta.bytes < 0.05 * full.bytes) == (4, [], True)
+    assert size / 2 <= full.rank_bytes["read"] == full.rank_bytes["sent"] < 0.51 * size
+
+    def received(worker):
+        return worker.weight_transfer_engine.received()
+
+    for replica in "nvfp4-0", "bf16-0":
+        assert all(size / 4 < one < 0.26 * size for one in on_workers(fleet, replica, received))
 
 
 def test_a_kernel_rebuilt_in_one_rank_takes_its_replica_out(fleet, request):

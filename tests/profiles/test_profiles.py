@@ -114,7 +114,11 @@ def test_a_worker_reports_its_audit(plan):
 
     worker, model = WorkerExtension(), torch.nn.Linear(2, 2)
     worker.device = torch.device("cpu")
-    worker.model_runner = SimpleNamespace(device=worker.device, get_model=lambda: model)
+    worker.model_runner = SimpleNamespace(
+        device=worker.device, get_model=lambda: model, kv_caches=[]
+    )
+    recording = SimpleNamespace(skipped=[])
+    worker.weight_transfer_engine = SimpleNamespace(recording=recording, is_shared_out=None)
     assert worker.fleet_watch("custom", False)["violations"] == [("", "training", "is on")]
     assert worker.fleet_watch("bf16", False)["violations"] == []
 

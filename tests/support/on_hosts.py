@@ -7,6 +7,7 @@ import psutil
 
 from fleet import Fleet, Sampling
 from fleet.bench import hosts
+from fleet.bench.measure import stored_bytes
 from fleet.runs.records import read_events
 from jobs.faults import store_among
 from tests.support.models import distance, logprobs_of, nudged, tiny_model
@@ -29,13 +30,17 @@ def events(fleet, kind):
     return [event for event in read_events(fleet.run_dir) if event["event"] == kind]
 
 
-def a_replica_spans_two_hosts(config, _):
+def a_replica_spans_two_hosts(config, names):
     config["pools"] = {"r": {"tensor_parallel": 2, "span_nodes": True}}
     with Fleet.start(config | {"weights": {"transport": "directory"}}) as fleet:
         report = fleet.publish(model := version(1))
         assert report.transport == "directory"
         assert_serves(fleet, model, ["r-0"])
         assert not list((fleet.run_dir / "outbox").iterdir())
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        for name in names[1:]:
+            store = store_among(map(psutil.Process, hosts.processes_of(name)))
+            assert size / 2 < stored_bytes(store.pid) < 0.51 * size
 
 
 def one_copy_crosses_to_a_host_of_two_ranks(config, _):

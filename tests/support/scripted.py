@@ -17,18 +17,18 @@ from fleet import ErrorKind, PublishRejected, Sampling
 from fleet.config import dump_config, load_config
 from fleet.control.coordinator import Coordinator
 from fleet.engine.canary import Sample
-from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings
+from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Rank, WeightsDamaged
 from fleet.errors import RequestRefused
 from fleet.runs.records import read_events, read_steps
 from fleet.runs.writer import RunWriter
-from fleet.sync.adapter import factor_names, with_adapter
-from fleet.sync.buckets import Bucket
-from fleet.sync.digests import digest
-from fleet.sync.manifest import lay_out
-from fleet.sync.staging import Sent
+from fleet.sync.adapter import factor_names, manifest_of
+from fleet.sync.buckets import Block, Bucket
+from fleet.sync.checksum import checksums
+from fleet.sync.manifest import Entry
+from fleet.sync.staging import Origin, Sent
 from fleet.sync.store import WeightStore
 
-MANIFEST = lay_out([("w", "uint8", 1, (1,))])
+MANIFEST = {"w": Entry("uint8", 1, (1,))}
 MAX_MODEL_LEN = 16
 POISON = 255
 """Weights that give NaN on every replica."""
@@ -47,15 +47,16 @@ async def crash(*_):
 
 
 def bucket_of(weights):
-    return Bucket([(0, 1)], np.array([weights], np.uint8))
+    return Bucket.of([Block(np.array([[0, 1]]), np.array([weights], np.uint8))])
 
 
 def ref_of(weights):
     return SimpleNamespace(fetch=lambda _: bucket_of(weights))
 
 
-def digests_of(weights):
-    return {"w": digest(bytes([weights]))}
+def sums_of(weights):
+    data = bucket_of(weights).data
+    return checksums([data.ctypes.data], 1, 0)
 
 
 class ScriptedReplica:
@@ -66,6 +67,8 @@ class ScriptedReplica:
         self.version = self.weights = 0
         self.skips = 0
         """Reloads that will report success and change nothing."""
+        self.damage = None
+        """What its live checks find, until its next load."""
         self.loads = []
         self.findings = Findings()
         self.requests = []
@@ -83,11 +86,14 @@ class ScriptedReplica:
     def logprob(self):
         return float("nan") if self.weights == POISON else -1.0 - self.weights
 
-    async def start(self, lora_rank, prove):
-        self.started_with = lora_rank, prove
+    async def start(self, lora_rank):
+        self.lora_rank = lora_rank
         await asyncio.sleep(START_SECONDS)
-        nodes = (self.node,)
-        return EngineInfo(1, nodes, "127.0.0.1", MAX_MODEL_LEN, 4, self.findings, ("q_proj",))
+        ranks = (Rank(self.node, 0),)
+        return EngineInfo(1, ranks, "127.0.0.1", MAX_MODEL_LEN, 4, self.findings, ("q_proj",))
+
+    async def shares(self):
+        return {0: [("w", ((0, 1),))]}
 
     async def generate(self, request):
         self.requests.append(request)
@@ -103,7 +109,7 @@ class ScriptedReplica:
         finally:
             self.in_flight -= 1
             del self._interruptions[interrupted]
-        return replace(
+        rollout = replace(
             begun,
             token_ids=begun.token_ids + [self.weights] * new,
             logprobs=begun.logprobs + [self.logprob] * new,
@@ -111,6 +117,12 @@ class ScriptedReplica:
             weight_versions=begun.weight_versions + [self.version] * new,
             error=ErrorKind.NON_FINITE if self.weights == POISON else None,
         )
+        return self._checked(rollout)
+
+    def _checked(self, result):
+        if self.damage:
+            raise WeightsDamaged(self.damage, result)
+        return result
 
     async def interrupt(self, oldest):
         for interrupted, first in self._interruptions.items():
@@ -118,7 +130,7 @@ class ScriptedReplica:
                 interrupted.set()
 
     async def score(self, token_ids):
-        return [self.logprob] * (len(token_ids) - 1)
+        return self._checked([self.logprob] * (len(token_ids) - 1))
 
     async def reload(self, version, image):
         if image and not Path(image.paths[self.node]).exists():
@@ -127,7 +139,7 @@ class ScriptedReplica:
         weights = 200 if image and image.scrambled else weights
         self.loads.append(weights)
         await (crash() if weights == LETHAL else asyncio.sleep(1))
-        self.version = version
+        self.version, self.damage = version, None
         if self.skips:
             self.skips -= 1
         else:
@@ -153,12 +165,12 @@ class LocalStore:
 
         return call
 
-    async def copy(self, peer, publish_id, offset, length):
-        await self.write(publish_id, await peer.read(publish_id, offset, length))
+    async def copy(self, peer, publish_id, spans):
+        await self.write(publish_id, await peer.read(publish_id, spans))
 
     def kill(self):
-        self.store.keep([])
-        self.begin = self.write = self.receive = self.read = self.verify = self.keep = crash
+        self.store.keep(None)
+        self.begin = self.write = self.receive = self.read = self.seal = self.keep = crash
 
 
 class ScriptedHardware:
@@ -241,18 +253,16 @@ class Rig:
         """`adapter` is a module and its rank. Its factors have no values."""
         module, rank = adapter or (None, 0)
         shapes = dict(zip(factor_names(module), [(rank, 0), (0, rank)], strict=True))
-        self.factors = shapes if adapter else {}
-        self.staging = await self.publisher.begin(
-            with_adapter(MANIFEST, self.factors), has_reference, "r-0"
-        )
+        await self.publisher.lay_out(MANIFEST)
+        factors = manifest_of(shapes if adapter else {})
+        self.staging = await self.publisher.begin(factors, has_reference, [Origin("r-0")])
         return self.staging.publish_id
 
     async def write(self, publish_id, weights):
         await self.publisher.write(publish_id, dict.fromkeys(self.hardware.stores, ref_of(weights)))
 
     async def commit(self, publish_id, weights):
-        digests = digests_of(weights) | dict.fromkeys(self.factors, digest(b""))
-        return await self.publisher.commit(publish_id, digests, Sent())
+        return await self.publisher.commit(publish_id, sums_of(weights), [Sent()])
 
     async def close(self):
         await self.coordinator.close()

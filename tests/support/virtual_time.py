@@ -21,5 +21,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
         super().__init__(Selector())
 
+    def run_in_executor(self, _, function, *args):
+        """At once, or the clock would run on while the thread works."""
+        (done := self.create_future()).set_result(function(*args))
+        return done
+
     def time(self):
         return self.now

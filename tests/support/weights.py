@@ -5,33 +5,43 @@ from contextlib import contextmanager
 import torch
 
 from fleet.engine.protocol import Image
-from fleet.sync.adapter import is_factor, with_adapter
-from fleet.sync.buckets import pack
-from fleet.sync.image import read_image
-from fleet.sync.manifest import image_bytes
+from fleet.sync import blocks
+from fleet.sync.adapter import is_factor, manifest_of
+from fleet.sync.buckets import Bucket
+from fleet.sync.image import MappedImage
+from fleet.sync.layout import Layout
 from fleet.sync.modules import Adapted, tensors_of
 from fleet.sync.store import WeightStore
 
 
+def checked_blocks(parts, layout, tally, size=10_000):
+    for filling in blocks.fill(parts, layout, lambda _: frozenset(["node"]), size):
+        tally.add(checked := blocks.check(filling, layout))
+        if checked.kind.nodes:
+            yield checked.block._replace(data=torch.as_tensor(checked.block.data).cpu().numpy())
+
+
 @contextmanager
-def staged(exporter, weights):
-    store, digests, weights = WeightStore(), {}, tensors_of(weights)
+def staged(exporter, weights, shares=(), size=10_000):
+    store, weights = WeightStore(), tensors_of(weights)
     named = weights.items() if isinstance(weights, dict | Adapted) else ()
     factors = {name: tuple(tensor.shape) for name, tensor in named if is_factor(name)}
-    manifest = with_adapter(exporter.manifest, factors)
-    store.begin(1, image_bytes(manifest))
-    try:
-        for bucket in pack(exporter.export(weights, digests, manifest), 10_000):
-            store.write(1, bucket)
-        yield Image({"node": store.verify(1, manifest, digests)}, manifest, digests)
-    finally:
-        store.keep([])
+    layout = Layout.of(exporter.manifest, shares).extended(manifest_of(factors))
+    tally = blocks.Tally(layout, exporter.tied)
+    store.begin(1, layout.nbytes)
+    for block in checked_blocks(exporter.export(weights, layout.manifest), layout, tally, size):
+        store.write(1, Bucket.of([block]))
+    path, sums = store.seal(1, layout.spans)
+    assert sums.tolist() == tally.finish().tolist()
+    yield Image({"node": path}, layout, sums)
+    store.keep(None)
 
 
-def received(exporter, weights):
+def received(exporter, weights, **options):
     """What a worker would read after this publish."""
-    with staged(exporter, weights) as image:
-        return dict(read_image(image.paths["node"], image.manifest))
+    with staged(exporter, weights, **options) as image:
+        mapped = MappedImage(image.paths["node"], image.layout)
+        return {name: mapped.tensor(name) for name in image.layout.manifest}
 
 
 def assert_same(actual, expected):

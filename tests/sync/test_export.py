@@ -3,9 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fleet import PublishRejected
-from fleet.sync import export
 from fleet.sync.export import Exporter
-from fleet.sync.manifest import lay_out
+from fleet.sync.manifest import layer_order
 from tests.support.models import load, save, tiny_model
 from tests.support.weights import assert_same, received, through_shared_buffers
 
@@ -77,7 +76,7 @@ def test_a_head_that_the_checkpoint_unties_is_sent(tmp_path):
 
 def test_layers_are_laid_out_in_order():
     names = ["m.layers.10.a", "m.layers.2.b", "m.layers.2.a"]
-    assert list(lay_out((name, "uint8", 1, (3,)) for name in names)) == names[::-1]
+    assert sorted(names, key=layer_order) == names[::-1]
 
 
 def with_value(value, dtype=torch.bfloat16):
@@ -115,12 +114,11 @@ def test_an_unknown_name_is_refused_with_the_nearest_that_is_missing(exporter):
         received(exporter, weights)
 
 
-def test_a_tensor_larger_than_a_piece_is_checked_and_sent_whole(exporter, monkeypatch):
+def test_a_tensor_larger_than_a_block_is_checked_and_sent_whole(exporter):
     whole = received(exporter, weights := tiny_model().state_dict())
-    monkeypatch.setattr(export, "PIECE_VALUES", 1000)
-    assert_same(received(exporter, weights), whole)
+    assert_same(received(exporter, weights, size=200), whole)
     with pytest.raises(PublishRejected, match="non-finite"):
-        received(exporter, weights | {K_PROJ: with_value(torch.inf)})
+        received(exporter, weights | {K_PROJ: with_value(torch.inf)}, size=200)
 
 
 def test_a_tensor_sent_twice_is_refused(exporter):
@@ -135,3 +133,14 @@ def test_an_empty_or_torn_checkpoint_is_refused(exporter, tiny_llama, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(torn)
     with pytest.raises(PublishRejected, match="cannot read the weights"):
         received(exporter, tmp_path)
+
+
+def test_a_tied_head_is_read_only_if_it_is_other_memory(exporter):
+    def aliases(weights):
+        return [part.alias for part in exporter.export(weights, exporter.manifest) if part.alias]
+
+    weights = tiny_model().state_dict()
+    assert aliases(weights) == []
+    weights["lm_head.weight"] = weights["lm_head.weight"].clone()
+    assert aliases(weights) == ["lm_head.weight"]
+    assert_same(received(exporter, weights)["model.embed_tokens.weight"], weights["lm_head.weight"])

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from fleet import Fleet
-from fleet.bench.weights import trim_heap, watching_memory
+from fleet.bench.measure import trim_heap, watching_memory
 from fleet.runs.records import read_events
 from jobs.faults import store_among
 from tests.support.live import descendants, in_workers, running

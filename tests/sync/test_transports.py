@@ -1,4 +1,4 @@
-"""Between threads, on loopback. tests/nodes has them between hosts."""
+"""Between threads, on loopback. tests/cluster has them between hosts."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -6,22 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fleet.sync.buckets import Bucket
+from fleet.sync.buckets import Block, Bucket
 from fleet.sync.transports import Receiver, TransportError
 from fleet.sync.transports.collective import CollectiveRef, CollectiveTransport, Rendezvous
 from fleet.sync.transports.directory import DirectoryTransport
 
 NODES = ["a", "b"]
 BUCKETS = [
-    Bucket([(64, 3), (0, 2)], np.arange(5, dtype=np.uint8)),
-    Bucket([(1 << 41, 9000)], np.frombuffer(b"delta", np.uint8), base=2**63 - 1),
+    Bucket.of([Block(np.array([(64, 3), (0, 2)]), np.arange(5, dtype=np.uint8))]),
+    Bucket.of([Block(np.array([(1 << 41, 9000)]), np.frombuffer(b"delta", np.uint8), 2)] * 2, 7),
 ]
 
 
 def carry(transport, bucket, receivers):
     with ThreadPoolExecutor() as threads, transport.send(bucket) as refs:
         received = list(threads.map(lambda node: refs[node].fetch(receivers[node]), receivers))
-    return [(one.spans, one.data.tobytes(), one.base) for one in received]
+    return [(one.header.tolist(), one.data.tobytes()) for one in received]
 
 
 @pytest.mark.parametrize("kind", ["collective", "directory"])
@@ -32,10 +32,26 @@ def test_every_node_gets_each_bucket_also_from_a_second_sender(kind, tmp_path):
         if kind == "collective":
             transport = CollectiveTransport(NODES, "127.0.0.1", 30, nccl=False)
         for bucket in BUCKETS:
-            expected = bucket.spans, bucket.data.tobytes(), bucket.base
+            expected = bucket.header.tolist(), bucket.data.tobytes()
             assert carry(transport, bucket, receivers) == [expected] * 2
         transport.close()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.timeout(30)
+def test_stores_may_take_two_senders_broadcasts_in_opposite_orders():
+    receivers = {node: Receiver() for node in NODES}
+    first, second = (CollectiveTransport(NODES, "127.0.0.1", 10, nccl=False) for _ in range(2))
+    with (
+        ThreadPoolExecutor(4) as threads,
+        first.send(BUCKETS[0]) as a,
+        second.send(BUCKETS[1]) as b,
+    ):
+        order = [(a, "a"), (b, "b"), (b, "a"), (a, "b")]
+        got = threads.map(lambda call: call[0][call[1]].fetch(receivers[call[1]]).base, order)
+        assert list(got) == [0, 7, 7, 0]
+    first.close()
+    second.close()
 
 
 @pytest.mark.timeout(30)

@@ -1,9 +1,9 @@
 """The audit of a reload, in one worker.
 
 A captured graph keeps the kernel and the addresses that it saw. So a reload must convert the new
-weights, keep each kernel, and leave every tensor in place. `Audit` checks that, and the ledger
-checks that each tensor was loaded. They know vLLM's objects only by their attributes, so they also
-run where there is only torch.
+weights, keep each kernel, and leave every tensor in place. `Audit` checks that,
+`LiveWeights` watches the tensors' values, and the ledger follows those that vLLM's loaders get.
+They know vLLM's objects only by their attributes, so they also run where there is only torch.
 """
 
 from typing import Any
@@ -17,12 +17,12 @@ from fleet.profiles import Profile
 
 class Audit:
     def __init__(self, model: torch.nn.Module, device: torch.device, profile: Profile) -> None:
-        self._addresses = AddressWatch(model, device)
+        self.addresses = AddressWatch(model, device)
         parts = model.named_modules()
         self.layers = {name: ExpertsWatch(m, profile) for name, m in parts if is_experts_layer(m)}
 
     def before_load(self) -> None:
-        self._addresses.before_load()
+        self.addresses.before_load()
         for layer in self.layers.values():
             layer.before_load()
 
@@ -30,7 +30,7 @@ class Audit:
         """Each violation: the layer, the attribute, and what happened to it."""
         layers = self.layers.items()
         broken = [(name, *violation) for name, layer in layers for violation in layer.after_load()]
-        return broken + [(*place, problem) for place, problem in self._addresses.after_load()]
+        return broken + [(*place, problem) for place, problem in self.addresses.after_load()]
 
     def kernels(self) -> list[dict[str, Any]]:
         return [layer.report() for layer in self.layers.values()]

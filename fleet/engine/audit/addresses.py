@@ -31,14 +31,17 @@ class AddressWatch:
         self._model, self._device = model, device
         self._before: dict[Place, torch.Tensor] = {}
         self._stand_ins: dict[Place, torch.Tensor] = {}
+        self.tensors = reachable_tensors(model, device)
+        """As they were at the last call."""
 
     def before_load(self) -> None:
         # Holding the tensors stops the allocator from giving a replacement the same address.
-        self._before = reachable_tensors(self._model, self._device) | self._stand_ins
+        self.tensors = reachable_tensors(self._model, self._device)
+        self._before = self.tensors | self._stand_ins
 
     def after_load(self) -> Iterator[tuple[Place, str]]:
         before, self._before, self._stand_ins = self._before, {}, {}
-        after = reachable_tensors(self._model, self._device)
+        self.tensors = after = reachable_tensors(self._model, self._device)
         held = set(map(_address, after.values()))
         for place, old in before.items():
             new = after.get(place)

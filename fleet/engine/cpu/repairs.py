@@ -4,45 +4,38 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
+from vllm.model_executor.layers import utils as layer_utils
 
 from fleet.models import matmul
 
 LARGE_BYTES = 32 << 20  # glibc reuses what is smaller
 
 
-def mend_after_load(model: torch.nn.Module, device: torch.device) -> None:
-    if device.type == "cpu":
-        refresh_tied_heads(model)
-        speed_up_fallbacks(model, device)
+def leave_linear_layers_unpacked() -> None:
+    """vLLM packs a linear layer's weights for its CPU kernel, in memory that Python cannot read.
 
-
-def refresh_tied_heads(model: torch.nn.Module) -> None:
-    """A reload processes only the layers that receive a tensor, and a tied head receives none.
-
-    The CPU's kernel holds a packed copy of it, so the logits stay finite and go quietly wrong.
+    No check could see them there, and a tied output head would keep its first weights for ever.
+    Where oneDNN has no BF16, vLLM calls torch's own product, which is several times slower.
     """
-    tables = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
-    for head in tables:
-        sharing = [table for table in tables if table.weight is head.weight]
-        if isinstance(head, ParallelLMHead) and len(sharing) > 1:
-            head.quant_method.process_weights_after_loading(head)
+
+    def dispatch(layer: Any, remove_weight: bool) -> None:
+        if layer.weight.ndim != 2:  # a convolution, whose packed weights stay in its parameter
+            return stock(layer, remove_weight)  # type: ignore[no-any-return]
+        emulated = matmul.is_emulated(torch.device("cpu"))
+        layer.cpu_linear = matmul.linear if emulated else torch.nn.functional.linear
+
+    stock = layer_utils.dispatch_cpu_unquantized_gemm
+    layer_utils.dispatch_cpu_unquantized_gemm = wraps(stock)(dispatch)
 
 
-def speed_up_fallbacks(model: torch.nn.Module, device: torch.device) -> None:
-    """Where oneDNN has no BF16, vLLM leaves a layer its weights and calls slow torch."""
-    if matmul.is_emulated(device):
-        layer: Any
-        for layer in model.modules():
-            if hasattr(layer, "cpu_linear") and layer.weight.numel():
-                layer.cpu_linear = matmul.linear
+def isa() -> str:
+    """The instructions that this CPU has, by which its kernels lay out the experts."""
+    return str(sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True))
 
 
 class Recycler(TorchFunctionMode):

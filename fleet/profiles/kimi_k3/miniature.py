@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
@@ -140,7 +140,11 @@ class KimiK3MiniatureForCausalLM(LlamaForCausalLM):
         for name in [name for name in stored if ".experts." in name]:
             encoded = mxfp4.quantize(stored.pop(name).bfloat16())
             stored[name + PACKED], stored[name + SCALE] = encoded
-        super().save_pretrained(folder, state_dict=stored)
+        # Not by transformers, which writes nothing on any but the first rank of a process group.
+        self.config.architectures = [type(self).__name__]
+        self.config.save_pretrained(folder)
+        self.generation_config.save_pretrained(folder)
+        save_file(stored, Path(folder, "model.safetensors"), {"format": "pt"})
 
 
 def cached() -> Path:

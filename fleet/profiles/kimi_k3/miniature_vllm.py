@@ -98,8 +98,6 @@ class MiniatureLayer(LlamaDecoderLayer):
         experts = block.experts.routed_experts
         experts.ckpt_gate_proj_name, experts.ckpt_up_proj_name = "w1", "w3"
         experts.ckpt_down_proj_name = "w2"
-        # The tail reads this weight, which a CPU's matrix kernel would pack and drop.
-        block.routed_expert_up_proj._cpu_skip_gemm_dispatch = True
         del self.mlp
         self.block_sparse_moe = block
         object.__setattr__(self, "mlp", block)  # where Llama looks, but no second submodule

@@ -69,16 +69,16 @@ class KimiK3Naming:
     def to_checkpoint(
         self, tensors: Iterable[tuple[str, torch.Tensor]], *, borrowed: bool
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Quantizes one expert's matrix at a time, and keeps none. Packed ones pass through."""
         for name, tensor in tensors:
-            if not name.startswith((LANGUAGE, *VISION)):
-                name = LANGUAGE + name
-            if name + PACKED in self._stored:
-                yield from zip((name + PACKED, name + SCALE), _pack(name, tensor), strict=True)
-            elif name.endswith(SCALE) and tensor.dtype == torch.uint8 and NAN_SCALE in tensor:
-                raise PublishRejected(f"{name} holds non-finite values")
-            else:
-                yield name, tensor
+            yield name if name.startswith((LANGUAGE, *VISION)) else LANGUAGE + name, tensor
+
+    def pack(self, name: str, rows: torch.Tensor) -> Iterable[tuple[str, torch.Tensor]]:
+        """Experts that are already packed pass through."""
+        if name + PACKED in self._stored:
+            return zip((name + PACKED, name + SCALE), _pack(name, rows), strict=True)
+        if name.endswith(SCALE) and rows.dtype == torch.uint8 and NAN_SCALE in rows:
+            raise PublishRejected(f"{name} holds non-finite values")
+        return [(name, rows)]
 
 
 def _pack(name: str, tensor: torch.Tensor) -> Mxfp4:

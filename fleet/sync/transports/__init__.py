@@ -1,12 +1,12 @@
 """How a bucket reaches other nodes. A transport sends it, and each store fetches it by a ref."""
 
 import threading
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from fleet.errors import FleetError
+from fleet.errors import FleetError, describe
 from fleet.sync.buckets import Bucket
 
 
@@ -19,7 +19,8 @@ class Receiver:
     """What a store keeps from one bucket to the next."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    groups: dict[Any, Any] = field(default_factory=dict)
+    memberships: dict[Any, Any] = field(default_factory=dict)
+    """Of broadcasts, with the one that was used last at the end."""
 
 
 class BucketRef(Protocol):
@@ -33,3 +34,12 @@ class Transport(Protocol):
         """Start sending, and give each node's ref. Leave once they have been fetched."""
 
     def close(self) -> None: ...
+
+
+@contextmanager
+def reporting(what: str, *errors: type[Exception]) -> Iterator[None]:
+    """Raises these errors as a TransportError."""
+    try:
+        yield
+    except errors as error:
+        raise TransportError(f"{what}: {describe(error)}") from error

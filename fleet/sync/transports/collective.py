@@ -1,14 +1,17 @@
-"""A broadcast to every store at once: NCCL between GPUs, and Gloo between CPUs.
+"""A broadcast from one trainer rank to several stores: NCCL between GPUs, and Gloo between CPUs.
 
-The group is torch's bare process group, so it has nothing to do with the trainer's own.
+The group is torch's bare process group, so it has nothing to do with the trainer's own. A store is
+in one group for each rank that sends to it.
 """
 
 import secrets
 import socket
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -17,9 +20,11 @@ import torch
 import torch.distributed as dist
 
 from fleet.config.environment import overriding
-from fleet.errors import describe
 from fleet.sync.buckets import Bucket
-from fleet.sync.transports import BucketRef, Receiver, TransportError
+from fleet.sync.transports import BucketRef, Receiver, TransportError, reporting
+
+MOST_GROUPS = 512  # in a store. Beyond that it leaves the oldest, whose sender has probably ended
+NCCL_BLOCKS = 4  # on the GPU, for each group. More would take memory and cores from its engine
 
 
 class Rendezvous(NamedTuple):
@@ -41,6 +46,7 @@ class Group:
         options._timeout = self._timeout
         if rendezvous.nccl:
             options.config.blocking = 0  # or joining would have no deadline
+            options.config.max_ctas = NCCL_BLOCKS
         else:
             options._devices = [kind.create_device(hostname=own_address(rendezvous.host))]
         # At a timeout NCCL's watchdog would end the process. With this it ends only the group.
@@ -48,16 +54,15 @@ class Group:
             self._group = kind(store, rank, rendezvous.size, options)
 
     def send(self, bucket: Bucket) -> None:
-        header = torch.from_numpy(bucket.header())
         with warnings.catch_warnings(action="ignore"):  # that it is read-only: we only read it
-            data = torch.from_numpy(bucket.data)
+            header, data = map(torch.as_tensor, bucket)
         for tensor in torch.tensor([len(header), len(data)]), header, data:
             self._broadcast(tensor.to(self._device))
 
     def receive(self) -> Bucket:
         header_size, data_size = self._take(2, torch.int64).tolist()
-        header = self._take(header_size, torch.int64).tolist()
-        return Bucket.of(header, self._take(data_size, torch.uint8).numpy())
+        header = self._take(header_size, torch.int64).numpy()
+        return Bucket(header, self._take(data_size, torch.uint8).numpy())
 
     def abandon(self) -> None:
         self._group.abort()
@@ -72,22 +77,34 @@ class Group:
         self._group.broadcast([tensor], options).wait(self._timeout)  # NCCL blocks only if timed
 
 
+@dataclass
+class Membership:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    joined: bool = False
+    group: Group | None = None
+    """A group that fails is not tried again."""
+
+
 class CollectiveRef(NamedTuple):
     rendezvous: Rendezvous
     rank: int
 
     def fetch(self, receiver: Receiver) -> Bucket:
-        with receiver.lock, _reporting():
-            if self.rendezvous not in receiver.groups:
-                receiver.groups = {self.rendezvous: None}  # a group that fails is not tried again
-                receiver.groups[self.rendezvous] = self._join()
-            group: Group | None = receiver.groups[self.rendezvous]
-            if group is None:
+        with receiver.lock:
+            known = receiver.memberships
+            known[self.rendezvous] = member = known.pop(self.rendezvous, None) or Membership()
+            if len(known) > MOST_GROUPS:
+                del known[next(iter(known))]
+        with member.lock, _reporting():
+            if not member.joined:
+                member.joined = True
+                member.group = self._join()
+            if not (group := member.group):
                 raise TransportError("the broadcast was abandoned")
             try:
                 return group.receive()
             except RuntimeError:
-                receiver.groups[self.rendezvous] = None
+                member.group = None
                 group.abandon()
                 raise
 
@@ -137,9 +154,5 @@ def own_address(peer: str) -> str:
     return ray.util.get_node_ip_address() if ray.is_initialized() else peer
 
 
-@contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, OSError) as error:
-        raise TransportError(f"the broadcast failed: {describe(error)}") from error
+def _reporting() -> AbstractContextManager[None]:
+    return reporting("the broadcast failed", RuntimeError, OSError)

@@ -2,16 +2,15 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from fleet.errors import describe
 from fleet.sync.buckets import Bucket
-from fleet.sync.transports import BucketRef, Receiver, TransportError
+from fleet.sync.transports import BucketRef, Receiver, reporting
 
 
 class DirectoryRef(NamedTuple):
@@ -20,7 +19,7 @@ class DirectoryRef(NamedTuple):
     def fetch(self, receiver: Receiver) -> Bucket:
         with _reporting(self.file):
             arrays = load_file(self.file)
-        return Bucket.of(arrays["header"].tolist(), arrays["data"])
+        return Bucket(**arrays)
 
 
 class DirectoryTransport:
@@ -34,7 +33,7 @@ class DirectoryTransport:
             self._folder.mkdir(exist_ok=True)
         try:
             with _reporting(file):
-                save_file({"header": bucket.header(), "data": bucket.data}, file)
+                save_file(bucket._asdict(), file)
             yield dict.fromkeys(self._nodes, DirectoryRef(file))
         finally:
             file.unlink(missing_ok=True)
@@ -43,9 +42,5 @@ class DirectoryTransport:
         pass
 
 
-@contextmanager
-def _reporting(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise TransportError(f"cannot share {file.parent}: {describe(error)}") from error
+def _reporting(file: Path) -> AbstractContextManager[None]:
+    return reporting(f"cannot share {file.parent}", OSError, SafetensorError)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, cast
 import ray
 from ray.exceptions import RayError
 
-from fleet.errors import describe
 from fleet.sync.buckets import Bucket
-from fleet.sync.transports import BucketRef, Receiver, TransportError
+from fleet.sync.transports import BucketRef, Receiver, reporting
 
 
 class ObjectStoreRef(NamedTuple):
@@ -17,10 +16,8 @@ class ObjectStoreRef(NamedTuple):
     seconds: float
 
     def fetch(self, receiver: Receiver) -> Bucket:
-        try:
+        with reporting("a bucket did not arrive", RayError):
             return cast(Bucket, ray.get(self.reference, timeout=self.seconds))
-        except RayError as error:
-            raise TransportError(f"a bucket did not arrive: {describe(error)}") from error
 
 
 class ObjectStoreTransport:

@@ -3,16 +3,15 @@ import torch
 
 from fleet.engine.audit.ledger import Ledger
 from fleet.engine.protocol import Findings
-from fleet.sync.digests import digest
 
 
-def faults_after(load, sent=b"\1\2\3\4"):
-    ledger = Ledger({"w": digest(sent)})
+def faults_after(load):
+    ledger = Ledger()
     target = torch.zeros(8, dtype=torch.uint8)
     with ledger:
         ((_, tensor),) = ledger.receive([("w", torch.tensor([1, 2, 3, 4], dtype=torch.uint8))])
         load(target, tensor)
-    return ledger.faults(optional=lambda _: False)
+    return ledger.faults()
 
 
 @pytest.mark.parametrize(
@@ -42,14 +41,10 @@ def test_a_tensor_must_be_read_exactly_once(load, problem):
     assert faults_after(load) == [("ledger", f"w {problem}")]
 
 
-def test_other_bytes_than_were_sent_are_named():
-    faults = faults_after(lambda target, w: target[:4].copy_(w), sent=b"\1\2\3\5")
-    assert faults == [("digests", "w differs from what was sent")]
-
-
 @pytest.mark.parametrize(("second_rank", "failed"), [(["a"], False), (["a", "b"], True)])
 def test_under_expert_parallel_some_rank_must_read_each_expert(second_rank, failed):
-    reports = [{"violations": [], "kernels": [], "elsewhere": e} for e in (["b"], second_rank)]
+    report = {"violations": [], "kernels": [], "weights": [], "hardware": ""}
+    reports = [report | {"elsewhere": skipped} for skipped in (["b"], second_rank)]
     assert Findings.of_ranks(reports).faults == (
         {"ledger": "b was consumed by no rank"} if failed else {}
     )

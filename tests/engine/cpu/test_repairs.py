@@ -16,12 +16,10 @@ from fleet.engine.audit.ledger import Ledger
 from fleet.engine.cpu.repairs import (
     LARGE_BYTES,
     Recycler,
-    refresh_tied_heads,
+    leave_linear_layers_unpacked,
     spare_generators_in_prefill,
-    speed_up_fallbacks,
 )
 from fleet.models import matmul
-from fleet.sync.digests import digest
 from tests.support.layers import CPU
 
 
@@ -35,8 +33,19 @@ def packing_kernel(monkeypatch):
     monkeypatch.setattr(utils.ops, "onednn_mm", lambda packed, x, bias: x @ packed)
 
 
-def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker, packing_kernel):
-    """When the first assertion fails, upstream is mended, and its refresh can go."""
+@pytest.fixture
+def stock_dispatch(monkeypatch):
+    stock = inspect.unwrap(utils.dispatch_cpu_unquantized_gemm)
+    monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", stock)
+
+
+@pytest.mark.parametrize(("unpacked", "expected"), [(False, 32), (True, 64)])
+def test_a_tied_head_stays_stale_unless_it_is_left_unpacked(
+    worker, packing_kernel, stock_dispatch, unpacked, expected, monkeypatch
+):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    if unpacked:
+        leave_linear_layers_unpacked()
     table = VocabParallelEmbedding(64, 32, params_dtype=torch.bfloat16)
     head = ParallelLMHead(64, 32, params_dtype=torch.bfloat16).tie_weights(table)
     model = torch.nn.ModuleList([table, head])
@@ -50,20 +59,20 @@ def test_upstream_still_leaves_a_tied_head_stale_and_we_refresh_it(worker, packi
     private.start_reload(model)
     table.weight.weight_loader(table.weight, torch.full((64, 32), 2.0))
     private.finish_reload(model, None, CPU)
-    assert logit() == 32
-    refresh_tied_heads(model)
-    assert logit() == 64
+    assert logit() == expected
 
 
-def test_only_a_layer_that_kept_its_weights_is_sped_up(monkeypatch):
-    monkeypatch.setattr(matmul, "is_emulated", lambda _: True)
-    kept, packed = model = torch.nn.ModuleList(torch.nn.Linear(1024, 1500) for _ in range(2))
-    kept.cpu_linear = packed.cpu_linear = None
-    packed.weight.data = torch.empty(0)
-    speed_up_fallbacks(model.bfloat16(), CPU)
-    assert packed.cpu_linear is None
-    x = torch.randn(3, 1024).bfloat16()
-    torch.testing.assert_close(kept.cpu_linear(x, kept.weight, kept.bias), kept(x))
+@pytest.mark.parametrize("emulated", [False, True])
+def test_a_linear_layer_computes_from_its_parameter(
+    packing_kernel, stock_dispatch, monkeypatch, emulated
+):
+    monkeypatch.setattr(matmul, "is_emulated", lambda _: emulated)
+    leave_linear_layers_unpacked()
+    utils.dispatch_cpu_unquantized_gemm(layer := torch.nn.Linear(64, 96).bfloat16(), True)
+    layer.weight.data.neg_()
+    x = torch.randn(3, 64).bfloat16()
+    torch.testing.assert_close(layer.cpu_linear(x, layer.weight, layer.bias), layer(x))
+    assert (layer.cpu_linear is matmul.linear) == emulated
 
 
 def large():
@@ -80,12 +89,12 @@ def test_memory_is_reused_only_once_nothing_refers_to_it():
 
 
 def test_one_tensor_loaded_into_two_layers_is_not_taken_for_a_repeat():
-    ledger = Ledger({"w": digest(b"\1")})
+    ledger = Ledger()
     with ledger, Recycler():
         ((_, tensor),) = ledger.receive([("w", torch.ones(1, dtype=torch.uint8))])
         first, second = (large().copy_(tensor).data_ptr() for _ in range(2))
     assert first == second
-    assert ledger.faults(optional=lambda _: False) == []
+    assert ledger.faults() == []
 
 
 def test_upstream_still_rewinds_generators_by_their_offset():

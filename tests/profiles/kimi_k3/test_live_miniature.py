@@ -2,13 +2,16 @@
 
 import copy
 import logging
+from functools import partial
+from random import Random
 from statistics import median
 
 import pytest
 import torch
 from vllm.forward_context import set_forward_context
 
-from fleet import Fleet, Sampling
+from fleet import Fleet, PublishRejected, Sampling
+from fleet.bench.faults import keep_a_stale_expert
 from fleet.config import Train
 from fleet.profiles import PROFILES
 from fleet.profiles.kimi_k3 import miniature
@@ -16,7 +19,9 @@ from fleet.recipes.algorithm import Example, advantages
 from fleet.recipes.trainer.policy import Policy, load_model
 from fleet.runs.records import read_events, read_steps
 from fleet.sync.export import Exporter
-from jobs.faults import on_workers
+from fleet.sync.layout import Layout
+from jobs import faults
+from tests.support.fsdp import publish_from_two_ranks
 from tests.support.live import in_workers
 from tests.support.models import logprobs_of, nudged
 
@@ -47,7 +52,12 @@ def fleet(tmp_path_factory, log):
 
 
 @pytest.fixture(scope="module")
-def trained(fleet):
+def cold(fleet):
+    return fleet.score([SEQUENCE])
+
+
+@pytest.fixture(scope="module")
+def trained(fleet, cold):
     """Five RL steps of 40 requests. Rewarding large tokens gives every step a gradient."""
     policy = Policy(load_model(miniature.cached()), Train(learning_rate=3e-3), "cpu")
     for _ in range(RELOADS):
@@ -88,8 +98,24 @@ def test_it_then_agrees_with_its_twin(fleet, trained, sequence):
 def test_a_small_step_travels_as_a_delta(fleet, trained, request):
     request.addfinalizer(lambda: fleet.publish(trained))
     manifest = Exporter(miniature.cached(), PROFILES["kimi_k3"]).manifest
-    full = sum(entry.nbytes for entry in manifest.values())
+    full = Layout.of(manifest).nbytes
     assert fleet.publish(nudged(copy.deepcopy(trained))).bytes < 0.05 * full
+
+
+def test_two_fsdp_ranks_each_quantize_their_shard_of_what_the_cold_start_had(
+    fleet, cold, trained, request
+):
+    request.addfinalizer(lambda: fleet.publish(trained))
+    full, delta = publish_from_two_ranks(fleet, partial(miniature.random_twin, seed=0))
+    assert fleet.score([SEQUENCE]) == cold
+    assert (delta.whole, delta.bytes < 0.05 * full.bytes) == ([], True)
+    assert full.rank_bytes["read"] < 0.51 * full.bytes
+
+
+def test_a_stale_expert_in_the_kernels_own_copy_is_found(fleet, trained):
+    faults.on_last_rank(fleet, "rollout-0", lambda w: keep_a_stale_expert(w, Random(0)))
+    with pytest.raises(PublishRejected, match=r"rank 7: \S+fused_experts._w2 was not written"):
+        fleet.publish(trained)
 
 
 def test_deferral_shows_in_the_status_the_events_and_once_in_the_log(fleet, log):
@@ -125,7 +151,7 @@ def test_deferred_and_finalized_outputs_agree_across_eight_ranks(fleet):
                 results.append([block(hidden).float().tolist(), tail.deferred_calls - calls])
         return results
 
-    ranks = on_workers(fleet, "rollout-0", both)
+    ranks = faults.on_workers(fleet, "rollout-0", both)
     assert len(ranks) == 8
     for (finalized, none), (deferred, one) in ranks:
         assert (none, one) == (0, 1)

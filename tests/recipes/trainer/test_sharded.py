@@ -1,19 +1,17 @@
 """Two FSDP2 ranks, as threads cannot be. tests/jobs has them beside real engines."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 
 from fleet import PublishRejected, PublishReport, Rollout
 from fleet.config import Train
 from fleet.recipes.algorithm import Example
 from fleet.recipes.trainer.policy import Policy, load_model
 from fleet.sync.modules import tensors_of
+from fleet.sync.ranks import Ranks
 from fleet.sync.reference import ask, of_weights
-from fleet.sync.sharded import is_sharded, publish_together
+from fleet.sync.sharded import is_sharded
 
 pytestmark = pytest.mark.engine
 
@@ -25,22 +23,6 @@ EXAMPLES = [  # an odd number, so that one rank has nothing in the last pass
 REPORT = PublishReport(version=1, step=1, replicas=[], bytes=0, transport="", seconds={})
 
 
-def publish_sharded_adapters(folder):
-    from peft import LoraConfig, get_peft_model
-
-    torch.manual_seed(0)
-    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    model = get_peft_model(load_model(folder).float(), config)
-    whole = dict(tensors_of(model))
-    tensors = tensors_of(fully_shard(model))
-
-    def publish(tensors, _):
-        torch.testing.assert_close(dict(tensors), whole)
-        return REPORT
-
-    assert is_sharded(tensors) and publish_together(tensors, None, publish) == REPORT
-
-
 def rank_of_two(rank, folder, rendezvous):
     alone = Policy(load_model(folder), SETTINGS, "cpu")
     expected = alone.update(EXAMPLES)
@@ -49,31 +31,29 @@ def rank_of_two(rank, folder, rendezvous):
     assert is_sharded(tensors_of(policy.model)) and not is_sharded(tensors_of(alone.model))
     assert policy.update(EXAMPLES) == pytest.approx(expected, rel=0.02)
 
-    def publish(tensors, score):
-        whole = alone.model.state_dict()
-        for name, tensor in tensors:
-            assert (tensor == whole.pop(name)).float().mean() > 0.97
-        assert not whole
+    whole = alone.model.state_dict()
+    for name, tensor in policy.model.state_dict().items():
+        assert (tensor.full_tensor() == whole.pop(name)).float().mean() > 0.97
+    assert not whole
+
+    def commit(score):
         (ours,), (theirs,) = score([[5, 6, 7]], False), of_weights(alone.model)([[5, 6, 7]])
         assert ours == pytest.approx(theirs, abs=0.1)
         return REPORT
 
-    def reject(tensors, _):
-        next(tensors)
+    def reject(_):
         raise PublishRejected("planted")
 
     def score(*question):
         return ask(of_weights(policy.model), *question)
 
     with pytest.raises(PublishRejected, match="planted"):
-        publish_together(tensors_of(policy.model), score, reject)
-    assert publish_together(tensors_of(policy.model), score, publish) == REPORT
-    if find_spec("peft"):
-        publish_sharded_adapters(folder)
+        Ranks(sharded=True).first(reject, score)
+    assert Ranks(sharded=True).first(commit, score) == REPORT
     dist.destroy_process_group()
 
 
 @pytest.mark.timeout(200)
-def test_two_ranks_train_as_one_and_publish_together(tiny_llama, tmp_path, monkeypatch):
+def test_two_ranks_train_as_one_and_score_together(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(rank_of_two, (tiny_llama, tmp_path / "rendezvous"), nprocs=2)

@@ -1,0 +1,146 @@
+"""Fills a layer's parameters by the recorded copies, from an image or from the checkpoint."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+from fleet.engine.recording import Copy, Recording
+from fleet.sync.checklist import bits_of, wire_dtype
+from fleet.sync.checkpoint import read_checkpoint
+from fleet.sync.checksum import Sums, checksums
+from fleet.sync.image import MappedImage
+from fleet.sync.layout import Layout, Spans, joined
+from fleet.sync.manifest import Box, overlap, volume, whole, within
+
+
+class FromImage:
+    """Checks all that it loads against the trainer's checksums, where that then lies."""
+
+    def __init__(self, recording: Recording, image: MappedImage) -> None:
+        self.image, self.names, self._recording = image, image.layout.manifest.keys(), recording
+        self._replays: dict[tuple[Module, str], Replay] = {}
+        self.begin(np.zeros(0, np.uint64))
+
+    def begin(self, sums: Sums) -> None:
+        self._sums, self.received = sums, 0
+        self.wrong: list[int] = []
+        """The first wrong cell of each parameter or whole tensor that has one."""
+
+    def fill(self, layer: Module, parameters: dict[str, torch.Tensor]) -> None:
+        for name, parameter in parameters.items():
+            if (layer, name) not in self._replays:
+                copies = [c for c in self._recording.layers[layer][name] if c.name in self.names]
+                self._replays[layer, name] = Replay(copies, parameter, self.image.layout)
+            self._replays[layer, name].fill(parameter, self.image)
+        for name, parameter in parameters.items():
+            replay = self._replays[layer, name]
+            self.wrong += islice(replay.wrong_cells(parameter, self.image, self._sums), 1)
+            self.received += int(replay.spans[:, 1].sum())
+
+    def tensor(self, name: str) -> torch.Tensor:
+        tensor, layout = self.image.tensor(name), self.image.layout
+        self.received += tensor.nbytes
+        for number, cell in layout.cells(name):
+            part = tensor[within(cell, whole(tensor.shape))].contiguous()
+            offset, size = layout.spans[number]
+            if checksums([part.data_ptr()], size, offset) != self._sums[number]:
+                self.wrong.append(number)
+                break
+        return tensor
+
+    def pin(self) -> None:
+        """What the mapped layers read, which is known after the first load."""
+        self.image.pin([span for one in self._replays.values() for span in one.spans.tolist()])
+
+
+class FromCheckpoint:
+    """By the same copies and in the same dtypes as a publish, so it proves what one would do."""
+
+    def __init__(self, recording: Recording, folder: Path) -> None:
+        self._recording, self._stored = recording, dict(read_checkpoint(folder))
+        self.names = self._stored.keys()
+
+    def fill(self, layer: Module, parameters: dict[str, torch.Tensor]) -> None:
+        for name, parameter in parameters.items():
+            parameter.data.zero_()  # any padding
+            for copy in self._recording.layers[layer][name]:
+                copy.place_in(parameter).copy_(self.tensor(copy.name, copy.box))
+
+    def tensor(self, name: str, box: Box | None = None) -> torch.Tensor:
+        stored = self._stored[name]
+        part = stored[within(box, whole(stored.shape))] if box else stored
+        return part.to(wire_dtype(stored.dtype, stored.shape))
+
+
+class Indirect(NamedTuple):
+    """A cell that is cast, transposed or scattered on its way into a parameter."""
+
+    copy: Copy
+    number: int
+    cell: Box
+
+    def sides(self, parameter: torch.Tensor, image: MappedImage) -> tuple[torch.Tensor, ...]:
+        """Its place in the parameter, and the values that belong there."""
+        part = overlap(self.copy.box, self.cell)
+        values = image.cell(self.copy.name, self.number, self.cell)[within(part, self.cell)]
+        return self.copy.place_in(parameter)[within(part, self.copy.box)], values
+
+
+class Replay:
+    """For one parameter. Most cells lie in it byte for byte, and those move in a few long runs."""
+
+    def __init__(self, copies: list[Copy], parameter: torch.Tensor, layout: Layout) -> None:
+        self._padded = sum(volume(copy.box) for copy in copies) < parameter.numel()
+        self._indirect: list[Indirect] = []
+        dtype, rows = str(parameter.dtype).removeprefix("torch."), []
+        for copy in copies:
+            plain = parameter.is_contiguous() and layout.manifest[copy.name].dtype == dtype
+            for number, cell in layout.cells(copy.name, copy.box):
+                if plain and (offset := _offset_of(cell, copy)) is not None:
+                    rows.append((number, offset * parameter.itemsize))
+                else:
+                    self._indirect.append(Indirect(copy, number, cell))
+        self._cells, self._places = np.array(rows, np.int64).reshape(-1, 2).T
+        self._runs = joined(np.column_stack([self._places, layout.spans[self._cells]]))[0]
+        self.spans: Spans = np.concatenate(
+            [self._runs[:, 1:], layout.spans[[one.number for one in self._indirect]]]
+        )
+        """All that it reads of the image."""
+
+    def fill(self, parameter: torch.Tensor, image: MappedImage) -> None:
+        if self._padded:
+            parameter.data.zero_()
+        for place, offset, size in self._runs.tolist():
+            data = parameter.data.view(-1).view(torch.uint8)
+            data[place : place + size].copy_(image.data[offset : offset + size], non_blocking=True)
+        for one in self._indirect:
+            place, values = one.sides(parameter, image)
+            place.copy_(values)
+
+    def wrong_cells(self, parameter: torch.Tensor, image: MappedImage, sums: Sums) -> Iterator[int]:
+        """Those of which the parameter does not hold what the trainer summed."""
+        offsets, sizes = image.layout.spans[self._cells].T
+        found = checksums(parameter.data_ptr() + self._places, sizes, offsets, parameter.device)
+        yield from self._cells[found != sums[self._cells]].tolist()
+        sources = image.checksums([one.number for one in self._indirect])
+        for one, source in zip(self._indirect, sources, strict=True):
+            place, values = one.sides(parameter, image)
+            if source != sums[one.number] or not bits_of(place).equal(bits_of(values.to(place))):
+                yield one.number
+
+
+def _offset_of(cell: Box, copy: Copy) -> int | None:
+    """Where a cell begins in the parameter, if all of it lies there in its own order."""
+    offset, expected = copy.offset, 1
+    for (start, stop), (first, last), stride in zip(
+        cell[::-1], copy.box[::-1], copy.strides[::-1], strict=True
+    ):
+        if start < first or stop > last or (stop - start > 1 and stride != expected):
+            return None
+        offset, expected = offset + (start - first) * stride, expected * (stop - start)
+    return offset
