@@ -18,7 +18,7 @@ from fleet.sync.adapter import ranks_of
 from fleet.sync.checksum import Sums
 from fleet.sync.layout import Layout, Need
 from fleet.sync.manifest import Manifest
-from fleet.sync.staging import Origin, Sent, Staging, StoredWeights
+from fleet.sync.staging import Held, Origin, Sent, Staging, StoredWeights
 from fleet.sync.transports import BucketRef
 from fleet.types import PublishReport, ReplicaState
 
@@ -86,10 +86,10 @@ class Publisher:
                 }.items():
                     self._run.event("transport_failed", transport=transport, reason=reason)
                 await self._replicas.until(lambda: any(r.state in LOADABLE for r in self._replicas))
-                paths = await self._seal(pending)
+                images = await self._seal(pending)
                 await _make_room_for_adapter(self._replicas, pending)
                 pending.seconds["stage"] = time.monotonic() - pending.began
-                report = await self._install(pending, paths)
+                report = await self._install(pending, images)
             finally:
                 await self._drop()
             if not self._config.weights.rolling:
@@ -113,7 +113,7 @@ class Publisher:
         if (pending := self._find(publish_id)) and pending.trainer:
             pending.trainer.replies.put_nowait(reply)
 
-    async def _seal(self, pending: Pending) -> dict[str, str]:
+    async def _seal(self, pending: Pending) -> dict[str, Held]:
         """Meanwhile the trainer scores the last canary, most of which a small step will repeat."""
         sealing = asyncio.create_task(self._stores.seal(pending.weights, self._needs()))
         try:
@@ -121,13 +121,13 @@ class Publisher:
                 baselines = self._versions.current.baselines.values()
                 await pending.trainer.score(baseline.probe for baseline in baselines)
         finally:
-            paths = await sealing
-        return paths
+            images = await sealing
+        return images
 
     async def _install(
-        self, pending: Pending, paths: dict[str, str], *, may_retry: bool = True
+        self, pending: Pending, images: dict[str, Held], *, may_retry: bool = True
     ) -> PublishReport:
-        reload = Reload(self._reloader.guards, pending.version, paths, pending.trainer)
+        reload = Reload(self._reloader.guards, pending.version, images, pending.trainer)
         crashed: list[Replica] = []
         try:
             await self._load(reload, pending)
@@ -150,12 +150,12 @@ class Publisher:
         if not (may_retry and (crashed or reload.canary.tied or reload.conversion.tied)):
             raise PublishRejected(f"the weights did not pass: {failure}")
         await self._replicas.until(lambda: ReplicaState.STARTING not in {r.state for r in crashed})
-        paths = await self._stores.seal(pending.weights, self._needs())
-        return await self._install(pending, paths, may_retry=False)
+        images = await self._stores.seal(pending.weights, self._needs())
+        return await self._install(pending, images, may_retry=False)
 
     async def _load(self, reload: Reload, pending: Pending) -> None:
         current, settings = self._versions.current, self._config.weights
-        no_way_back = current.weights and not self._stores.holds(current.weights)
+        no_way_back = current.weights and not self._stores.holds(current.weights, self._needs())
         await reload.load_in_waves(
             one_first=bool(settings.verify_first or no_way_back),
             rolling=settings.rolling and current.is_loadable,

@@ -19,7 +19,7 @@ from fleet.engine import canary
 from fleet.engine.canary import Probe
 from fleet.engine.protocol import Image
 from fleet.errors import PublishRejected, RequestRefused
-from fleet.sync.staging import Stores
+from fleet.sync.staging import Held, Stores
 from fleet.types import ReplicaState
 
 STAGES = ("drain", "load", "verify")
@@ -29,19 +29,26 @@ class Reload:
     """One attempt with one version. A replica that has passed so far stays RELOADING."""
 
     def __init__(
-        self, guards: Guards, version: Version, paths: dict[str, str], trainer: TrainerScores | None
+        self,
+        guards: Guards,
+        version: Version,
+        images: dict[str, Held],
+        trainer: TrainerScores | None,
     ) -> None:
-        """`paths` says where the version's image is, on each node that has it."""
+        """`images` has the version's image, on each node that has one."""
         self.version, self.canary = version, CanaryCheck(guards, version, trainer)
         self.conversion = ConversionCheck(guards, version)
         self.tried: list[Replica] = []
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self._replicas, self._guards = guards.replicas, guards
-        self._paths, self._trainer = paths, trainer
+        self._images, self._trainer = images, trainer
 
     def reaches(self, replica: Replica) -> bool:
-        """Whether the weights are on all of the replica's nodes."""
-        return not self.version.weights or self._paths.keys() >= replica.nodes
+        """Whether each of the replica's ranks can find its share on its node."""
+        needs, images = needs_of([replica]).items(), self._images
+        return not self.version.weights or all(
+            n in images and images[n].need >= v for n, v in needs
+        )
 
     def can_load(self, replica: Replica) -> bool:
         return replica.state in LOADABLE and self.reaches(replica)
@@ -144,6 +151,8 @@ class Reload:
         self.tried.append(replica)
         await self._replicas.drain(replica, self.version.number)
         ends["drain"] = time.monotonic()
+        if replica.state is ReplicaState.QUARANTINED:  # by its last requests. This load mends that
+            self._replicas.report(replica, Event.LOADING)
         if replica.state is not ReplicaState.RELOADING:
             self.tried.remove(replica)  # it was lost before it met these weights
             return
@@ -159,7 +168,7 @@ class Reload:
         number, image, seconds = self.version.number, None, self._replicas.load_seconds
         known, replica.layout_id = replica.layout_id, None
         if weights := self.version.weights:
-            paths = {node: self._paths[node] for node in replica.nodes}
+            paths = {node: self._images[node].path for node in replica.nodes}
             layout = None if weights.layout.id == known else weights.layout
             image, known = Image(paths, layout, weights.sums, scrambled), weights.layout.id
         doing, load = f"loading version {number}", partial(replica.engine.reload, number, image)
@@ -249,8 +258,8 @@ class Reloader:
 
     async def _of(self, version: Version, replicas: list[Replica]) -> Reload:
         weights = version.weights
-        paths = await self.stores.images(weights, needs_of(replicas)) if weights else {}
-        return Reload(self.guards, version, paths, None)
+        images = await self.stores.images(weights, needs_of(replicas)) if weights else {}
+        return Reload(self.guards, version, images, None)
 
     def _in_need(self) -> list[Replica]:
         self.replicas.check()

@@ -42,19 +42,21 @@ def finish_reload(model: torch.nn.Module, config: ModelConfig, device: torch.dev
 
 
 @contextmanager
-def without_data(
+def as_at_cold_start(
     model: torch.nn.Module,
 ) -> Iterator[dict[torch.nn.Module, dict[str, torch.Tensor]]]:
-    """Give the model meta tensors in the checkpoint's format, with a cold start's loaders.
+    """Give the model its tensors in the checkpoint's format, with a cold start's loaders.
 
+    The caller must write to none. They are meta tensors unless the kernel's own will do, since some
+    loaders, such as Kimi K3's, refresh a further copy only for a real one.
     It gives each layer's tensors, but for attention's, whose scales vLLM reloads in its own way.
     """
     start_reload(model)
-    layers = {
-        layer: layerwise.get_layer_tensors(layer)
-        for layer in model.modules()
-        if layerwise.get_layerwise_info(layer).can_load()
-    }
+    layers = {}
+    for layer in model.modules():
+        if layerwise.get_layerwise_info(layer).can_load():
+            _borrow_from_kernel(layer)
+            layers[layer] = layerwise.get_layer_tensors(layer)
     for tensor in (tensor for tensors in layers.values() for tensor in tensors.values()):
         tensor.weight_loader = layerwise._get_original_loader(tensor)
     try:
@@ -68,10 +70,13 @@ def without_data(
 
 
 def materialize(layer: torch.nn.Module) -> None:
-    """During a reload, give memory to a layer's tensors in the checkpoint's format.
+    """During a reload, give memory to a layer's tensors in the checkpoint's format."""
+    _borrow_from_kernel(layer)
+    layerwise.materialize_layer(layer, layerwise.get_layerwise_info(layer))
 
-    One that the kernel reads in the same layout gets the kernel's own, which saves a copy.
-    """
+
+def _borrow_from_kernel(layer: torch.nn.Module) -> None:
+    """A tensor that the kernel reads in the same layout gets its memory, which saves a copy."""
     info = layerwise.get_layerwise_info(layer)
     live = info.kernel_tensors[0] | info.kernel_tensors[1]
     for name, meta in layerwise.get_layer_tensors(layer).items():
@@ -79,7 +84,6 @@ def materialize(layer: torch.nn.Module) -> None:
             tensor = live[name].data
             tensor.__class__, tensor.__dict__ = meta.__class__, meta.__dict__.copy()
             setattr(layer, name, tensor)
-    layerwise.materialize_layer(layer, info)
 
 
 def convert(layer: torch.nn.Module) -> None:

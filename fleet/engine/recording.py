@@ -44,6 +44,8 @@ class Recording:
     """The shapes of the tensors that vLLM's loaders get whole, those that none read included."""
     skipped: list[str]
     """Tensors that this rank has no use for, and rightly so."""
+    sources: dict[Module, set[str]]
+    """The tensors that were seen to reach each layer, mapped or not."""
 
     def share(self) -> list[tuple[str, Box]]:
         copies = (c for layer in self.layers.values() for some in layer.values() for c in some)
@@ -53,7 +55,7 @@ class Recording:
 
 def record(model: Module, headers: Headers, may_skip: Callable[[str], bool]) -> Recording:
     """`headers` has the checkpoint's tensors, in layer order. The model is left as it was."""
-    with private.without_data(model) as layers:
+    with private.as_at_cold_start(model) as layers:
         recorder = Recorder(layers)
         try:
             with torch.no_grad(), recorder:
@@ -61,16 +63,17 @@ def record(model: Module, headers: Headers, may_skip: Callable[[str], bool]) -> 
                 model.load_weights(stand_ins)  # type: ignore[operator]
         except Exception:  # it may well take real tensors. If not, the first reload will say so
             logger.exception("this model's loader cannot be traced, so every tensor travels whole")
-            return Recording({}, {name: shape for name, (shape, _) in headers.items()}, [])
+            return Recording({}, {name: shape for name, (shape, _) in headers.items()}, [], {})
         unread = headers.keys() - recorder.read - recorder.computed
         skipped = sorted(filter(may_skip, unread))
+        sources = {layer: set(recorder.sources(layer)) for layer in recorder.copies}
         unmapped = recorder.unmapped(unread.difference(skipped))
     mapped = {
         layer: {name: sorted(some, key=lambda c: c.offset) for name, some in copies.items()}
         for layer in layers  # in an order that all ranks share, since conversions may communicate
         if (copies := recorder.copies.get(layer))
     }
-    return Recording(mapped, {n: headers[n][0] for n in headers if n in unmapped}, skipped)
+    return Recording(mapped, {n: headers[n][0] for n in headers if n in unmapped}, skipped, sources)
 
 
 class Recorder(Tracer):
@@ -82,14 +85,18 @@ class Recorder(Tracer):
         self.read: set[str] = set()
         self._layers = layers
         self._irregular: set[Module] = set()
-        """Layers that were written to in another way than by a copy of a box."""
+        """Layers whose tensors were read, or written in another way than by a copy of a box."""
         self._targets: dict[Any, tuple[Module, str]] = {}
         for layer, tensors in layers.items():
             for name, tensor in tensors.items():
                 self._targets.setdefault(storage_of(tensor), (layer, name))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (op._schema.is_mutable and args and isinstance(args[0], torch.Tensor)):
+        writes = op._schema.is_mutable and args and isinstance(args[0], torch.Tensor)
+        inputs = list(tensors_among([*args[bool(writes) :], *(kwargs or {}).values()]))
+        read = [] if op.is_view else [self._targets.get(storage_of(one)) for one in inputs]
+        self._irregular.update(target[0] for target in read if target)  # it derives something
+        if not writes:
             return super().__torch_dispatch__(op, types, args, kwargs)
         target = self._targets.get(storage_of(args[0]))
         if target and op is aten.copy_.default and self._record(*target, *args[:2]):
@@ -98,7 +105,7 @@ class Recorder(Tracer):
         clears = op is aten.zero_.default or (op is aten.fill_.Scalar and args[1] == 0)  # padding
         if target and not clears:
             self._irregular.add(target[0])
-        if target or any(tensor.is_meta for tensor in tensors_among(args)):
+        if target or any(read) or any(tensor.is_meta for tensor in (args[0], *inputs)):
             return args[0]
         return op(*args, **kwargs or {})
 
@@ -110,10 +117,10 @@ class Recorder(Tracer):
         names = self.computed | unread
         for layer in self.copies:
             if not self._is_regular(layer, bool(unread)):
-                names.update(self._sources(layer))
-        while reached := [one for one in self.copies if not names.isdisjoint(self._sources(one))]:
+                names.update(self.sources(layer))
+        while reached := [one for one in self.copies if not names.isdisjoint(self.sources(one))]:
             for layer in reached:
-                names.update(self._sources(layer))
+                names.update(self.sources(layer))
                 del self.copies[layer]
         return names
 
@@ -141,5 +148,5 @@ class Recorder(Tracer):
         waiting = (n for n in own if n not in copies and isinstance(tensors[n], torch.nn.Parameter))
         return layer not in self._irregular and not (some_unread and any(waiting))
 
-    def _sources(self, layer: Module) -> Iterable[str]:
+    def sources(self, layer: Module) -> Iterable[str]:
         return (copy.name for copies in self.copies[layer].values() for copy in copies)

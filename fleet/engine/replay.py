@@ -84,6 +84,11 @@ class Indirect(NamedTuple):
     number: int
     cell: Box
 
+    def is_exact(self, dtype: str, layout: Layout) -> bool:
+        """Whether the parameter gets all of its bits, so that they can be summed there."""
+        same = layout.manifest[self.copy.name].dtype == dtype
+        return same and overlap(self.copy.box, self.cell) == self.cell
+
     def sides(self, parameter: torch.Tensor, image: MappedImage) -> tuple[torch.Tensor, ...]:
         """Its place in the parameter, and the values that belong there."""
         part = overlap(self.copy.box, self.cell)
@@ -105,6 +110,8 @@ class Replay:
                     rows.append((number, offset * parameter.itemsize))
                 else:
                     self._indirect.append(Indirect(copy, number, cell))
+        exact = [one for one in self._indirect if one.is_exact(dtype, layout)]
+        self._exact, self._rounded = exact, sorted(set(self._indirect).difference(exact))
         self._cells, self._places = np.array(rows, np.int64).reshape(-1, 2).T
         self._runs = joined(np.column_stack([self._places, layout.spans[self._cells]]))[0]
         self.spans: Spans = np.concatenate(
@@ -127,8 +134,14 @@ class Replay:
         offsets, sizes = image.layout.spans[self._cells].T
         found = checksums(parameter.data_ptr() + self._places, sizes, offsets, parameter.device)
         yield from self._cells[found != sums[self._cells]].tolist()
-        sources = image.checksums([one.number for one in self._indirect])
-        for one, source in zip(self._indirect, sources, strict=True):
+        if self._exact:
+            cells = np.array([one.number for one in self._exact])
+            data = torch.cat([one.sides(parameter, image)[0].reshape(-1) for one in self._exact])
+            offsets, sizes = image.layout.spans[cells].T
+            found = checksums(data.data_ptr() + sizes.cumsum() - sizes, sizes, offsets, data.device)
+            yield from cells[found != sums[cells]].tolist()
+        sources = image.checksums([one.number for one in self._rounded])
+        for one, source in zip(self._rounded, sources, strict=True):
             place, values = one.sides(parameter, image)
             if source != sums[one.number] or not bits_of(place).equal(bits_of(values.to(place))):
                 yield one.number

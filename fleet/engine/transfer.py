@@ -114,6 +114,12 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
             faults[:0] = (("digests", one) for one in first_of(names, "differs from what was sent"))
         return faults
 
+    def left_alone(self) -> set[str]:
+        """The layers of which the last load carried nothing, such as a vision tower's."""
+        sources = self._recording.sources
+        alone = {layer for layer in sources if self._carried.isdisjoint(sources[layer])}
+        return {name for name, layer in self.model.named_modules() if layer in alone}
+
     def received(self) -> int:
         """The bytes of the image that the last load read."""
         return self._store.received if self._store else 0
@@ -123,6 +129,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     def _load(self, source: FromImage | FromCheckpoint, scrambled: bool) -> None:
         """A layer at a time: fill it, and have vLLM convert it. The rest go to vLLM's loaders."""
+        self._carried = source.names
         with repairs.recycling(self.device):
             for layer, copies in self._recording.layers.items():
                 if names := [n for n in copies if any(c.name in source.names for c in copies[n])]:
@@ -153,7 +160,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
 
 def _scrambled(tensor: torch.Tensor) -> torch.Tensor:
-    """Other values, and another magnitude for a quantizer's scales. uint8 holds packed values."""
+    """Other values, and another magnitude for a quantizer's scales. Bytes are packed values."""
     if is_plain_float(tensor.dtype):
         return tensor.flip(-1).mul_(0.5)
-    return tensor.flip(-1) if tensor.dtype == torch.uint8 else tensor
+    return tensor.view(torch.uint8).flip(-1).view(tensor.dtype) if tensor.itemsize == 1 else tensor

@@ -70,7 +70,7 @@ class WorkerExtension:
         transfer.install_adapter()
         violations = self._fleet_audit.after_load()
         tensors = self._fleet_audit.addresses.tensors
-        stale = [*live.unwritten(tensors)]
+        stale = [*live.unwritten(tensors, transfer.left_alone())]
         if purpose == Purpose.SURVEY:
             stale += live.after_scrambled_load(tensors)
         live.commit(tensors)

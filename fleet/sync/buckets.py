@@ -39,11 +39,9 @@ class Bucket(NamedTuple):
         tables: list[Any] = [[base, len(blocks)], figures, *(block.spans for block in blocks)]
         header = np.concatenate(tables, axis=None, dtype=np.int64)
         header = np.append(header, _hash(header))
-        if isinstance(blocks[0].data, np.ndarray):
-            return cls(header, np.concatenate([block.data for block in blocks]))
-        import torch
-
-        return cls(header, torch.cat([block.data for block in blocks]))
+        if len(blocks) == 1:  # as always on a GPU
+            return cls(header, blocks[0].data)
+        return cls(header, np.concatenate([block.data for block in blocks]))
 
     @classmethod
     def self_test(cls) -> "Bucket":

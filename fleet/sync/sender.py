@@ -168,8 +168,8 @@ class Sender:
             first = list(islice(parts := iter(parts), 1))
         on_gpu, parts = any(part.tensor.is_cuda for part in first), chain(iter(first), parts)
         del first
-        # On a GPU, two blocks in the making and three in flight fit in one bucket's room.
-        block = size // 8 if on_gpu else min(size // 8, BLOCK_BYTES)
+        # On a GPU, one bucket's room holds the blocks in flight, and two for each set of nodes.
+        block = size // (8 + 2 * len(staging.needs)) if on_gpu else min(size // 8, BLOCK_BYTES)
         ahead = 1 if on_gpu else min(2 * CORES, size // block)
         for nodes, some in _grouped(checked_blocks(), size):
             bucket = Bucket.of(some, 0 if base is None else staging.base)

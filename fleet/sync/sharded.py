@@ -5,6 +5,7 @@ split and transpose, so tracing them once tells a rank which part of which tenso
 tensor that a conversion computes on is gathered.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -125,7 +126,7 @@ def _shard_of(tensor: torch.Tensor) -> Shard:
     if not isinstance(tensor, DTensor):
         return Shard(shape, tensor.dtype, everything, None if dist.get_rank() else everything)
     mesh, placements = tensor.device_mesh, tensor.placements
-    if any(placement.is_partial() for placement in placements):
+    if not _is_one_box(tensor):
         return Shard(shape, tensor.dtype, None, None)
     if 0 not in mesh.mesh:  # rank 0's mesh has all of it too
         return Shard(shape, tensor.dtype, everything, None)
@@ -140,6 +141,20 @@ def _shard_of(tensor: torch.Tensor) -> Shard:
     start, stop = held[0]
     first, last = (start + (stop - start) * index // copies for index in (copy, copy + 1))
     return Shard(shape, tensor.dtype, held, ((first, last), *held[1:]))
+
+
+def _is_one_box(tensor: DTensor) -> bool:
+    """A strided shard is one only if later shards part its strides, as under FSDP2 with TP."""
+    placements: Any = tensor.placements
+    for index, placement in enumerate(placements):
+        if placement.is_partial():
+            return False
+        if (strides := getattr(placement, "split_factor", 1)) > 1:
+            later = range(index + 1, len(placements))
+            same = (i for i in later if getattr(placements[i], "dim", None) == placement.dim)
+            if strides != math.prod(map(tensor.device_mesh.size, same)):
+                return False
+    return True
 
 
 def _cut(name: str, shape: tuple[int, ...], view: View, shard: Shard) -> Cut | None:

@@ -151,18 +151,18 @@ class Stores:
             raise failures[0]
         return len(took)
 
-    async def seal(self, weights: StoredWeights, needs: Needs) -> dict[str, str]:
+    async def seal(self, weights: StoredWeights, needs: Needs) -> dict[str, Held]:
         weights.bases = {self._stores[node] for node in self._receiving if node in self._stores}
         nodes = needs.keys() | self._receiving
         both = {n: needs.get(n, Need()) | self._receiving.get(n, Need()) for n in nodes}
-        paths = await self.images(weights, both)
-        if self._base and not paths.keys() >= self._receiving.keys():
+        images = await self.images(weights, both)
+        if self._base and not images.keys() >= self._receiving.keys():
             self._base.bases.clear()  # no checksum covers a shard that only a sender's node keeps
-        self._require([node for node in paths if both[node]])
-        return paths
+        self._require([node for node in images if both[node]])
+        return images
 
-    async def images(self, weights: StoredWeights, needs: Needs) -> dict[str, str]:
-        """Turn these nodes' stores to a version. The path of each image that is then verified.
+    async def images(self, weights: StoredWeights, needs: Needs) -> dict[str, Held]:
+        """Turn these nodes' stores to a version. Returns those that are then verified.
 
         A store that lacks some cells, or holds them damaged, copies them from the others.
         """
@@ -174,14 +174,17 @@ class Stores:
                 lacking[node] = lacking[node] & ~self._mask(weights, held.need)
                 if lacking[node].any():
                     del opened[node]
-        paths = await self._verify(weights, opened, lacking)
-        for source in sorted(self._stores, key=lambda node: node not in paths):
+        images = await self._verify(weights, opened, lacking)
+        for source in sorted(self._stores, key=lambda node: node not in images):
             if lacking and (filled := await self._refill(weights, source, lacking)):
-                paths |= await self._verify(weights, {n: needs[n] for n in filled}, lacking)
-        return paths
+                images |= await self._verify(weights, {n: needs[n] for n in filled}, lacking)
+        return images
 
-    def holds(self, weights: StoredWeights) -> bool:
-        return not weights.held.keys().isdisjoint(self._stores.values())
+    def holds(self, weights: StoredWeights, needs: Needs) -> bool:
+        """Whether the stores, between them, have all that these nodes need."""
+        alive = weights.held.keys() & self._stores.values()
+        held = Need().union(*(weights.held[store].need for store in alive))
+        return held >= Need().union(*needs.values())
 
     async def keep(self, weights: StoredWeights | None) -> None:
         await self._each(self._stores, lambda _, s: s.keep(weights.publish_id if weights else None))
@@ -199,15 +202,15 @@ class Stores:
 
     async def _verify(
         self, weights: StoredWeights, needs: Needs, lacking: dict[str, Mask]
-    ) -> dict[str, str]:
-        """The paths of the images that are right. `lacking` gets the others' wrong cells."""
+    ) -> dict[str, Held]:
+        """Returns the nodes whose images are right. `lacking` gets the others' wrong cells."""
         layout, expected = weights.layout, dict[Need, tuple[Any, Spans, Sums]]()
         for need in set(needs.values()):  # cells that lie together are summed together
             cells = _in_order(layout, self._mask(weights, need))
             spans, firsts = joined(layout.spans[cells])
             expected[need] = cells, spans, np.add.reduceat(weights.sums[cells], firsts)
 
-        async def verify(node: str, store: Store) -> str:
+        async def verify(node: str, store: Store) -> Held:
             cells, spans, sums = expected[needs[node]]
             before = weights.held.pop(store, None)
             path, found = await store.seal(weights.publish_id, spans)
@@ -219,7 +222,7 @@ class Stores:
                 raise FleetError(f"the bytes of {name} differ from those that were sent")
             weights.held[store] = Held(path, needs[node] | (before.need if before else Need()))
             lacking.pop(node, None)
-            return path
+            return weights.held[store]
 
         return await self._each(needs, verify)
 
@@ -235,6 +238,8 @@ class Stores:
             return []
 
         async def copy(node: str) -> None:
+            if self._base and self._base is not weights:  # nothing undoes such a copy
+                self._base.held.pop(self._stores[node], None)
             for spans in _chunks(joined(layout.spans[_in_order(layout, wanted[node])])[0]):
                 if not await self._each([node], lambda _, s: s.copy(peer, publish_id, spans)):  # noqa: B023
                     return

@@ -42,6 +42,10 @@ class File:
             self._file.truncate(nbytes)
             self.data = np.frombuffer(mmap.mmap(self._file.fileno(), nbytes), np.uint8)
 
+    def reserve(self, spans: Spans) -> None:
+        for offset, size in spans.tolist():
+            os.posix_fallocate(self._file.fileno(), offset, size)
+
     def read(self, offset: int, size: int) -> Bytes:
         return np.frombuffer(os.pread(self._file.fileno(), size, offset), np.uint8)
 
@@ -136,6 +140,8 @@ class WeightStore:
                 raise FleetError("it turned to other weights meanwhile")
             for block in blocks:
                 if self._log and publish_id != held:
+                    if block.changed == WHOLE:  # a disk that filled up in mid-turn would cost both
+                        image.reserve(block.spans)
                     self._log.append(block)
                 else:
                     image.write(block.spans.tolist(), block.data)
@@ -149,7 +155,8 @@ class WeightStore:
 
     def read(self, publish_id: int, spans: Spans) -> Bucket:
         with self._reporting(), self._lock:
-            return Bucket.of([Block(spans, read_spans(self._turn_to(publish_id).data, spans))])
+            data = read_spans(self._turn_to(publish_id).data, spans)
+            return Bucket.of([Block(spans, data.copy())])
 
     def keep(self, publish_id: int | None) -> None:
         """Free all but this version."""

@@ -44,6 +44,13 @@ async def test_damage_that_is_found_while_a_publish_drains_the_replica_voids_its
     assert all(r.error is None and 10 not in r.token_ids for r in rollouts)
 
 
+async def test_such_damage_does_not_cost_a_lone_replica_the_publish(start):
+    rig = await start("pools.r.replicas=1")
+    rig.replicas[0].damage, rig.replicas[0].token_seconds = "w", 5
+    (rollout,), report = await asyncio.gather(rig.generate(), rig.publish(9))
+    assert (report.replicas, rollout.token_ids) == (["r-0"], [9, 9])
+
+
 async def test_where_guards_only_record_damage_is_one_event(start):
     rig = await start("guards=record")
     rig.replicas[0].damage = "w has changed"

@@ -90,7 +90,9 @@ def reload(tmp_path, monkeypatch, worker):
                 StoreUpdateInfo([image.paths["node"]], sums, pickle.dumps(image.layout))
             )
             transfer.finish_weight_update()
-        (expected := Model(*dict(model.named_children()))).load_weights(tensors.items())
+        (expected := Model(*dict(model.named_children()))).load_weights(
+            item for item in tensors.items() if Plain.is_weight(item[0])
+        )
         torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
         return transfer
 
@@ -117,6 +119,27 @@ def test_layers_of_all_kinds_load_from_an_image_that_another_pool_has_cut(reload
     cuts = [(f"{kind}.weight", ((1, 5), (3, 7))) for kind in LOADERS]
     transfer = reload(Model(*LOADERS), other_share=cuts)
     assert (transfer.faults(), len(transfer.recording.whole)) == ([], len(UNMAPPED))
+
+
+@pytest.mark.parametrize("source", [lambda param, t: t, lambda param, t: param.data])
+def test_a_loader_that_also_refreshes_a_copy_of_its_own_goes_on_doing_so(
+    reload, monkeypatch, source
+):
+    def loader(param, tensor):
+        copy(param, tensor)
+        if not param.is_meta:  # as Kimi K3's do
+            mirror.copy_(source(param, tensor))
+
+    monkeypatch.setitem(LOADERS, "whole", ((8, 8), loader))
+    mirror = torch.zeros(8, 8).bfloat16()
+    assert list(reload(Model("whole")).recording.whole) == ["whole.weight"]
+
+
+def test_a_layer_that_the_trainer_does_not_have_is_left_alone(reload, monkeypatch):
+    monkeypatch.setattr(Plain, "is_weight", staticmethod(lambda name: "rows" not in name))
+    model = Model("rows", "columns")
+    transfer = reload(model)
+    assert (transfer.left_alone(), transfer.faults()) == ({"rows"}, [])
 
 
 def test_a_tensor_that_no_loader_reads_is_named(reload):

@@ -63,6 +63,23 @@ def test_the_same_bytes_in_another_place_differ():
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_triton_kernel_compiles_for_a_gpu(capability, tmp_path, monkeypatch):
+    """The interpreter checks no types."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from fleet.sync.checksum import gpu
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    source = triton.compiler.ASTSource(
+        gpu._sums, {"pieces": "*i64", "keys": "*i32", "sums": "*i64"}
+    )
+    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
+    assert "ld.global" in kernel.asm["ptx"]
+
+
+@pytest.mark.engine
 def test_the_triton_kernel_passes_its_gpu_test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "--noconftest", "tests/gpu/test_triton_checksum.py"]
     environment = os.environ | {"TRITON_INTERPRET": "1"}

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from fleet import PublishRejected
 from fleet.profiles import PROFILES
@@ -25,7 +26,7 @@ from tests.support.weights import checked_blocks
 pytestmark = pytest.mark.engine
 
 RANKS = 4
-NORM = "model.norm.weight"
+NORM, HEAD = "model.norm.weight", "lm_head.weight"
 
 
 def sums_together(exporter, tensors, layout):
@@ -84,6 +85,20 @@ def one_of_the_ranks(rank, folder):
         return tensors
 
     compare(exporter, tiny_model(kind, 6), with_a_partial_sum, gathers=[NORM])
+
+    def strided(mesh, *placements):
+        def shard(model):
+            return by_columns(model) | {
+                HEAD: distribute_tensor(model.lm_head.weight, mesh, placements)
+            }
+
+        return shard
+
+    line = init_device_mesh("cpu", [RANKS])
+    compare(
+        exporter, tiny_model(kind), strided(line, _StridedShard(0, split_factor=2)), 0.35, [HEAD]
+    )
+    compare(exporter, tiny_model(kind), strided(square, _StridedShard(0, split_factor=2), Shard(0)))
 
     convert = exporter._naming.to_checkpoint
     exporter._naming.to_checkpoint = lambda tensors, **options: convert(

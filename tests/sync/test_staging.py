@@ -60,8 +60,8 @@ class Cluster:
         return bool(staging.base_paths)
 
 
-def image(path):
-    return np.fromfile(path, np.uint8).tolist()
+def image(held):
+    return np.fromfile(held.path, np.uint8).tolist()
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ async def test_a_cell_that_no_store_has_is_named_and_the_version_in_service_surv
 
 async def test_an_image_that_was_damaged_in_its_store_is_mended_from_another(cluster):
     await cluster.publish([Origin("t")])
-    with open(cluster.paths["a"], "r+b") as file:
+    with open(cluster.paths["a"].path, "r+b") as file:
         os.pwrite(file.fileno(), b"!", 9)
     paths = await cluster.stores.images(cluster.current, NEEDS)
     assert (image(paths["a"])[:16], [node for node, _ in cluster.failures]) == ([1] * 16, ["a"])
@@ -108,6 +108,14 @@ async def test_a_sharded_trainer_gets_deltas_only_while_its_node_holds_its_shard
     assert [await cluster.publish(resharded) for _ in range(2)] == [False, True]
     cluster.nodes["t"].kill()
     assert [await cluster.publish(resharded) for _ in range(2)] == [False, True]
+
+
+async def test_a_version_is_held_only_while_all_of_its_shares_are(cluster):
+    await cluster.publish()
+    assert cluster.stores.holds(cluster.current, NEEDS)
+    cluster.nodes["b"].kill()
+    await cluster.stores.keep(cluster.current)
+    assert not cluster.stores.holds(cluster.current, NEEDS)
 
 
 async def test_a_node_that_only_sends_cannot_carry_a_publish(cluster):

@@ -1,3 +1,4 @@
+import errno
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -91,6 +92,18 @@ def test_a_store_on_disk_leaves_no_file(tmp_path):
     image = Path(store.seal(1, NO_SPANS)[0])
     assert (image.read_bytes(), image.readlink().parent) == (data.tobytes(), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_shows_before_the_image_is_touched(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    stage(store := WeightStore(), 1, old := noise(1000))
+    store.seal(1, NO_SPANS)
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(FleetError, match="No space left"):
+        stage(store, 2, np.concatenate([stepped(old), noise(200)]), 1000)
+    assert image_of(store, 1)[:1000] == old.tobytes()
 
 
 def test_a_late_bucket_of_an_abandoned_publish_is_refused():

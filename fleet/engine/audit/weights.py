@@ -5,7 +5,7 @@ load of scrambled weights shows which tensors are derived, since it changes them
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from fleet.engine.audit.ledger import first_of
 from fleet.sync.checksum import checksums
 
 ADAPTER_SLOT = re.compile(r"lora_[ab]_stacked")
+SCRATCH = re.compile(r"workspace|scratch|buf")  # which may hold anything, and be left as it is
 POISONED = 4096  # values of each tensor, evenly spread. That is several in each of K3's experts
 POISON = 0x5BD1E995_7F4A7C15  # for bytes and integers, which have no NaN
 LEAST_COPY = 1024  # values. A smaller tensor that no load changes passes for a kernel's constant
@@ -49,7 +50,8 @@ class LiveWeights:
             place for place, cold in self._cold.items() if now.get(place, cold) != cold
         }
         layers = {module for module, _ in self._derived}
-        kept = (self._cold.keys() & now.keys()) - self._derived - self._parameters
+        kept = (self._cold.keys() & now.keys()) - self._derived
+        kept = {place for place in kept if not SCRATCH.search(place[1])}
         stale = [p for p in sorted(kept) if p[0] in layers and _looks_like_weights(tensors[p])]
         return first_of(list(map(_name, stale)), "looks like weights, but no load writes it")
 
@@ -60,15 +62,20 @@ class LiveWeights:
 
     def poison(self, tensors: Tensors) -> None:
         """That a tensor changed would prove nothing: a step usually leaves a scale as it was."""
-        for place in self._derived & tensors.keys():
-            sample = _sample(tensors[place])
+        samples = {place: _sample(tensors[place]) for place in self._derived & tensors.keys()}
+        self._saved = {place: sample.clone() for place, sample in samples.items()}
+        for sample in samples.values():
             sample.fill_(torch.nan if sample.is_floating_point() else POISON)
 
-    def unwritten(self, tensors: Tensors) -> Iterator[str]:
-        """Finds what the load has left poisoned."""
+    def unwritten(self, tensors: Tensors, left_alone: Container[str] = ()) -> Iterator[str]:
+        """Finds what the load has left poisoned. Layers that it left alone are restored."""
+        for place in self._saved.keys() & tensors.keys():
+            if place[0] in left_alone:
+                sample = _sample(tensors[place])
+                sample.copy_(self._saved[place].where(_is_poison(sample), sample))
+        self._saved = {}
         places = sorted(self._derived & tensors.keys())
-        samples = (_sample(tensors[place]) for place in places)
-        left = [(s.isnan() if s.is_floating_point() else s == POISON).any() for s in samples]
+        left = [_is_poison(_sample(tensors[place])).any() for place in places]
         flags = torch.stack(left).tolist() if left else []  # one wait for the device
         names = [_name(place) for place, flag in zip(places, flags, strict=True) if flag]
         return first_of(names, "was not written by the load, in whole or in part")
@@ -130,6 +137,10 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
         data = data[-int(data.storage_offset()) % 8 :]
         flat = data[: len(data) // 8 * 8].view(torch.int64)
     return flat[:: len(flat) // POISONED | 1]
+
+
+def _is_poison(sample: torch.Tensor) -> torch.Tensor:
+    return sample.isnan() if sample.is_floating_point() else sample == POISON
 
 
 def _looks_like_weights(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,6 @@
 """The checksum in Triton. One launch reads any number of tensors, by their addresses."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ def _keys(device: str) -> torch.Tensor:
 
 
 @triton.jit
-def _sums(pieces: Any, keys: Any, sums: Any) -> None:
+def _sums(pieces: tl.tensor, keys: tl.tensor, sums: tl.tensor) -> None:
     piece = pieces + 3 * tl.program_id(0).to(tl.int64)
     address, size, position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
     # From here on, bytes and words are counted from the start of the piece's first row.
@@ -61,7 +60,7 @@ def _sums(pieces: Any, keys: Any, sums: Any) -> None:
 
 
 @triton.jit
-def _row_key(row: Any) -> Any:
+def _row_key(row: tl.tensor) -> tl.tensor:
     bits = (row + ROW_WORDS + 1).to(tl.uint64) * GOLDEN
     bits = (bits ^ bits >> 30) * FIRST
     bits = (bits ^ bits >> 27) * SECOND

@@ -10,9 +10,10 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -41,6 +42,9 @@ class Group:
 
     def __init__(self, rendezvous: Rendezvous, rank: int, store: Any, device: torch.device) -> None:
         self._device, self._timeout = device, timedelta(seconds=rendezvous.seconds)
+        # On a shared stream, two stores that took two senders in opposite orders would deadlock.
+        stream = torch.cuda.Stream(device) if rendezvous.nccl else None
+        self._on_own_stream = partial(torch.cuda.stream, stream) if stream else nullcontext
         kind: Any = getattr(dist, "ProcessGroupNCCL" if rendezvous.nccl else "ProcessGroupGloo")
         options = kind.Options() if rendezvous.nccl else kind._Options()
         options._timeout = self._timeout
@@ -56,8 +60,9 @@ class Group:
     def send(self, bucket: Bucket) -> None:
         with warnings.catch_warnings(action="ignore"):  # that it is read-only: we only read it
             header, data = map(torch.as_tensor, bucket)
-        for tensor in torch.tensor([len(header), len(data)]), header, data:
-            self._broadcast(tensor.to(self._device))
+        with self._on_own_stream():
+            for tensor in torch.tensor([len(header), len(data)]), header, data:
+                self._broadcast(tensor.to(self._device))
 
     def receive(self) -> Bucket:
         header_size, data_size = self._take(2, torch.int64).tolist()
@@ -68,8 +73,9 @@ class Group:
         self._group.abort()
 
     def _take(self, size: int, dtype: torch.dtype) -> torch.Tensor:
-        self._broadcast(tensor := torch.empty(size, dtype=dtype, device=self._device))
-        return tensor.cpu()
+        with self._on_own_stream():
+            self._broadcast(tensor := torch.empty(size, dtype=dtype, device=self._device))
+            return tensor.cpu()
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         options = dist.BroadcastOptions()

@@ -71,9 +71,17 @@ def test_one_expert_that_a_conversion_passes_over_is_found(layer, left, name, wr
     assert fault.startswith(f"kernel.{name} was not written")
 
 
-def test_a_copy_that_no_load_ever_writes_is_found_at_the_start(layer):
-    layer.kernel.first = layer.weight[3].clone()
-    assert surveyed(layer)[1] == ["kernel.first looks like weights, but no load writes it"]
+def test_a_layer_that_a_publish_does_not_carry_keeps_its_weights(layer):
+    live, _ = surveyed(layer)
+    reloaded(live, layer)
+    live.poison(layer.tensors())
+    assert [*live.unwritten(layer.tensors(), left_alone={""}), *live.damage()] == []
+
+
+@pytest.mark.parametrize("kind", [torch.clone, lambda values: torch.nn.Parameter(values.clone())])
+def test_a_copy_that_no_load_ever_writes_is_found_at_the_start(layer, kind):
+    layer.first, layer.unused_workspace = kind(layer.weight[3]), layer.weight[4].clone()
+    assert surveyed(layer)[1] == ["first looks like weights, but no load writes it"]
 
 
 def test_a_reload_must_give_the_cold_starts_bytes(layer):
