@@ -19,6 +19,8 @@ def is_emulated(device: torch.device) -> bool:
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if torch.compiler.is_compiling():  # the compiler picks its own kernel
+        return functional.linear(x, weight, bias)
     wide, rows = x.float(), max(1, WIDENED_AT_ONCE // weight.shape[1])
     blocks = [functional.linear(wide, block.float()) for block in weight.split(rows)]
     product = torch.cat(blocks, -1) if len(blocks) > 1 else blocks[0]

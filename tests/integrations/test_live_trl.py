@@ -5,7 +5,7 @@ from datasets import Dataset
 
 from fleet import Fleet, FleetError, attach_trl
 from fleet.runs.records import read_steps
-from jobs.faults import plant_a_nan
+from jobs.faults import compute_nans
 from tests.support.models import distance, logprobs_of, save, tiny_model
 
 trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
@@ -48,7 +48,7 @@ def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, tmp
 
     def spoiled(*arguments, **options):
         del fleet.generate
-        plant_a_nan(fleet, "rollout-1")
+        compute_nans(fleet, "rollout-1")
         return fleet.generate(*arguments, **options)
 
     class Watched(trl.GRPOTrainer):

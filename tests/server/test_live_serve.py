@@ -22,7 +22,7 @@ import torch
 
 from fleet import Fleet, FleetError, Sampling
 from fleet.runs.records import read_events, read_steps
-from jobs.faults import actor_of, named, plant_a_nan
+from jobs.faults import actor_of, compute_nans, named
 from tests.support.cluster import BIN, joined, start_cluster
 from tests.support.live import descendants, eventually, listening_addresses, running
 from tests.support.models import distance, logprobs_of, save, tiny_model
@@ -202,7 +202,7 @@ def test_a_client_that_disconnects_frees_its_request(http, fleet, stream):
 
 def test_a_non_finite_rollout_is_a_counted_error(client, fleet, update):
     update(0)
-    plant_a_nan(fleet, "rollout-1")
+    compute_nans(fleet, "rollout-1")
     request = {"model": fleet.model, "prompt": ["a", "b"], "max_tokens": 2, "logprobs": 0}
     with pytest.raises(openai.UnprocessableEntityError) as caught:
         client.completions.create(**request)
