@@ -33,10 +33,10 @@ def measure(model: str) -> Iterator[Result]:
     torch.manual_seed(0)
     with scratch() as folder, small_fleet(folder_of(model), folder, "a", "b") as fleet:
         trainer = load_model(folder_of(model))
+        yield from _publish(fleet, trainer, model, folder / "saved")
         if model == "smollm2":
             yield _generation(fleet)
-        yield from _publish(fleet, trainer, model, folder / "saved")
-        if model == "granite":
+        else:
             fleet.scale(0, pool="b")
             yield _pause(fleet, trainer, model)
 
