@@ -8,7 +8,7 @@ BIN := .venv/bin
 # it takes three workers to keep two cores busy.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: install install-tests run test test-quick test-long contract lint
+.PHONY: install install-tests run test test-quick test-long gpu-test contract lint
 
 install: $(UV)
 	$(UV) sync --quiet --inexact --extra $(EXTRA)
@@ -30,6 +30,13 @@ test-quick: install-tests
 # Long learning runs, sweeps over architectures, and slow variants of other tests.
 test-long: install-tests
 	$(PYTEST) -n 3 -m long $(ARGS)
+
+# All that needs one NVIDIA GPU, and neither Ray nor vLLM. It installs nothing.
+PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
+GPU_RESULTS ?= gpu-results.json
+gpu-test:
+	$(PYTHON) -m pytest --confcutdir tests/gpu -m gpu tests/gpu $(ARGS)
+	$(PYTHON) -c "import pathlib, fleet.bench.suite as s; s.run_benchmarks(['gpu'], pathlib.Path('$(GPU_RESULTS)'))"
 
 # Our use of vLLM, against the makers' 0.35 wheel in a second environment. It needs no GPU.
 contract: $(UV)

@@ -16,6 +16,8 @@ MAX_ROLLOUTS = 1 << 20
 MAX_TOKENS = 1 << 22
 MAX_PROMPT_CHARS = 1 << 24
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # an engine searches for each after every token
+TOKENS_PER_PASS = 2048
+"""How many tokens a trainer's worker takes per forward pass, unless `train.micro_batch` is set."""
 MAX_TOP_LOGPROBS = 20  # vLLM's default limit
 _INTEGERS = {
     "n": (1, MAX_SAMPLES),

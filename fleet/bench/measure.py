@@ -9,14 +9,16 @@ from stat import S_ISREG
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 import torch
 from torch.distributed.tensor import DTensor
 
-from fleet import Fleet
 from fleet.models.model import Model, fetch
+
+if TYPE_CHECKING:
+    from fleet import Fleet
 
 ROUNDS = 3
 MODELS = {
@@ -32,8 +34,8 @@ class Result(NamedTuple):
     unit: str
     baseline: float
     """In the same unit."""
-    target: str
-    met: bool
+    target: str | None
+    met: bool | None
     profile: dict[str, float]
     """Where the value's time went, or what else explains it."""
 
@@ -41,8 +43,8 @@ class Result(NamedTuple):
         name, value, unit, baseline, target, met, profile = self
         ratio = f" ({value / baseline:.3g}x)" if baseline else ""
         parts = ", ".join(f"{part} {figure:.3g}" for part, figure in profile.items())
-        verdict = f"Target {target}: {'met' if met else 'MISSED'}"
-        line = f"{name}: {value:.4g} {unit} beside {baseline:.4g}{ratio}. {verdict}"
+        verdict = f". Target {target}: {'met' if met else 'MISSED'}" if target else ""
+        line = f"{name}: {value:.4g} {unit} beside {baseline:.4g}{ratio}{verdict}"
         return line + f" [{parts}]" * bool(parts)
 
 
@@ -104,10 +106,10 @@ def step(model: torch.nn.Module) -> None:
     for parameter in model.parameters():
         local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
         words = local.view(-1).view(torch.int16)
-        words[torch.randint(len(words), [int(CHANGED * len(words))])] ^= 1
+        words[torch.randint(len(words), [int(CHANGED * len(words))], device=words.device)] ^= 1
 
 
-def publish(fleet: Fleet, model: torch.nn.Module, **options: Any) -> dict[str, float]:
+def publish(fleet: "Fleet", model: torch.nn.Module, **options: Any) -> dict[str, float]:
     """The seconds of the whole and of each stage, and those that the trainer spent scoring."""
     starts, ends = list[float](), list[float]()
     with (

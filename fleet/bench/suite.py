@@ -25,6 +25,7 @@ DEFAULT = {
 }
 BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when they are named
     "nvfp4-replica": ("engines", "nvfp4_replica"),
+    "gpu": ("gpu", "measure"),
     "codecs": ("weights", "codecs"),
     "k3-manifest": ("weights", "k3_manifest"),
     "dashboard": ("dashboard", "measure"),

@@ -14,7 +14,7 @@ from pathlib import Path
 import ray
 
 from fleet.cluster import ray_private
-from fleet.config.environment import overriding
+from fleet.environment import overriding
 from fleet.errors import FleetError, describe
 from fleet.plan import Plan
 

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import reduce
@@ -93,16 +92,3 @@ def find(values: Any, key: Key) -> Any:
         return value
     except (OmegaConfBaseException, LookupError, TypeError):
         return MISSING
-
-
-@contextmanager
-def overriding(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables for a while. Others that are set meanwhile are left alone."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)

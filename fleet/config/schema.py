@@ -9,8 +9,6 @@ from fleet.config.environment import Environment
 
 DAY = 86_400
 MAX_REPLICAS = 4096
-TOKENS_PER_PASS = 2048
-"""How many tokens a trainer's worker takes per forward pass, unless `train.micro_batch` is set."""
 NOT_A_KEY = {"omegaconf_ignore": True}
 
 

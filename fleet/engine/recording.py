@@ -7,50 +7,19 @@ checkpoint into its parameters. The tensors of any other layer go through vLLM's
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import Module
 
 from fleet.engine import private
-from fleet.sync.manifest import Box, shape_of, volume, whole
+from fleet.engine.replay import Copy, Recording
+from fleet.sync.manifest import volume
 from fleet.sync.views import Tracer, aten, long_dims, storage_of, tensors_among
 
 logger = logging.getLogger(__name__)
 
 Headers = dict[str, tuple[tuple[int, ...], torch.dtype]]
-
-
-class Copy(NamedTuple):
-    """A box of a checkpoint's tensor, and the place in a parameter that takes it."""
-
-    name: str
-    box: Box
-    offset: int
-    strides: tuple[int, ...]
-    """For each dimension of the box."""
-
-    def place_in(self, parameter: torch.Tensor) -> torch.Tensor:
-        offset = int(parameter.storage_offset()) + self.offset
-        return parameter.data.as_strided(shape_of(self.box), self.strides, offset)
-
-
-@dataclass
-class Recording:
-    layers: dict[Module, dict[str, list[Copy]]]
-    """For each mapped layer and each of its parameters, the copies in the order of their places."""
-    whole: dict[str, tuple[int, ...]]
-    """The shapes of the tensors that vLLM's loaders get whole, those that none read included."""
-    skipped: list[str]
-    """Tensors that this rank has no use for, and rightly so."""
-    sources: dict[Module, set[str]]
-    """The tensors that were seen to reach each layer, mapped or not."""
-
-    def share(self) -> list[tuple[str, Box]]:
-        copies = (c for layer in self.layers.values() for some in layer.values() for c in some)
-        mapped = [(copy.name, copy.box) for copy in copies]
-        return mapped + [(name, whole(shape)) for name, shape in self.whole.items()]
 
 
 def record(model: Module, headers: Headers, may_skip: Callable[[str], bool]) -> Recording:

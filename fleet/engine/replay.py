@@ -1,6 +1,7 @@
 """Fills a layer's parameters by the recorded copies, from an image or from the checkpoint."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -9,13 +10,43 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from fleet.engine.recording import Copy, Recording
 from fleet.sync.checklist import bits_of, wire_dtype
 from fleet.sync.checkpoint import read_checkpoint
 from fleet.sync.checksum import Sums, checksums
 from fleet.sync.image import MappedImage
 from fleet.sync.layout import Layout, Spans, joined
-from fleet.sync.manifest import Box, overlap, volume, whole, within
+from fleet.sync.manifest import Box, overlap, shape_of, volume, whole, within
+
+
+class Copy(NamedTuple):
+    """A box of a checkpoint's tensor, and the place in a parameter that takes it."""
+
+    name: str
+    box: Box
+    offset: int
+    strides: tuple[int, ...]
+    """For each dimension of the box."""
+
+    def place_in(self, parameter: torch.Tensor) -> torch.Tensor:
+        offset = int(parameter.storage_offset()) + self.offset
+        return parameter.data.as_strided(shape_of(self.box), self.strides, offset)
+
+
+@dataclass
+class Recording:
+    layers: dict[Module, dict[str, list[Copy]]]
+    """For each mapped layer and each of its parameters, the copies in the order of their places."""
+    whole: dict[str, tuple[int, ...]]
+    """The shapes of the tensors that vLLM's loaders get whole, those that none read included."""
+    skipped: list[str]
+    """Tensors that this rank has no use for, and rightly so."""
+    sources: dict[Module, set[str]]
+    """The tensors that were seen to reach each layer, mapped or not."""
+
+    def share(self) -> list[tuple[str, Box]]:
+        copies = (c for layer in self.layers.values() for some in layer.values() for c in some)
+        mapped = [(copy.name, copy.box) for copy in copies]
+        return mapped + [(name, whole(shape)) for name, shape in self.whole.items()]
 
 
 class FromImage:
@@ -24,7 +55,6 @@ class FromImage:
     def __init__(self, recording: Recording, image: MappedImage) -> None:
         self.image, self.names, self._recording = image, image.layout.manifest.keys(), recording
         self._replays: dict[tuple[Module, str], Replay] = {}
-        self.begin(np.zeros(0, np.uint64))
 
     def begin(self, sums: Sums) -> None:
         self._sums, self.received = sums, 0

@@ -19,8 +19,8 @@ from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
 from fleet.engine import lora, private
 from fleet.engine.audit.ledger import Ledger, first_of
 from fleet.engine.cpu import repairs
-from fleet.engine.recording import Recording, record
-from fleet.engine.replay import FromCheckpoint, FromImage
+from fleet.engine.recording import record
+from fleet.engine.replay import FromCheckpoint, FromImage, Recording
 from fleet.sync.adapter import is_factor
 from fleet.sync.checklist import is_plain_float, wire_dtype
 from fleet.sync.checkpoint import NamedTensors, read_headers
@@ -59,7 +59,9 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     @cached_property
     def recording(self) -> Recording:
-        """In the order and the dtypes of a publish. It cannot be made during an update."""
+        """In the order and the dtypes of a publish. The engine's start asks for it first, since it
+        cannot be made during an update.
+        """
         stored = dict(read_headers(Path(self.model_config.model)))
         headers = {
             name: (shape, wire_dtype(dtype, shape))
@@ -70,7 +72,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
             return record(self.model, headers, self._may_skip())
 
     def start_weight_update(self) -> None:
-        self._recording, self._loading = self.recording, ExitStack()
+        self._loading = ExitStack()
         self._loading.enter_context(lora.unwrapped(self.model))
         private.start_reload(self.model)
 
@@ -79,15 +81,14 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         """It never raises for wrong weights: an exception in one rank would cost the engine."""
         self._ledger, self._factors = Ledger(), []
         if not update_info.paths:
-            if self._store:
-                self._store.begin(np.zeros(0, np.uint64))
+            self._store = None
             folder = Path(self.model_config.model)
-            return self._load(FromCheckpoint(self._recording, folder), update_info.scrambled)
+            return self._load(FromCheckpoint(self.recording, folder), update_info.scrambled)
         if update_info.layout:
             self._layout = pickle.loads(update_info.layout)
         path, store = update_info.paths[self.parallel_config.rank], self._store
         if not (store and store.image.is_of(path, self._layout)):
-            store = FromImage(self._recording, MappedImage(path, self._layout))
+            store = FromImage(self.recording, MappedImage(path, self._layout))
         fresh, self._store = store is not self._store, store
         store.begin(np.frombuffer(update_info.sums, np.uint64))
         self._load(store, update_info.scrambled)
@@ -116,7 +117,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     def left_alone(self) -> set[str]:
         """The layers of which the last load carried nothing, such as a vision tower's."""
-        sources = self._recording.sources
+        sources = self.recording.sources
         alone = {layer for layer in sources if self._carried.isdisjoint(sources[layer])}
         return {name for name, layer in self.model.named_modules() if layer in alone}
 
@@ -131,7 +132,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         """A layer at a time: fill it, and have vLLM convert it. The rest go to vLLM's loaders."""
         self._carried = source.names
         with repairs.recycling(self.device):
-            for layer, copies in self._recording.layers.items():
+            for layer, copies in self.recording.layers.items():
                 if names := [n for n in copies if any(c.name in source.names for c in copies[n])]:
                     private.materialize(layer)
                     source.fill(layer, {name: getattr(layer, name) for name in names})
@@ -139,7 +140,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
                         (data := getattr(layer, name).data).copy_(_scrambled(data))
                     private.convert(layer)
             rest: NamedTensors
-            rest = ((n, source.tensor(n)) for n in self._recording.whole if n in source.names)
+            rest = ((n, source.tensor(n)) for n in self.recording.whole if n in source.names)
             if isinstance(source, FromImage):  # the checkpoint may hold what no model reads
                 rest = self._ledger.receive(rest)
             with self._ledger:

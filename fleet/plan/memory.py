@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fleet.config.schema import TOKENS_PER_PASS, Train
+from fleet.config.schema import Train
 from fleet.models.shape import PACKED_MXFP4, Shape
+from fleet.types import TOKENS_PER_PASS
 
 GIB = 1 << 30
 

@@ -5,10 +5,11 @@ from statistics import mean, pstdev
 from typing import TYPE_CHECKING, NamedTuple
 
 from fleet import Rollout
-from fleet.recipes.episodes import Episode
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from fleet.recipes.episodes import Episode
 
 ROUNDING = 1e-8  # rewards that differ by less are the same sum, added up in another order
 
@@ -20,13 +21,13 @@ class Example(NamedTuple):
     """The positions of the tokens that the model did not write, which the loss leaves out."""
 
 
-def examples_of(group: Sequence[Episode]) -> list[Example]:
+def examples_of(group: Sequence["Episode"]) -> list[Example]:
     """A group is all the episodes of one prompt."""
     relative = advantages(rewards_of(group))
     return [Example(e.rollout, one, e.given) for e, one in zip(group, relative, strict=True)]
 
 
-def rewards_of(episodes: Sequence[Episode]) -> list[float]:
+def rewards_of(episodes: Sequence["Episode"]) -> list[float]:
     """An episode without a reward gets 0, or the lowest of the others if that is less."""
     least = min([0.0, *(episode.reward for episode in episodes if episode.reward is not None)])
     return [least if episode.reward is None else episode.reward for episode in episodes]

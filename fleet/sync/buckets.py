@@ -67,7 +67,7 @@ def _hash(header: NDArray[np.int64]) -> int:
     return xxh3_64_intdigest(header.tobytes()) >> 1
 
 
-def read_spans(image: Bytes, spans: Spans) -> Bytes:
-    """One after the other. A single span is not copied."""
+def read_spans(image: Bytes, spans: Spans, out: Bytes | None = None) -> Bytes:
+    """One after the other. Without `out`, a single span is not copied."""
     pieces = [image[offset : offset + size] for offset, size in spans.tolist()]
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    return pieces[0] if len(pieces) == 1 and out is None else np.concatenate(pieces, out=out)

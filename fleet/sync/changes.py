@@ -11,8 +11,11 @@ import numpy as np
 from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from fleet.sync.checksum.cpu import span_sum
+
 PLANES = 6
 CHUNK = 8192  # words, so that their flags stay in the first-level cache
+SUMMED = 1 << 16  # words that are changed and then summed, within the second-level cache
 
 
 @njit(cache=True, nogil=True)
@@ -50,32 +53,33 @@ def changes(old: Any, new: Any, most: int) -> Any:
     return planes
 
 
-def planes_of(places: Any, steps: Any) -> Any:
-    """What `changes` gives, from the places of the words that changed and their 16-bit changes."""
-    steps = steps.astype(np.int64)
-    both = (steps << 1 ^ steps >> 63) << 32 | np.diff(places, prepend=0)
-    return np.ascontiguousarray(both.astype("<i8").view(np.uint8).reshape(-1, 8).T[:PLANES])
-
-
 @njit(cache=True, nogil=True)
-def change(words: Any, spans: Any, planes: Any, sign: int) -> bool:
+def change(words: Any, spans: Any, planes: Any, sign: int, keys: Any) -> Any:
     """Add the changes to the words of these spans, or with a sign of -1 take them away again.
 
-    Returns False, having changed nothing, if damage on the way made them reach beyond the spans.
+    Gives each span's checksum, taken while the words are in the cache. Gives None, having changed
+    nothing, if damage on the way made the changes reach beyond the spans.
     """
-    last = np.int64(0)
+    last, count = np.int64(0), planes.shape[1]
     for byte in range(4):
         last += np.int64(planes[byte].sum()) << 8 * byte
     if last >= spans[:, 1].sum():
-        return False
-    span, place, end = 0, spans[0, 0], spans[0, 0] + spans[0, 1]
-    for column in range(planes.shape[1]):
-        both = np.int64(0)
-        for byte in range(PLANES):
-            both |= np.int64(planes[byte, column]) << 8 * byte
-        place += both & 0xFFFFFFFF
-        while place >= end:
-            span += 1
-            place, end = place - end + spans[span, 0], spans[span, 0] + spans[span, 1]
-        words[place] += sign * (both >> 33 ^ -(both >> 32 & 1))
-    return True
+        return None
+    sums, column, place = np.zeros(len(spans), np.uint64), 0, 0
+    for span in range(len(spans)):
+        start, end = spans[span, 0], spans[span, 0] + spans[span, 1]
+        place += start  # that of the last change, as if the spans followed each other
+        for first in range(start, end, SUMMED):
+            stop = min(end, first + SUMMED)
+            while column < count:
+                both = np.int64(0)
+                for byte in range(PLANES):
+                    both |= np.int64(planes[byte, column]) << 8 * byte
+                if place + (both & 0xFFFFFFFF) >= stop:
+                    break
+                place, column = place + (both & 0xFFFFFFFF), column + 1
+                words[place] += sign * (both >> 33 ^ -(both >> 32 & 1))
+            address = np.int64(words.ctypes.data) + 2 * first
+            sums[span] += span_sum(address, 2 * (stop - first), 2 * first, keys)
+        place -= end
+    return sums

@@ -7,13 +7,12 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import ray
 import torch
 
 from fleet.errors import PublishRejected
-from fleet.plan import Plan
 from fleet.runs import records
 from fleet.sync import blocks, deltas
 from fleet.sync.blocks import Checked, Filling, Nodes, Tally
@@ -26,10 +25,13 @@ from fleet.sync.transports import BucketRef, Transport, TransportError
 from fleet.sync.transports.collective import CollectiveTransport
 from fleet.sync.transports.directory import DirectoryTransport
 from fleet.sync.transports.ipc import IpcTransport
-from fleet.sync.transports.object_store import ObjectStoreTransport
+
+if TYPE_CHECKING:
+    from fleet.plan import Plan
 
 BUCKETS_IN_FLIGHT = 2
 BLOCK_BYTES = 2 << 20  # copied, checked, summed and compared while it is in a CPU's cache
+GPU_THREADS = 2
 MOST_NCCL_SENDERS = 16  # each has a communicator in every store, which takes memory on a GPU
 
 Deliver = Callable[[dict[str, BucketRef]], Callable[[], int]]
@@ -38,7 +40,7 @@ Addressed = tuple[Nodes, Bucket]
 
 
 class Sender:
-    def __init__(self, plan: Plan, run_dir: Path, node: str) -> None:
+    def __init__(self, plan: "Plan", run_dir: Path, node: str) -> None:
         self.node, self._plan, self._run_dir = node, plan, run_dir
         self._seconds = plan.config.timeouts.reload / 2  # within the coordinator's wait
         self._stores: dict[str, int] = {}
@@ -115,6 +117,10 @@ class Sender:
         return transport
 
     def _new_transport(self, name: str, nodes: Nodes) -> Transport:
+        import ray  # only here, so that the rest can be tested on a GPU that has no Ray
+
+        from fleet.sync.transports.object_store import ObjectStoreTransport
+
         if name in ("collective", "nccl"):
             host = ray.util.get_node_ip_address()
             return CollectiveTransport(sorted(nodes), host, self._seconds, nccl=name == "nccl")
@@ -170,7 +176,7 @@ class Sender:
         del first
         # On a GPU, one bucket's room holds the blocks in flight, and two for each set of nodes.
         block = size // (8 + 2 * len(staging.needs)) if on_gpu else min(size // 8, BLOCK_BYTES)
-        ahead = 1 if on_gpu else min(2 * CORES, size // block)
+        ahead = GPU_THREADS if on_gpu else min(2 * CORES, size // block)
         for nodes, some in _grouped(checked_blocks(), size):
             bucket = Bucket.of(some, 0 if base is None else staging.base)
             sent.bytes += len(bucket.data)

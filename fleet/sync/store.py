@@ -9,8 +9,7 @@ import mmap
 import os
 import tempfile
 import threading
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -23,6 +22,8 @@ from fleet.sync.checksum import Sums, checksums
 from fleet.sync.layout import Spans
 from fleet.sync.threads import CORES, map_ahead
 from fleet.sync.transports import BucketRef, Receiver, TransportError
+
+Summed = tuple[Spans, Sums]
 
 
 class File:
@@ -48,6 +49,22 @@ class File:
 
     def read(self, offset: int, size: int) -> Bytes:
         return np.frombuffer(os.pread(self._file.fileno(), size, offset), np.uint8)
+
+    def sums(self, spans: Spans, known: Sequence[Summed] = ()) -> Sums:
+        """A span that is made up of known ones is not read again."""
+        (offsets, sizes), sums = spans.T, np.zeros(len(spans), np.uint64)
+        missing = sizes.copy()
+        if known and len(spans):
+            parts, theirs = map(np.concatenate, zip(*known, strict=True))
+            order = offsets.argsort()
+            homes = order[offsets[order].searchsorted(parts[:, 0], "right") - 1]
+            starts = parts[:, 0] - offsets[homes]
+            inside = (starts >= 0) & (starts + parts[:, 1] <= sizes[homes])
+            np.add.at(sums, homes[inside], theirs[inside])
+            np.subtract.at(missing, homes[inside], parts[inside, 1])
+        offsets, sizes = spans[missing != 0].T
+        sums[missing != 0] = checksums(self.data.ctypes.data + offsets, sizes, offsets)
+        return sums
 
     def write(self, spans: list[list[int]], data: Bytes) -> None:
         """Not through the mapping, where a full disk would end the process."""
@@ -78,20 +95,22 @@ class Log:
         self._blocks[int(block.spans[0, 0])] = logged
         self._end += size
 
-    def apply(self, image: File) -> None:
+    def apply(self, image: File) -> list[Summed]:
         """A damaged delta is passed over in both directions. The checksums then name its tensor."""
 
-        def apply_block(logged: Logged) -> None:
+        def apply_block(logged: Logged) -> Summed:
             spans, changed, offset, size = logged
-            data = self._file.read(offset, size)
+            data, sums = self._file.read(offset, size), None
             if changed != WHOLE:
-                deltas.apply(Block(spans, data, changed), image.data, self._sign)
+                sums = deltas.apply(Block(spans, data, changed), image.data, self._sign)
             else:
                 self._file.write([[offset, size]], read_spans(image.data, spans))
                 image.write(spans.tolist(), data)
+            return spans, image.sums(spans) if sums is None else sums
 
-        deque(map_ahead(apply_block, self._blocks.values(), 2 * CORES), maxlen=0)
+        summed = list(map_ahead(apply_block, self._blocks.values(), 2 * CORES))
         self._sign = -self._sign
+        return summed
 
 
 class WeightStore:
@@ -149,13 +168,14 @@ class WeightStore:
     def seal(self, publish_id: int, spans: Spans) -> tuple[str, Sums]:
         """Turn to a version. Gives the path at which workers can map it, and these spans' sums."""
         with self._reporting(), self._lock:
-            image, self._sealed = self._turn_to(publish_id), True
-            offsets, sizes = spans.T
-            return image.path, checksums(image.data.ctypes.data + offsets, sizes, offsets)
+            image = self._image_for(publish_id)
+            patched, self._sealed = self._turn_to(publish_id), True
+            return image.path, image.sums(spans, patched)
 
     def read(self, publish_id: int, spans: Spans) -> Bucket:
         with self._reporting(), self._lock:
-            data = read_spans(self._turn_to(publish_id).data, spans)
+            self._turn_to(publish_id)
+            data = read_spans(self._image_for(publish_id).data, spans)
             return Bucket.of([Block(spans, data.copy())])
 
     def keep(self, publish_id: int | None) -> None:
@@ -175,13 +195,15 @@ class WeightStore:
             raise FleetError("it does not hold these weights")
         return self._image
 
-    def _turn_to(self, publish_id: int) -> File:
+    def _turn_to(self, publish_id: int) -> list[Summed]:
+        """Gives what it patched."""
         image = self._image_for(publish_id)
-        if publish_id != self._publish_id:
-            assert self._log and self._publish_id is not None
-            self._log.apply(image)
-            self._log.publish_id, self._publish_id = self._publish_id, publish_id
-        return image
+        if publish_id == self._publish_id:
+            return []
+        assert self._log and self._publish_id is not None
+        patched = self._log.apply(image)
+        self._log.publish_id, self._publish_id = self._publish_id, publish_id
+        return patched
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

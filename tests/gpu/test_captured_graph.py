@@ -58,9 +58,6 @@ def capture(apply, x):
 
 
 @pytest.mark.parametrize("rebuild", [False, True])
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
-)
 def test_a_graph_follows_a_refresh_and_not_a_rebuild(device, rebuild):
     torch.manual_seed(0)
     first, second = (torch.randn(4, 32, 64, device=device).bfloat16() * size for size in (1, 3))

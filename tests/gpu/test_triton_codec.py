@@ -45,19 +45,9 @@ def test_the_kernel_finds_a_non_finite_weight(value):
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
-def test_a_real_layer_beside_a_device_copy(capsys):
-    """The times are reported and never judged."""
-    from triton.testing import do_bench
-
+def test_a_real_layer_has_the_bits_of_the_cpu():
     weights = torch.randn(128, 384, 2048, device=DEVICE).bfloat16()  # Qwen3-30B-A3B's w13, one rank
-    out = torch.empty_like(weights)
-    copy = do_bench(lambda: out.copy_(weights))
-    encode = do_bench(lambda: codec.quantize(weights))
-    encoded = codec.quantize(weights)
-    decode = do_bench(lambda: codec.dequantize(encoded, out))
-    with capsys.disabled():
-        print(
-            f"\n{torch.cuda.get_device_name()}: copy {copy:.3f} ms, "
-            f"quantize {encode / copy:.2f}x that, dequantize {decode / copy:.2f}x"
-        )
-    fp4.assert_same_bits(out[-2:], fp4.rounded(weights[-2:]))
+    ours, theirs = codec.quantize(weights), codec.quantize(weights.cpu())
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.cpu().view(torch.uint8).equal(other.view(torch.uint8))
+    fp4.assert_same_bits(codec.dequantize(ours), codec.dequantize(theirs))

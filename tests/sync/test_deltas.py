@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from fleet.sync import deltas
 from fleet.sync.buckets import WHOLE, Block, read_spans
-from fleet.sync.changes import change, changes, planes_of
+from fleet.sync.changes import change, changes
+from fleet.sync.checksum import COLUMN_KEYS, checksums
 
 
 def block_of(image, *spans):
@@ -33,8 +34,11 @@ def test_a_delta_is_lossless_both_ways_however_its_block_is_cut(flips, cuts, as_
         block._replace(data=torch.tensor(block.data)) if as_on_a_gpu else block, old
     )
     assert delta.data.tobytes() == deltas.encode(block, old).data.tobytes()
-    assert deltas.apply(delta, image, 1) and image.tobytes() == new.tobytes()
-    assert deltas.apply(delta, image, -1) and image.tobytes() == old.tobytes()
+    offsets, sizes = block.spans.T
+    for sign, expected in (1, new), (-1, old):
+        sums = checksums(expected.ctypes.data + offsets, sizes, offsets)
+        assert deltas.apply(delta, image, sign).tolist() == sums.tolist()
+        assert image.tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("spans", [[(1, 100)], [(0, 99)], [(0, 100), (900, 200)]])
@@ -55,18 +59,21 @@ def test_few_changes_cost_few_bytes_and_many_are_sent_in_full(changed, most, as_
     assert (delta.changed != WHOLE) == (most < 1)
 
 
-def test_every_possible_change_of_a_word_is_kept():
-    old = np.random.default_rng(0).integers(1 << 16, size=1 << 16, dtype=np.uint16)
-    steps = np.arange(1 << 16, dtype=np.uint16)
-    new = old + steps
-    planes = changes(old, new, len(old))
-    assert (planes == planes_of(np.arange(1, 1 << 16), steps[1:].view(np.int16))).all()
-    assert change(old, np.array([(0, len(old))]), planes, 1) and (old == new).all()
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_every_possible_change_of_a_word_is_kept(as_on_a_gpu):
+    old = np.random.default_rng(0).integers(256, size=10 << 16, dtype=np.uint8)
+    new = old.copy()
+    new.view(np.uint16)[::5] += np.arange(1 << 16, dtype=np.uint16)
+    block = Block(np.array([(0, len(new))]), torch.tensor(new) if as_on_a_gpu else new)
+    assert deltas.apply(deltas.encode(block, old), old, 1) == checksums(
+        [new.ctypes.data], len(new), 0
+    )
+    assert (old == new).all()
 
 
 def test_a_damaged_gap_cannot_write_outside_its_block():
     memory = np.zeros(1024, np.uint16)
     planes = changes(memory[:8], np.arange(8, dtype=np.uint16), 8)
     planes[0, -1] += 1
-    assert not change(memory, np.array([(0, 8)]), planes, 1)
+    assert change(memory, np.array([(0, 8)]), planes, 1, COLUMN_KEYS) is None
     assert not memory.any()

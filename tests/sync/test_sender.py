@@ -19,6 +19,7 @@ from fleet.sync.staging import Staging
 from fleet.sync.store import WeightStore
 from fleet.sync.transports import TransportError
 from fleet.sync.transports.directory import DirectoryRef
+from fleet.sync.transports.object_store import ObjectStoreTransport
 
 DATA = np.random.default_rng(0).integers(256, size=5 << 20, dtype=np.uint8)
 HALF = len(DATA) // 2
@@ -70,7 +71,7 @@ def send(monkeypatch, tmp_path, config):
         assert not any(file.exists() for file in files)
         return sent
 
-    monkeypatch.setattr(sender.ObjectStoreTransport, "send", in_memory)
+    monkeypatch.setattr(ObjectStoreTransport, "send", in_memory)
     ours = sender.Sender(SimpleNamespace(config=config, device="cuda"), tmp_path, "here")
     return send
 
@@ -125,7 +126,7 @@ def nccl(config, monkeypatch):
 
     config.weights.transport = "auto"
     monkeypatch.setattr(sender, "CollectiveTransport", Nccl)
-    monkeypatch.setattr(sender.ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     return Nccl

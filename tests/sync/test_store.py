@@ -1,6 +1,7 @@
 import errno
 import os
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from fleet import FleetError
 from fleet.bench.measure import stored_bytes
 from fleet.sync import deltas
 from fleet.sync.buckets import Block, Bucket
+from fleet.sync.checksum import checksums
 from fleet.sync.store import WeightStore
 from fleet.sync.transports import TransportError
 
@@ -65,6 +67,17 @@ def test_a_store_turns_to_either_of_two_versions(kind, growth, size):
     assert path.read_bytes() == new.tobytes()
     with pytest.raises(FleetError, match="does not hold these weights"):
         image_of(store, 1)
+
+
+@given(st.sets(st.integers(0, 1000), max_size=8), st.integers(20, 500), st.integers(0, 999))
+def test_the_sums_that_patching_gives_are_of_the_bytes_in_the_image(cuts, size, decayed):
+    stage(store := WeightStore(), 1, old := noise(1000))
+    store.seal(1, NO_SPANS)
+    stage(store, 2, stepped(old), size, base=old)
+    (image := store._image.data)[decayed] ^= 1
+    spans = np.array([(a, b - a) for a, b in pairwise(sorted(cuts))][::-1], int).reshape(-1, 2)
+    (offsets, sizes), (_, sums) = spans.T, store.seal(2, spans)
+    assert sums.tolist() == checksums(image.ctypes.data + offsets, sizes, offsets).tolist()
 
 
 @pytest.mark.parametrize("as_delta", [True, False])

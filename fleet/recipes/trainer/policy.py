@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
 
 from fleet import ConfigError, FleetError, Rollout
-from fleet.config import Train
-from fleet.config.schema import TOKENS_PER_PASS
 from fleet.models.matmul import fast_products
 from fleet.recipes.algorithm import Example, surrogate_loss
+from fleet.types import TOKENS_PER_PASS
+
+if TYPE_CHECKING:
+    from fleet.config import Train
 
 MAX_GRAD_NORM = 1.0
 
@@ -35,7 +37,7 @@ class Policy:
     In a process group, FSDP2 shards the model, and each rank keeps the masters of its shards.
     """
 
-    def __init__(self, model: Any, settings: Train, device: str) -> None:
+    def __init__(self, model: Any, settings: "Train", device: str) -> None:
         self.model, self._settings, self._device = model, settings, torch.device(device)
         sharded = dist.is_initialized() and dist.get_world_size() > 1
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if sharded else (0, 1)

@@ -39,14 +39,20 @@ def _pointer(_: Any, address: Any) -> Any:
 def _sums(pieces: Any, keys: Any) -> Any:
     sums = np.zeros(len(pieces), uint64)
     for piece in range(len(pieces)):
-        address, left, position = pieces[piece]
-        while left:
-            row, start = divmod(position, ROW_BYTES)
-            size = min(left, ROW_BYTES - start)
-            row_key = _mix(uint64(ROW_WORDS + row)) | uint64(1)
-            sums[piece] += row_key * _row_sum(address, size, start, keys)
-            address, left, position = address + size, left - size, position + size
+        sums[piece] = span_sum(pieces[piece, 0], pieces[piece, 1], pieces[piece, 2], keys)
     return sums
+
+
+@njit(cache=True, nogil=True)
+def span_sum(address: Any, left: Any, position: Any, keys: Any) -> Any:
+    total = uint64(0)
+    while left:
+        row, start = divmod(position, ROW_BYTES)
+        size = min(left, ROW_BYTES - start)
+        row_key = _mix(uint64(ROW_WORDS + row)) | uint64(1)
+        total += row_key * _row_sum(address, size, start, keys)
+        address, left, position = address + size, left - size, position + size
+    return total
 
 
 @njit(cache=True, nogil=True)

@@ -16,11 +16,10 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
-import ray
 import torch
 import torch.distributed as dist
 
-from fleet.config.environment import overriding
+from fleet.environment import overriding
 from fleet.sync.buckets import Bucket
 from fleet.sync.transports import BucketRef, Receiver, TransportError, reporting
 
@@ -40,7 +39,9 @@ class Rendezvous(NamedTuple):
 class Group:
     """Rank 0 sends. A bucket describes itself, so any call may receive the next."""
 
-    def __init__(self, rendezvous: Rendezvous, rank: int, store: Any, device: torch.device) -> None:
+    def __init__(
+        self, rendezvous: Rendezvous, rank: int, store: Any, device: torch.device, address: str
+    ) -> None:
         self._device, self._timeout = device, timedelta(seconds=rendezvous.seconds)
         # On a shared stream, two stores that took two senders in opposite orders would deadlock.
         stream = torch.cuda.Stream(device) if rendezvous.nccl else None
@@ -52,7 +53,7 @@ class Group:
             options.config.blocking = 0  # or joining would have no deadline
             options.config.max_ctas = NCCL_BLOCKS
         else:
-            options._devices = [kind.create_device(hostname=own_address(rendezvous.host))]
+            options._devices = [kind.create_device(hostname=address)]
         # At a timeout NCCL's watchdog would end the process. With this it ends only the group.
         with overriding({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"} if rendezvous.nccl else {}):
             self._group = kind(store, rank, rendezvous.size, options)
@@ -117,12 +118,14 @@ class CollectiveRef(NamedTuple):
     def _join(self) -> Group:
         # A store reserves no GPU. It borrows a bucket's room on its node's first.
         rendezvous = self.rendezvous
+        sender = rendezvous.host, rendezvous.port
         device = torch.device("cuda:0" if rendezvous.nccl else "cpu")
         timeout = timedelta(seconds=rendezvous.seconds)
         # torch would keep trying a port that a firewall blocks, for far longer than its timeout.
-        socket.create_connection((rendezvous.host, rendezvous.port), rendezvous.seconds / 2).close()
-        store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timeout)
-        return Group(rendezvous, self.rank, dist.PrefixStore(rendezvous.id, store), device)
+        with socket.create_connection(sender, rendezvous.seconds / 2) as connection:
+            address = connection.getsockname()[0]  # that of the interface which reaches the sender
+        store = dist.PrefixStore(rendezvous.id, dist.TCPStore(*sender, timeout=timeout))
+        return Group(rendezvous, self.rank, store, device, address)
 
 
 class CollectiveTransport:
@@ -140,7 +143,7 @@ class CollectiveTransport:
         device = torch.device("cuda", torch.cuda.current_device()) if nccl else torch.device("cpu")
         self._rendezvous, self._thread = rendezvous, ThreadPoolExecutor(1)
         self._group = self._thread.submit(
-            Group, rendezvous, 0, dist.PrefixStore(rendezvous.id, store), device
+            Group, rendezvous, 0, dist.PrefixStore(rendezvous.id, store), device, host
         )
 
     @contextmanager
@@ -154,10 +157,6 @@ class CollectiveTransport:
         self._thread.shutdown(wait=False, cancel_futures=True)
         if self._group.done() and not self._group.cancelled() and not self._group.exception():
             self._group.result().abandon()
-
-
-def own_address(peer: str) -> str:
-    return ray.util.get_node_ip_address() if ray.is_initialized() else peer
 
 
 def _reporting() -> AbstractContextManager[None]:
