@@ -64,11 +64,11 @@ def _generation(fleet: Fleet) -> Result:
     def one_round() -> dict[str, float]:
         ours = timed(through_the_fleet)
         (theirs,) = _bare(fleet, "a", bare.generate, prompts(), SAMPLES, LENGTHS)
-        return {"fleet": tokens / ours, "bare": tokens / theirs, "batch_seconds": ours}
+        return {"ratio": theirs / ours, "bare": tokens / theirs, "batch_seconds": ours}
 
     found = paired(one_round, rounds=15)  # on a shared host, one round varies by 15%
-    name, ours, theirs = "rollouts, smollm2", found.pop("fleet"), found.pop("bare")
-    return compare(name, ours, "tokens/s", theirs, at_least=0.97, **found)
+    ratio, theirs = found.pop("ratio"), found.pop("bare")
+    return compare("rollouts, smollm2", ratio * theirs, "tokens/s", theirs, at_least=0.97, **found)
 
 
 def _speed(fleet: Fleet, prompts: list[Any], sampling: Sampling) -> float:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
-SHARE_OF_TIME = 0.015  # that checks may take from requests that are still running
+SHARE_OF_TIME = 0.01  # that checks may take from requests that are still running
 OVERHEAD_SECONDS = 0.001  # of a call to the workers, beyond what they measure
 LONGEST_WAIT_SECONDS = 20.0
 

@@ -170,7 +170,7 @@ class Replay:
             offsets, sizes = image.layout.spans[cells].T
             found = checksums(data.data_ptr() + sizes.cumsum() - sizes, sizes, offsets, data.device)
             yield from cells[found != sums[cells]].tolist()
-        sources = image.checksums([one.number for one in self._rounded])
+        sources = image.checksums([one.number for one in self._rounded]) if self._rounded else ()
         for one, source in zip(self._rounded, sources, strict=True):
             place, values = one.sides(parameter, image)
             if source != sums[one.number] or not bits_of(place).equal(bits_of(values.to(place))):

@@ -43,7 +43,7 @@ async def test_a_request_that_ends_during_a_check_waits_for_the_next():
 async def test_checks_take_a_small_share_of_a_busy_engine_and_none_comes_early():
     times = [step / 10 for step in range(1, 301)]
     began, got = await finish_at(*times)
-    assert all(end <= check < end + 2.2 for end, check in zip(times, got, strict=True))
+    assert all(end <= check < end + 3.2 for end, check in zip(times, got, strict=True))
     assert len(began) * SECONDS < 0.02 * times[-1]
     assert got[-1] == pytest.approx(times[-1])  # by then it is idle
 

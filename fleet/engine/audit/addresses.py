@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Enum
+from functools import cache
 from logging import Logger
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -65,8 +66,6 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
     while queue:
         module, path, owner = queue.popleft()
         for step, value in _contents(owner):
-            if _is_opaque(value):
-                continue
             if isinstance(value, torch.Tensor):
                 dense = value.layout == torch.strided  # no other has one address
                 if dense and value.device.type == device.type and value.numel():
@@ -78,22 +77,27 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
     return found
 
 
-def _is_opaque(value: object) -> bool:
-    return isinstance(value, _OPAQUE) or bool(_COMPILER.match(f"{type(value).__module__}."))
+@cache
+def _is_opaque(kind: type) -> bool:
+    return issubclass(kind, _OPAQUE) or bool(_COMPILER.match(f"{kind.__module__}."))
 
 
-def _contents(owner: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(owner, dict):
-        return ((f"[{key!r}]", value) for key, value in owner.items() if not _is_opaque(value))
-    if isinstance(owner, list | tuple | deque):
-        return ((f"[{index}]", value) for index, value in enumerate(owner))
-    attributes = dict(getattr(owner, "__dict__", {}))
-    for name in getattr(type(owner), "__slots__", ()):
-        attributes[name] = getattr(owner, name, None)
-    if isinstance(owner, torch.nn.Module):
-        attributes |= attributes.pop("_parameters") | attributes.pop("_buffers")
-        attributes = {name: attributes[name] for name in attributes if name not in _NOT_CAPTURED}
-    return ((f".{name}", value) for name, value in attributes.items())
+def _contents(owner: Any) -> list[tuple[str, Any]]:
+    """Those that may be, or may hold, a tensor."""
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(owner, dict | list | tuple | deque):
+        form, items = "[{!r}]", owner.items() if isinstance(owner, dict) else enumerate(owner)
+    else:
+        attributes = dict(getattr(owner, "__dict__", {}))
+        for name in getattr(type(owner), "__slots__", ()):
+            attributes[name] = getattr(owner, name, None)
+        if isinstance(owner, torch.nn.Module):
+            attributes |= attributes.pop("_parameters") | attributes.pop("_buffers")
+            attributes = {
+                name: attributes[name] for name in attributes if name not in _NOT_CAPTURED
+            }
+        form, items = ".{}", attributes.items()
+    return [(form.format(key), value) for key, value in items if not _is_opaque(type(value))]
 
 
 def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
