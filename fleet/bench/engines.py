@@ -23,7 +23,7 @@ from fleet.recipes.trainer.policy import load_model
 from fleet.runs.records import read_events
 
 SECONDS = 1800
-SAMPLES, PROMPT_TOKENS, LENGTHS = 4, 32, range(12, 44, 4)
+SAMPLES, PROMPT_TOKENS, LENGTHS = 4, 32, range(40, 8, -4)
 LEAST_GAIN = 0.15
 
 
@@ -48,7 +48,10 @@ def small_fleet(model: Path, folder: Path, *pools: str) -> Fleet:
 
 
 def _generation(fleet: Fleet) -> Result:
-    """Each prompt has another length of reply, so that live checks fall while others run."""
+    """Each prompt has another length of reply, so that live checks fall while others run.
+
+    The longest comes first, or the moment at which it arrived would add a step to one side.
+    """
     tokens = SAMPLES * sum(LENGTHS)
 
     def prompts() -> Any:

@@ -63,10 +63,10 @@ def _changes_on_device(block: Block, image: Bytes, most: int) -> Any:
     old = torch.empty(new.shape, dtype=new.dtype, pin_memory=new.is_cuda)
     read_spans(image, block.spans, out=old.numpy().view(np.uint8))
     steps = old.to(new.device, non_blocking=True).neg_().add_(new)
-    changed = steps.bool()
-    if (count := int(changed.count_nonzero())) > most:
+    # In slices, since torch counts through a copy of eight bytes for each word.
+    if sum(part.count_nonzero() for part in steps.chunk(4)) > most:
         return None
-    places = changed.nonzero_static(size=count).squeeze(1).int()
+    places = steps.nonzero().squeeze(1).int()
     gaps, steps = places.diff(prepend=places.new_zeros(1)), steps[places]
     columns = (part[:, None].view(torch.uint8) for part in (gaps, steps << 1 ^ steps >> 15))
     return torch.cat([bytes_of.T for bytes_of in columns]).cpu().numpy()
