@@ -1,7 +1,6 @@
 """A publish of a large model on GPUs, on paper: our measured costs under stated hardware rates."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,7 @@ import pyarrow as pa
 from fleet.bench.measure import CHANGED, Result, paired, timed
 from fleet.sync import deltas
 from fleet.sync.buckets import Block
-from fleet.sync.changes import planes_of
-from fleet.sync.checksum import checksums
+from fleet.sync.changes import changes
 
 # In bytes a second. None of these was measured.
 HOST_MEMORY, GPU_MEMORY = 400e9, 3000e9
@@ -22,6 +20,7 @@ PARAMETER_SECONDS, CANARY_SECONDS = 0.0005, 0.2
 
 TRAINER_PASSES = 8  # over a GPU's memory: the cast, the finite check, the checksum and the delta
 ENGINE_PASSES = 6  # the checksum, the conversion and its copy, and the sums for live checks
+STORE_PASSES = 2 - (1 - CHANGED) ** 32  # it reads all, and writes each cache line that changed
 SAMPLE_BYTES, BLOCK_BYTES = 512 << 20, 8 << 20
 
 
@@ -47,8 +46,7 @@ def measure() -> Iterator[Result]:
         reading = max(share / PCIE_PINNED, nbytes / HOST_MEMORY)
         stages = {
             "send": max(exporting, nbytes * cost["delta"] / NETWORK),  # at the same time
-            "patch": nbytes * max(cost["apply"] / STORE_CORES, 1 / HOST_MEMORY),
-            "check": nbytes * max(cost["checksum"] / STORE_CORES, 1 / HOST_MEMORY),
+            "store": nbytes * max(cost["apply"] / STORE_CORES, STORE_PASSES / HOST_MEMORY),
             "load": reading + share * ENGINE_PASSES / GPU_MEMORY + parameters * PARAMETER_SECONDS,
             "canary": CANARY_SECONDS,
         }
@@ -60,28 +58,21 @@ def _costs() -> dict[str, float]:
     """For each byte of the model: a delta's size, and the seconds that one core spends."""
     draws = np.random.default_rng(0)
     image = draws.integers(1 << 16, size=SAMPLE_BYTES // 2, dtype=np.uint16).view(np.uint8)
-    places = np.flatnonzero(draws.random(BLOCK_BYTES // 2) < CHANGED)
-    steps, starts = (
-        draws.choice(np.array([-1, 1], np.int16), len(places)),
-        range(0, len(image), BLOCK_BYTES),
-    )
+    words, starts = image[:BLOCK_BYTES].view(np.uint16), range(0, len(image), BLOCK_BYTES)
+    steps = draws.choice([-1, 0, 1], len(words), p=[CHANGED / 2, 1 - CHANGED, CHANGED / 2])
+    planes = changes(words, (words + steps).astype(np.uint16), len(words))
 
     def compress() -> np.ndarray:
         """All that the host does for a block whose changes were found on a GPU."""
-        return np.frombuffer(
-            pa.Codec("zstd", 1).compress(planes_of(places, steps).ravel()), np.uint8
-        )
+        return np.frombuffer(pa.Codec("zstd", 1).compress(planes.ravel()), np.uint8)
 
     data = compress()
-    blocks = [Block(np.array([(start, BLOCK_BYTES)]), data, len(places)) for start in starts]
-    on_one_core = range(0, len(image), 4 << 20)  # too little at a time for a second thread
+    blocks = [Block(np.array([(start, BLOCK_BYTES)]), data, planes.shape[1]) for start in starts]
 
     def one_round() -> dict[str, float]:
-        sum_at = partial(checksums, sizes=4 << 20, positions=0)
         return {
             "compress": timed(lambda: [compress() for _ in starts]),
             "apply": timed(lambda: [deltas.apply(block, image, 1) for block in blocks]),
-            "checksum": timed(lambda: [sum_at([image.ctypes.data + at]) for at in on_one_core]),
         }
 
     seconds = {name: total / len(image) for name, total in paired(one_round, rounds=5).items()}

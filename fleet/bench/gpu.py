@@ -61,7 +61,9 @@ def publish(layers: int = LAYERS, bucket_mib: int = BUCKET_MIB) -> Iterator[Resu
         engine = Loader(fleet.seal()[HERE], fleet.layout, groups, "cuda")
         engine.load(fleet.sums)
         unpinned, pinning = _timed(lambda: engine.load(fleet.sums)), timed(engine.source.pin)
-        tensors = {(name, "weight"): one.weight for name, one in engine.model.named_children()}
+        tensors = {
+            (name.split(".")[0], "weight"): t for name, t in engine.model.state_dict().items()
+        }
         live = LiveWeights(engine.model, tensors, [])
 
         def one_round() -> dict[str, float]:
@@ -78,8 +80,8 @@ def publish(layers: int = LAYERS, bucket_mib: int = BUCKET_MIB) -> Iterator[Resu
 
         found = paired(one_round, rounds=5)
     yield _seconds("send a delta", found["send"], found["up"])
-    memory, bucket = max(memory, found["memory"]) / 2**20, float(bucket_mib)
-    yield compare("the trainer's extra GPU memory", memory, "MiB", bucket, at_most=1)
+    most = max(memory, found["memory"]) / 2**20
+    yield compare("the trainer's extra GPU memory", most, "MiB", bucket_mib, at_most=1)
     yield _seconds("patch and check the store", found["seal"], found["host"])
     yield _seconds("load and check", found["load"], found["up"], unpinned=unpinned, pinning=pinning)
     yield _seconds("a live check", found["check"], found["read"])
@@ -99,7 +101,7 @@ def _parameter_of(name: str) -> str:
 
 def _timed(work: Callable[[], object]) -> float:
     torch.cuda.synchronize()
-    return timed(lambda: (work(), torch.cuda.synchronize()))
+    return timed(work) + timed(torch.cuda.synchronize)
 
 
 def _with_memory(work: Callable[[], object]) -> tuple[float, int]:

@@ -78,7 +78,7 @@ def reachable_tensors(model: torch.nn.Module, device: torch.device) -> dict[Plac
 
 
 @cache
-def _is_opaque(kind: type) -> bool:
+def _is_opaque(kind: Any) -> bool:
     return issubclass(kind, _OPAQUE) or bool(_COMPILER.match(f"{kind.__module__}."))
 
 
@@ -97,7 +97,7 @@ def _contents(owner: Any) -> list[tuple[str, Any]]:
                 name: attributes[name] for name in attributes if name not in _NOT_CAPTURED
             }
         form, items = ".{}", attributes.items()
-    return [(form.format(key), value) for key, value in items if not _is_opaque(type(value))]
+    return [(form.format(key), value) for key, value in items if not _is_opaque(type(value))]  # type: ignore[arg-type]
 
 
 def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
