@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         ReplicaStatus,
         Rollout,
         Sampling,
+        Scores,
         Status,
     )
 
@@ -41,6 +42,7 @@ __all__ = [
     "ReplicaStatus",
     "Rollout",
     "Sampling",
+    "Scores",
     "Status",
     "attach_trl",
     "main",

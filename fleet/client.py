@@ -1,10 +1,11 @@
 """Fleet, the handle that a trainer holds."""
 
 import asyncio
+import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, aclosing, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -14,17 +15,20 @@ import ray
 from ray import ObjectRef
 from ray.actor import ActorProxy
 
-from fleet.cluster import connection, placement
-from fleet.cluster.actors import CoordinatorActor, stream_while_responsive, while_responsive
+from fleet.cluster import connection, placement, rollouts
+from fleet.cluster.actors import CoordinatorActor, while_responsive
 from fleet.cluster.launch import find, launch
+from fleet.cluster.rollouts import PendingBatch as PendingBatch
 from fleet.config.load import Source, load_config
+from fleet.control.calls import Call
 from fleet.errors import FleetError, PublishRejected, describe
 from fleet.models.prompts import Prompt, PromptEncoder
+from fleet.packed import pack, unpack
 from fleet.plan import Plan, make_plan
 from fleet.runs.records import TRAIN_TAG
 from fleet.sync.staging import Staging
 from fleet.sync.transports import BucketRef
-from fleet.types import MAX_ROLLOUTS, Batch, PublishReport, Rollout, Sampling, Status
+from fleet.types import MAX_ROLLOUTS, Batch, PublishReport, Rollout, Sampling, Scores, Status
 
 if TYPE_CHECKING:
     from fleet.sync.export import Weights
@@ -32,7 +36,11 @@ if TYPE_CHECKING:
     from fleet.sync.reference import Reference, Scorer
     from fleet.sync.source import WeightSource
 
+NEARLY_FULL = "the disk of %s is nearly full: %d sound rollouts of step %d were not stored"
+
 T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 class Fleet:
@@ -44,8 +52,10 @@ class Fleet:
         self.run_dir, self.model = run_dir, plan.config.model
         self._plan = plan
         self._coordinator: ActorProxy[CoordinatorActor] | None = coordinator
-        self._encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
-        self._sending = threading.Lock()
+        self._encoder = PromptEncoder(
+            plan.model, trust_remote_code=plan.trusts_remote_code, context=self._context
+        )
+        self._publishing = threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
         self._trainer: dict[str, Any] | None = None
 
@@ -86,7 +96,8 @@ class Fleet:
         tag: str = TRAIN_TAG,
     ) -> Batch:
         """Sample each prompt: token ids, a string or chat messages. A failure is in its rollout."""
-        return self.submit(prompts, sampling, pool=pool, tag=tag).result()
+        call, given = self._call(prompts, sampling, pool, tag)
+        return rollouts.generate(lambda: self._actor, call, [*map(self._encoder.encode, given)])
 
     def submit(
         self,
@@ -95,10 +106,10 @@ class Fleet:
         *,
         pool: str | None = None,
         tag: str = TRAIN_TAG,
-    ) -> "PendingBatch":
+    ) -> PendingBatch:
         """Like `generate`, but it returns at once, so that the caller can train meanwhile."""
-        request = self._request(prompts, sampling, pool, tag)
-        return PendingBatch(partial(self._wait, self._actor.generate.remote(*request)))
+        call, given = self._call(prompts, sampling, pool, tag)
+        return PendingBatch(lambda: self._actor, call, [*map(self._encoder.encode, given)])
 
     async def stream(
         self,
@@ -112,24 +123,24 @@ class Fleet:
 
         Closing the generator, or cancelling its task, frees the requests that are unfinished.
         """
-        request = await asyncio.to_thread(self._request, prompts, sampling, pool, tag)
-        stream = stream_while_responsive(self._actor.stream.remote(*request), self._actor)
+        call, given = await asyncio.to_thread(self._call, prompts, sampling, pool, tag)
+        stream = rollouts.stream(self._actor, call, given, self._encoder.encode)
         async with aclosing(stream):
-            async for finished in stream:
-                for pair in finished:
-                    yield pair
+            async for pair in stream:
+                yield pair
 
-    def score(
-        self, sequences: Iterable[Sequence[int]], *, pool: str | None = None
-    ) -> list[list[float]]:
+    def score(self, sequences: Iterable[Sequence[int]], *, pool: str | None = None) -> Scores:
         """For each list of token ids, the raw logprob of every token after the first."""
         checked = []
         for index, sequence in enumerate(_at_most(MAX_ROLLOUTS, sequences)):
             try:
-                checked.append(self._encoder.token_ids(sequence))
+                checked.append(pack(self._encoder.token_ids(sequence)))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"sequence {index}: {error}") from None
-        return self._wait(self._actor.score.remote(checked, pool))
+        version, logprobs = self._wait(self._actor.score.remote(checked, pool))
+        scores = Scores(unpack(row, "f") for row in logprobs)
+        scores.weight_version = version
+        return scores
 
     def publish(
         self, weights: "Weights", *, reference: "Reference | Literal[False] | None" = None
@@ -164,10 +175,8 @@ class Fleet:
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Add the trainer's numbers to the record of the step in progress."""
-        for name, value in metrics.items():
-            if not (isinstance(name, str) and isinstance(value, SupportsFloat)):
-                raise TypeError(f"metrics map names to numbers, not {name!r} to {value!r}")
-        self._wait(self._actor.log.remote({name: float(value) for name, value in metrics.items()}))
+        numbers = {name: _number(name, value) for name, value in metrics.items()}
+        self._wait(self._actor.log.remote(numbers))
 
     def status(self) -> Status:
         return self._wait(self._actor.status.remote())
@@ -199,12 +208,19 @@ class Fleet:
     def _source(self) -> "WeightSource":
         from fleet.sync.source import WeightSource
 
-        node, lay_out = ray.get_runtime_context().get_node_id(), self._actor.lay_out.remote
-        return WeightSource(self._plan, self.run_dir, node, lambda m: self._wait(lay_out(m)))
+        def lay_out(manifest: Any) -> Any:
+            return self._wait(*self._wait(self._actor.lay_out.remote([ray.put(manifest)])))
 
-    def _request(
+        node = ray.get_runtime_context().get_node_id()
+        return WeightSource(self._plan, self.run_dir, node, lay_out)
+
+    def _context(self) -> int:
+        """The longest sequence that any replica takes."""
+        return max(replica.max_model_len or 0 for replica in self.status().replicas)
+
+    def _call(
         self, prompts: Iterable[Prompt], sampling: Sampling | None, pool: str | None, tag: str
-    ) -> tuple[list[list[int] | Rollout], Sampling, str | None, str]:
+    ) -> tuple[Call, list[Prompt]]:
         sampling = Sampling() if sampling is None else sampling
         if isinstance(prompts, str | Mapping):
             raise TypeError("prompts must be a list of prompts; wrap a single one in a list")
@@ -212,8 +228,7 @@ class Fleet:
             raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         if not (isinstance(tag, str) and tag.isprintable() and 0 < len(tag) <= 64):
             raise ValueError(f"tag must be 1 to 64 printable characters, not {tag!r}")
-        encoded = [self._encoder.encode(p) for p in _at_most(MAX_ROLLOUTS // sampling.n, prompts)]
-        return encoded, sampling, pool, tag
+        return Call((), sampling, pool, tag), _at_most(MAX_ROLLOUTS // sampling.n, prompts)
 
     def _publish(self, weights: "Weights", score: "Scorer | None", ranks: "Ranks") -> PublishReport:
         """Every rank sends its own shards. The first begins the publish, and commits it."""
@@ -226,34 +241,44 @@ class Fleet:
 
         def commit(score: "Scorer | None") -> PublishReport:
             committing = self._actor.commit.remote(staging.publish_id, own.tally.finish(), sent)
-            if score:
-                self._score_canary(staging.publish_id, score)
+            try:
+                if score:
+                    self._score_canary(staging.publish_id, score)
+            except Exception:
+                with suppress(PublishRejected):  # for the same reason. Unread, Ray would print it
+                    self._wait(committing)
+                raise
             return self._wait(committing)
 
         publish_id = None
-        try:
-            with self._sending:
+        with self._publishing:
+            try:
                 own = ranks.each(lambda: self._source.prepare(weights))
                 origins = ranks.gather(own.origin)
                 staging = ranks.first(begin)
                 publish_id = staging.publish_id
                 sent = ranks.gather(ranks.each(partial(self._source.send, own, staging, deliver)))
                 ranks.add_up(own.tally.table)
-            return ranks.first(commit, score)
-        except PublishRejected as rejection:
-            if not ranks.rank:
-                self._wait(self._actor.reject.remote(publish_id, str(rejection)))
-            raise
+                report = ranks.first(commit, score)
+            except PublishRejected as rejection:
+                if not ranks.rank:
+                    self._wait(self._actor.reject.remote(publish_id, str(rejection)))
+                raise
+        if report.unstored and not ranks.rank:
+            logger.warning(NEARLY_FULL, self.run_dir, report.unstored, report.step)
+        return report
 
     def _score_canary(self, publish_id: int, score: "Scorer") -> None:
         """On the caller's thread, which is where its model expects to run."""
+        answer = partial(self._actor.scored.remote, publish_id)
         while request := self._wait(self._actor.next_to_score.remote(publish_id)):
             try:
-                scores = score(request.sequences, request.jittered)
+                with _repeating(lambda: answer(None), self._plan.config.timeouts.stall / 5):
+                    scores = score(request.sequences, request.jittered)
             except BaseException as error:  # the fleet must not wait for an answer
-                self._wait(self._actor.scored.remote(publish_id, describe(error)))
+                self._wait(answer(describe(error)))
                 raise
-            self._wait(self._actor.scored.remote(publish_id, scores))
+            self._wait(answer(scores))
 
     @property
     def _actor(self) -> ActorProxy[CoordinatorActor]:
@@ -265,14 +290,27 @@ class Fleet:
         return while_responsive(reference, self._actor)
 
 
-class PendingBatch:
-    """What `Fleet.submit` returns."""
+def _number(name: object, value: Any) -> float:
+    try:
+        if isinstance(name, str) and isinstance(value, SupportsFloat):
+            return float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:  # as of a whole tensor
+        raise TypeError(f"the metric {name!r} must be one number: {error}") from None
+    raise TypeError(f"metrics map names to numbers, not {name!r} to {value!r:.100}")
 
-    def __init__(self, wait: Callable[[], Batch]) -> None:
-        self._wait = wait
 
-    def result(self) -> Batch:
-        return self._wait()
+@contextmanager
+def _repeating(work: Callable[[], object], seconds: float) -> Iterator[None]:
+    def repeat() -> None:
+        while not done.wait(seconds):
+            work()
+
+    done = threading.Event()
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _at_most(limit: int, items: Iterable[Any]) -> list[Any]:

@@ -37,6 +37,7 @@ class ErrorKind(StrEnum):
     REPLICA_LOST = "replica_lost"
     WRONG_VERSION = "wrong_version"
     ENGINE_ERROR = "engine_error"
+    CRASHED_ENGINE = "crashed_engine"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +126,13 @@ class Batch:
 
     rollouts: list[Rollout]
     """Prompt-major, and always `len(prompts) * n` long."""
+
+
+class Scores(list[list[float]]):
+    """The answer to one `score` call."""
+
+    weight_version: int
+    """The one version that scored every sequence."""
 
 
 class ReplicaState(StrEnum):
@@ -216,3 +224,5 @@ class PublishReport:
     """The most that one rank of the trainer `read` and `sent`, and one of an engine `loaded`."""
     whole: list[str] = field(default_factory=list)
     """Patterns for the tensors that could not go from shard to shard."""
+    unstored: int = 0
+    """The step's sound rollouts that were not stored, since the disk was nearly full."""

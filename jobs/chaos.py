@@ -184,7 +184,7 @@ def main():
                 "rollout": {"profile": arguments.profile, "replicas": 2, "tensor_parallel": 2}
             },
             "engine": {"max_model_len": 128},
-            "timeouts": {"heartbeat": 15, "reload": 15},
+            "timeouts": {"heartbeat": 15, "reload": 15, "stall": 15},
             "recovery": {"max_restarts": arguments.steps},
         }
         with Fleet.start(config) as fleet:

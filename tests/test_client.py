@@ -1,12 +1,17 @@
 """The public interface on two real replicas of a narrow model that is as deep as SmolLM2-135M."""
 
+import asyncio
 import math
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 import ray
+import torch
 from transformers import AutoTokenizer
 
 from fleet import Fleet, PublishRejected, Sampling
@@ -199,20 +204,71 @@ def test_a_request_spans_one_reload_at_most_and_names_each_tokens_version(fleet,
         assert all(served != pytest.approx(one, abs=TOKEN_NOISE) for one in scores.values())
 
 
+def running_requests(fleet):
+    async def count(llm):
+        return llm.get_num_unfinished_requests()
+
+    return sum(ray.get([actor_of(fleet, f"rollout-{i}").bypass.remote(count) for i in (0, 1)]))
+
+
+def counted(fleet, model):
+    fleet.publish(model, reference=False)
+    return read_steps(fleet.run_dir)[-1]["rollouts"]
+
+
+def test_ctrl_c_cancels_what_generate_began(fleet, original):
+    def interrupt():
+        eventually(lambda: running_requests(fleet))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    counted(fleet, original)
+    with ThreadPoolExecutor() as threads, pytest.raises(KeyboardInterrupt):
+        threads.submit(interrupt)
+        fleet.generate([[5]], Sampling(n=8, max_tokens=1000, ignore_eos=True))
+    eventually(lambda: not running_requests(fleet), seconds=20)
+    assert counted(fleet, original) == 0
+
+
+@pytest.mark.anyio
+async def test_a_large_stream_keeps_pace_with_its_reader(fleet, original):
+    counted(fleet, original)
+    prompts = [[5 + index % 300] for index in range(32_768)]
+    async with aclosing(fleet.stream(prompts, Sampling(n=8, max_tokens=1))) as stream:
+        read = dict([await anext(stream) for _ in range(300)])
+        while await asyncio.sleep(1, running_requests(fleet)):
+            pass
+    assert all(rollout.prompt_ids == prompts[place // 8] for place, rollout in read.items())
+    assert len(read) == 300 < counted(fleet, original) <= 300 + 2 * 2 * 256
+
+
+def test_a_prompt_that_cannot_fit_costs_its_size_once(fleet):
+    *rollouts, text = fleet.generate([[5] * 100_000, "a b " * 4_000_000], Sampling(n=512)).rollouts
+    assert {rollout.error for rollout in rollouts} == {"prompt_too_long"}
+    assert rollouts[0].prompt_ids is rollouts[511].prompt_ids
+    assert text.error_detail == f"16,000,000 characters do not fit in max_model_len={MAX_MODEL_LEN}"
+
+
+def test_threads_take_turns_to_publish_and_a_score_names_its_version(fleet, original):
+    before = fleet.status().version
+    with ThreadPoolExecutor(2) as threads:
+        reports = list(threads.map(fleet.publish, [original] * 4))
+    assert sorted(report.version - before for report in reports) == [1, 2, 3, 4]
+    assert fleet.score([[5, 6]]).weight_version == before + 4
+
+
+def test_a_metric_of_several_values_is_named(fleet):
+    with pytest.raises(TypeError, match="the metric 'loss' must be one number"):
+        fleet.log({"reward": torch.ones(1), "loss": torch.ones(2)})
+
+
 @pytest.mark.anyio
 async def test_a_stream_gives_what_is_finished_and_frees_the_rest(fleet):
-    def running_requests():
-        async def count(llm):
-            return llm.get_num_unfinished_requests()
-
-        return sum(ray.get([actor_of(fleet, f"rollout-{i}").bypass.remote(count) for i in (0, 1)]))
-
     endless = Sampling(max_tokens=1000, ignore_eos=True)
     async with aclosing(fleet.stream([[5], [10**6]], endless)) as stream:
         place, rollout = await anext(stream)
         assert (place, rollout.error) == (1, "invalid_prompt")
-        eventually(running_requests)
-    eventually(lambda: not running_requests(), seconds=10)
+        eventually(lambda: running_requests(fleet))
+    eventually(lambda: not running_requests(fleet), seconds=10)
     streamed = [pair async for pair in fleet.stream(["One", "Two"], Sampling(n=2, max_tokens=2))]
     assert sorted((place, r.error) for place, r in streamed) == [(i, None) for i in range(4)]
     with pytest.raises(ValueError, match="no pool is named"):

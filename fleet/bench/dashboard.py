@@ -19,6 +19,7 @@ import psutil
 from fleet import ErrorKind, FleetError, Rollout
 from fleet.bench.measure import Result, compare, paired, scratch, timed
 from fleet.dashboard.run import Run
+from fleet.packed import Packed
 from fleet.runs.records import json_line, read_events, read_steps
 from fleet.runs.writer import RunWriter
 
@@ -95,7 +96,9 @@ def _templates(folder: Path) -> tuple[list[Any], list[Any]]:
         for name in REPLICAS * 16:
             error = ErrorKind.NON_FINITE if name == failing else None
             rollout = Rollout(prompt_ids=[1], token_ids=[2] * 500, replica=name, error=error)
-            writer.add(rollout, tag="train", call=0, prompt_index=0, sample_index=0, seed=0)
+            writer.add(
+                Packed.of(rollout), tag="train", call=0, prompt_index=0, sample_index=0, seed=0
+            )
         writer.log({"reward_mean": 0.5, "mismatch_kl": 0.002, "grad_norm": 1.5})
         writer.event("verified", version=1, replicas=dict.fromkeys(REPLICAS, FIGURES))
         writer.event("published", version=1, replicas=REPLICAS)

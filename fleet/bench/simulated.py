@@ -6,19 +6,20 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 
-from fleet import Fleet, PublishReport, Rollout, Sampling
+from fleet import Fleet, PublishReport, Sampling
 from fleet.bench.measure import Result, compare, paired, scratch, timed
 from fleet.cluster.actors import collect_garbage_less_often
 from fleet.config import Task, Train, dump_config, load_config
+from fleet.control.calls import Call
 from fleet.control.coordinator import Coordinator
-from fleet.engine.canary import Probe, Sample
-from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Rank, Request
+from fleet.engine.canary import TOKENS, Probe, Sample
+from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Progress, Rank, Request
+from fleet.packed import WIDTH, Packed, pack, unpack
 from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.functions import FunctionCall
 from fleet.recipes.loop import Trainer, grpo
@@ -27,6 +28,7 @@ from fleet.runs.writer import RunWriter
 from fleet.sync.layout import Share, Spans
 from fleet.sync.manifest import Entry
 from fleet.sync.staging import Origin, Sent, Store
+from fleet.types import MAX_TOP_LOGPROBS
 
 NODE = "scripted"
 ROLLOUTS, SAMPLES = 16_384, 8
@@ -44,6 +46,10 @@ def measure() -> Iterator[Result]:
     name = "cost per rollout, 256 replicas (simulated)"
     yield compare(name, cost["256"], "µs", cost["16"], at_most=1.5)
 
+    cost = paired(lambda: {str(n): asyncio.run(_publish_microseconds(n)) for n in (64, 4096)})
+    name = "publish, for each of 4,096 replicas (simulated)"
+    yield compare(name, cost["4096"], "µs", cost["64"], at_most=1.5)
+
     draws = random.Random(0)
     tail = paired(lambda: asyncio.run(_heavy_tailed(draws)), rounds=5)
     name, ours, chunks = "heavy-tailed batch (simulated)", tail.pop("fleet"), tail.pop("chunks")
@@ -58,9 +64,19 @@ async def _microseconds_each(replicas: int) -> float:
     prompts = [[0, index, *range(126)] for index in range(ROLLOUTS // SAMPLES)]
     async with scripted_fleet(replicas, capacity=32) as coordinator:
         began = time.perf_counter()
-        await coordinator.requests.generate(prompts, Sampling(n=SAMPLES), None, "train")
+        await generate(coordinator, prompts, Sampling(n=SAMPLES))
         await publish(coordinator)
         return (time.perf_counter() - began) / ROLLOUTS * 1e6
+
+
+async def _publish_microseconds(replicas: int) -> float:
+    """For each replica."""
+    async with scripted_fleet(replicas, capacity=32) as coordinator:
+        await publish(coordinator)
+        began, publishes = time.perf_counter(), -(-1024 // replicas)
+        for _ in range(publishes):
+            await publish(coordinator)
+        return (time.perf_counter() - began) / publishes / replicas * 1e6
 
 
 async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
@@ -73,7 +89,7 @@ async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
 
     async def split(replica_of: Callable[[int], int]) -> None:
         replicas = [SleepingReplica(TAIL_SLOTS) for _ in range(TAIL_REPLICAS)]
-        requests = (Request(Rollout(prompt_ids=prompt), Sampling(), 0, 60) for prompt in prompts)
+        requests = (Request(Packed(pack(prompt)), Sampling(), 0, 60) for prompt in prompts)
         await asyncio.gather(*(replicas[replica_of(i)].generate(r) for i, r in enumerate(requests)))
 
     async def speed(work: Coroutine[Any, Any, object]) -> float:
@@ -83,7 +99,7 @@ async def _heavy_tailed(draws: random.Random) -> dict[str, float]:
 
     async with scripted_fleet(TAIL_REPLICAS, TAIL_SLOTS) as coordinator:
         return {
-            "fleet": await speed(coordinator.requests.generate(prompts, Sampling(), None, "train")),
+            "fleet": await speed(generate(coordinator, prompts, Sampling())),
             "chunks": await speed(split(lambda index: index * TAIL_REPLICAS // TAIL_REQUESTS)),
             "dealt_in_turn": await speed(split(lambda index: index % TAIL_REPLICAS)),
         }
@@ -97,9 +113,9 @@ async def _steps_per_second(ahead: int) -> float:
         return asyncio.run_coroutine_threadsafe(work, loop)
 
     async def stream(prompts: Sequence[Any], sampling: Sampling, **_: Any) -> AsyncIterator[Any]:
-        work = coordinator.requests.generate([[STEP_MS]] * len(prompts), sampling, None, "train")
-        for pair in enumerate((await asyncio.wrap_future(start(work))).rollouts):
-            yield pair
+        work = generate(coordinator, [[STEP_MS]] * len(prompts), sampling)
+        for place, rollout in await asyncio.wrap_future(start(work)):
+            yield place, rollout.unpack([STEP_MS])
 
     def update(_: object) -> dict[str, float]:
         time.sleep(STEP_MS / 1000)
@@ -130,25 +146,25 @@ class SleepingReplica:
     async def shares(self) -> dict[int, Share]:
         return {0: [("w", ())]}
 
-    async def generate(self, request: Request) -> Rollout:
+    async def generate(self, request: Request) -> Packed:
         """It gives a token every 10 ms, and one at least."""
         begun, clock = request.begun, asyncio.get_running_loop().time
-        tokens, ending = max(1, begun.prompt_ids[0] // 10) - len(begun.token_ids), "length"
+        (milliseconds,), ending = unpack(begun.prompt_ids[:WIDTH]), "length"
+        tokens = max(1, milliseconds // 10) - begun.tokens
         async with self._slots:
             try:
                 async with asyncio.timeout(None) as sleep:
                     began = clock()
-                    self._sleeping[sleep] = [*begun.weight_versions, self._version][0]
-                    await asyncio.sleep(begun.prompt_ids[0] / 1000 - len(begun.token_ids) / 100)
+                    self._sleeping[sleep] = [*begun.weight_versions, (self._version, 0)][0][0]
+                    await asyncio.sleep(milliseconds / 1000 - begun.tokens / 100)
             except TimeoutError:
                 tokens, ending = min(tokens - 1, int((clock() - began) * 100)), INTERRUPTED
             finally:
                 del self._sleeping[sleep]
-        return replace(
-            begun,
-            token_ids=begun.token_ids + [1] * tokens,
-            logprobs=begun.logprobs + [-1.0] * tokens,
-            weight_versions=begun.weight_versions + [self._version] * tokens,
+        return begun._replace(
+            token_ids=begun.token_ids + pack([1]) * tokens,
+            logprobs=begun.logprobs + pack([-1.0], "f") * tokens,
+            weight_versions=begun.weight_versions + ((self._version, tokens),) * bool(tokens),
             finish_reason=ending,
         )
 
@@ -162,10 +178,14 @@ class SleepingReplica:
         return Findings()
 
     async def probe(self) -> Probe:
-        return [Sample([1], [1], [{1: self._logprob}], [self._version])]
+        candidates = {token: self._logprob - token for token in range(MAX_TOP_LOGPROBS)}
+        return [Sample([1], [0] * TOKENS, [candidates] * TOKENS, [self._version] * TOKENS)] * 8
 
-    async def score(self, token_ids: list[int]) -> list[float]:
-        return [-1.0] * (len(token_ids) - 1)
+    async def score(self, token_ids: bytes) -> bytes:
+        return pack([-1.0] * (len(token_ids) // WIDTH - 1), "f")
+
+    async def progress(self) -> Progress:
+        return Progress()
 
     async def ping(self) -> None:
         pass
@@ -177,7 +197,7 @@ class SleepingStore:
     async def _agree(self, *_: Any) -> None:
         pass
 
-    begin = keep = _agree
+    begin = keep = ping = _agree
 
     async def seal(self, publish_id: int, spans: Spans) -> tuple[str, Any]:
         return NODE, np.zeros(len(spans), np.uint64)
@@ -214,6 +234,13 @@ async def scripted_fleet(replicas: int, capacity: int, **keys: Any) -> AsyncIter
             yield coordinator
         finally:
             await coordinator.close()
+
+
+async def generate(
+    coordinator: Coordinator, prompts: list[list[int]], sampling: Sampling
+) -> list[tuple[int, Packed]]:
+    call = Call([Packed(pack(prompt)) for prompt in prompts], sampling, None, "train")
+    return [pair async for finished in coordinator.calls.generate(call) for pair in finished]
 
 
 async def publish(coordinator: Coordinator) -> PublishReport:

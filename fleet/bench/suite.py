@@ -11,6 +11,8 @@ from fleet.errors import ConfigError, FleetError, describe, suggest
 
 DEFAULT = {
     "simulated": ("simulated", "measure"),
+    "throughput": ("load", "throughput"),
+    "simulation": ("simulation", "measure"),
     "checksum": ("sync", "checksum"),
     "sender": ("sync", "sender"),
     "shards": ("sync", "shards"),
@@ -25,6 +27,7 @@ DEFAULT = {
 }
 BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when they are named
     "nvfp4-replica": ("engines", "nvfp4_replica"),
+    "memory": ("load", "memory"),
     "gpu": ("gpu", "measure"),
     "codecs": ("weights", "codecs"),
     "k3-manifest": ("weights", "k3_manifest"),

@@ -1,5 +1,7 @@
 """What `fleet check` prints."""
 
+import os
+import shutil
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -9,6 +11,7 @@ from fleet.plan import Plan, PoolPlan, memory, sharing
 from fleet.profiles import PROFILES
 from fleet.recipes.data.sources import Shuffled
 from fleet.recipes.task import LoadedTask
+from fleet.runs.records import STORED_BYTES_PER_TOKEN, run_folder
 
 
 def print_plan(plan: Plan) -> None:
@@ -46,8 +49,18 @@ def print_plan(plan: Plan) -> None:
         f"of {_gib(memory.weight_store(shape))} on each node that has a replica"
         + (", and on the one that publishes." if plan.config.weights.deltas else ".")
     )
+    console.print(_growth(plan))
     if (smallest := sharing.smallest_gpu(plan)) and smallest <= max(memory.GPUS.values()):
         console.print(f"With fewer GPUs they share. One would need {_gib(smallest)}.")
+
+
+def _growth(plan: Plan) -> str:
+    folder = next(filter(os.path.exists, (run_folder(plan.config.run_dir) / "it").parents))
+    rate = f"Stored rollouts take about {STORED_BYTES_PER_TOKEN} bytes for each sampled token"
+    if train := plan.config.train:
+        step = train.prompts * train.samples * train.max_tokens * STORED_BYTES_PER_TOKEN
+        rate += f": up to {step / 2**20:,.1f} MiB a step, and {_gib(step * train.steps)} in all"
+    return f"{rate}. The run directory's disk has {_gib(shutil.disk_usage(folder).free)} free."
 
 
 def print_task(task: LoadedTask) -> None:

@@ -8,24 +8,27 @@ import gc
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import ray
 from ray import ObjectRef
 from ray.actor import ActorProxy
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
+from fleet.cluster.batching import Callee, Caller
 from fleet.config import dump_config
+from fleet.control.calls import Call, Finished
 from fleet.control.coordinator import Coordinator
 from fleet.control.replicas import Hardware
-from fleet.control.requests import Prompts
 from fleet.control.verify import ScoreReply, ScoreRequest
 from fleet.engine import environment
 from fleet.engine.canary import Probe
-from fleet.engine.protocol import EngineInfo, Findings, Image, Request
+from fleet.engine.protocol import EngineInfo, Findings, Image, Progress, Request
 from fleet.errors import FleetError, describe
+from fleet.packed import Packed
 from fleet.plan import Plan, PoolPlan, installed, memory
 from fleet.runs import live
 from fleet.runs.logs import send_output_to
@@ -37,9 +40,11 @@ from fleet.sync.manifest import Manifest
 from fleet.sync.staging import Origin, Sent, Staging
 from fleet.sync.store import WeightStore
 from fleet.sync.transports import BucketRef
-from fleet.types import Batch, PublishReport, Rollout, Sampling, Status
+from fleet.types import PublishReport, Status
 
 UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
+# Ray keeps a record of each call for its dashboard, which would grow for the first 100,000.
+UNRECORDED: dict[str, Any] = {"enable_task_events": False}
 DEFAULT_CAPACITY = 256
 PING_EVERY_SECONDS = 10
 PING_SECONDS = 120
@@ -57,7 +62,11 @@ class CoordinatorActor:
     ) -> None:
         collect_garbage_less_often()
         self._plan = plan
-        self._run = run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume)
+        self._layout: list[ObjectRef[Layout]] = []
+        self._laying_out = asyncio.Lock()
+        saved = plan.trainer.state_bytes * plan.trainer.workers if plan.trainer else 0
+        run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume, spare=saved)
+        self._run = run
         send_output_to(run.log_of("coordinator"))
         versions = {"fleet": installed.fleet_version(), "revision": plan.model.revision}
         run.event("run_opened", **versions, config=run.config_file, **identity)
@@ -72,6 +81,7 @@ class CoordinatorActor:
     @ray.method
     async def start(self) -> None:
         await self._coordinator.start()
+        await self._recorded(None)
 
     @ray.method
     async def attach(self) -> Plan:
@@ -80,27 +90,28 @@ class CoordinatorActor:
         return self._plan
 
     @ray.method
-    async def generate(
-        self, prompts: Prompts, sampling: Sampling, pool: str | None, tag: str
-    ) -> Batch:
-        return await self._coordinator.requests.generate(prompts, sampling, pool, tag)
+    async def open_stream(self, pool: str | None) -> tuple[int, int]:
+        return await self._coordinator.calls.open(pool)
 
     @ray.method
-    async def stream(
-        self, prompts: Prompts, sampling: Sampling, pool: str | None, tag: str
-    ) -> AsyncIterator[list[tuple[int, Rollout]]]:
-        stream = self._coordinator.requests.stream(prompts, sampling, pool, tag)
-        async with aclosing(stream):
+    async def generate(self, call: Call) -> AsyncIterator[Finished]:
+        async with aclosing(self._coordinator.calls.generate(call)) as stream:
             async for finished in stream:
                 yield finished
+        await self._recorded(None)
 
     @ray.method
-    async def score(self, sequences: list[list[int]], pool: str | None) -> list[list[float]]:
-        return await self._coordinator.requests.score(sequences, pool)
+    async def score(self, sequences: list[bytes], pool: str | None) -> tuple[int, list[bytes]]:
+        return await self._recorded(await self._coordinator.calls.score(sequences, pool))
 
     @ray.method
-    async def lay_out(self, manifest: Manifest) -> Layout:
-        return await self._coordinator.publisher.lay_out(manifest)
+    async def lay_out(self, manifest: "list[ObjectRef[Manifest]]") -> "list[ObjectRef[Layout]]":
+        """Both are large, and every rank of a trainer asks. In a list, Ray leaves them unread."""
+        async with self._laying_out:
+            if not self._layout:
+                given = await asyncio.wait_for(manifest[0], PING_SECONDS)
+                self._layout = [ray.put(await self._coordinator.publisher.lay_out(given))]
+        return self._layout
 
     @ray.method
     async def begin_publish(
@@ -119,6 +130,7 @@ class CoordinatorActor:
     @ray.method
     async def reject(self, publish_id: int | None, reason: str) -> None:
         await self._coordinator.publisher.reject(publish_id, reason)
+        await self._recorded(None)
 
     @ray.method
     async def next_to_score(self, publish_id: int) -> ScoreRequest | None:
@@ -130,7 +142,7 @@ class CoordinatorActor:
 
     @ray.method
     async def scale(self, replicas: int, pool: str | None) -> Status:
-        return await self._coordinator.scale(replicas, pool)
+        return await self._recorded(await self._coordinator.scale(replicas, pool))
 
     @ray.method
     async def log(self, metrics: Mapping[str, float]) -> None:
@@ -138,7 +150,7 @@ class CoordinatorActor:
 
     @ray.method
     async def status(self) -> Status:
-        return self._coordinator.status()
+        return await self._recorded(self._coordinator.status())
 
     @ray.method
     async def close(self, failure: str | None) -> None:
@@ -147,6 +159,12 @@ class CoordinatorActor:
     @ray.method
     async def ping(self) -> None:
         pass
+
+    async def _recorded(self, answer: T) -> T:
+        """So that a caller finds the events behind an answer in the run directory."""
+        with suppress(FleetError):  # the answer stands, and the next call for work will raise
+            await asyncio.to_thread(self._run.flush)
+        return answer
 
 
 def collect_garbage_less_often() -> None:
@@ -158,6 +176,7 @@ def collect_garbage_less_often() -> None:
 class ReplicaActor:
     def __init__(self, name: str, plan: Plan, pool: PoolPlan, log: Path) -> None:
         self._name, self._plan, self._pool, self._log = name, plan, pool, log
+        self._requests = Callee[Request, Packed](lambda request: self._engine.generate(request))
 
     @ray.method
     async def start(self, lora_rank: int) -> EngineInfo:
@@ -180,11 +199,15 @@ class ReplicaActor:
         return await self._engine.shares()
 
     @ray.method
-    async def generate(self, request: Request) -> Rollout:
-        return await self._engine.generate(request)
+    async def submit(self, requests: dict[int, Request | None]) -> None:
+        self._requests.submit(requests)
 
     @ray.method
-    async def score(self, token_ids: list[int]) -> list[float]:
+    async def collect(self) -> list[tuple[int, Packed | FleetError]]:
+        return await self._requests.collect()
+
+    @ray.method
+    async def score(self, token_ids: bytes) -> bytes:
         return await self._engine.score(token_ids)
 
     @ray.method
@@ -192,8 +215,14 @@ class ReplicaActor:
         await self._engine.interrupt(oldest)
 
     @ray.method
-    async def reload(self, version: int, image: Image | None) -> Findings:
-        return await self._engine.reload(version, image)
+    async def reload(self, version: int, image: Image | None, layout: Any, sums: Any) -> Findings:
+        return await self._engine.reload(
+            version, image and replace(image, layout=layout, sums=sums)
+        )
+
+    @ray.method
+    async def progress(self) -> Progress:
+        return self._engine.progress
 
     @ray.method
     async def probe(self) -> Probe:
@@ -212,23 +241,36 @@ class ReplicaActor:
         return await function(self._engine.llm, *args)
 
 
+class Shared:
+    """Puts a value in the object store once, however many replicas are sent it in a row."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, Any] = None, None
+
+    def __call__(self, value: object) -> Any:
+        if value is not None and value is not self._last[0]:
+            self._last = value, ray.put(value)
+        return None if value is None else self._last[1]
+
+
 class RemoteEngine:
     """A ReplicaActor as the control plane's EngineHandle."""
 
-    def __init__(self, actor: ActorProxy[ReplicaActor]) -> None:
-        self.actor = actor
+    def __init__(self, actor: ActorProxy[ReplicaActor], layouts: Shared, sums: Shared) -> None:
+        self.actor, self._layouts, self._sums = actor, layouts, sums
         self.start, self.ping = awaited(actor.start.remote), awaited(actor.ping.remote)
-        self.shares = awaited(actor.shares.remote)
+        self.shares, self.progress = awaited(actor.shares.remote), awaited(actor.progress.remote)
         self.score, self.interrupt = awaited(actor.score.remote), awaited(actor.interrupt.remote)
-        self.reload, self.probe = awaited(actor.reload.remote), awaited(actor.probe.remote)
+        self.probe = awaited(actor.probe.remote)
+        self._requests = Caller(awaited(actor.submit.remote), awaited(actor.collect.remote))
 
-    async def generate(self, request: Request) -> Rollout:
-        reference = self.actor.generate.remote(request)
-        try:
-            return await unwrapped(reference)
-        except asyncio.CancelledError:
-            ray.cancel(reference)  # or the engine would go on with it
-            raise
+    async def generate(self, request: Request) -> Packed:
+        return await self._requests(request)
+
+    async def reload(self, version: int, image: Image | None) -> Findings:
+        large = (self._layouts(image.layout), self._sums(image.sums)) if image else (None, None)
+        rest = image and replace(image, layout=None, sums=image.sums[:0])
+        return await unwrapped(self.actor.reload.remote(version, rest, *large))
 
 
 class WeightStoreActor:
@@ -259,6 +301,10 @@ class WeightStoreActor:
     def keep(self, publish_id: int | None) -> None:
         self._store.keep(publish_id)
 
+    @ray.method
+    def ping(self) -> None:
+        pass
+
 
 class RemoteStore:
     """A WeightStoreActor as the control plane's Store."""
@@ -267,6 +313,7 @@ class RemoteStore:
         self.actor = actor
         self.begin, self.receive = awaited(actor.begin.remote), awaited(actor.receive.remote)
         self.seal, self.keep = awaited(actor.seal.remote), awaited(actor.keep.remote)
+        self.ping = awaited(actor.ping.remote)
 
     async def copy(self, peer: "RemoteStore", publish_id: int, spans: Spans) -> None:
         """By reference, so that the bytes go from store to store."""
@@ -297,6 +344,8 @@ async def unwrapped(reference: "ObjectRef[T]") -> T:
         if not isinstance(error.cause, FleetError):
             logger.error("%s", error)  # with the actor's traceback
         raise error.cause from error
+    except RayActorError as error:
+        raise ConnectionError(describe(error)) from error
 
 
 @contextmanager
@@ -327,10 +376,22 @@ def while_responsive(
         return ray.get(reference, timeout=PING_SECONDS)
 
 
+def items_while_responsive(
+    stream: Any, coordinator: ActorProxy[CoordinatorActor]
+) -> Iterator[Finished]:
+    """The same for the items of `CoordinatorActor.generate`."""
+    while True:
+        while not ray.wait([stream], timeout=PING_EVERY_SECONDS)[0]:
+            while_responsive(coordinator.ping.remote(), coordinator)
+        if (reference := next(stream, None)) is None:
+            return
+        yield while_responsive(reference, coordinator)
+
+
 async def stream_while_responsive(
     stream: Any, coordinator: ActorProxy[CoordinatorActor]
-) -> AsyncGenerator[list[tuple[int, Rollout]]]:
-    """The same for the items of `CoordinatorActor.stream`. Leaving early cancels it."""
+) -> AsyncGenerator[Finished]:
+    """The same on an event loop. Leaving early cancels the call."""
 
     async def next_item() -> Any:
         reference = await anext(stream, None)

@@ -30,6 +30,7 @@ class RayHardware:
         self._folder = Path(str(plan.config.run_dir))
         self._reservations = dict(reservations)
         self._actors: dict[str, ActorProxy[ReplicaActor]] = {}
+        self._shared = actors.Shared(), actors.Shared()
 
     def nodes(self) -> set[str]:
         return {node for reservation in self._reservations.values() for node in reservation.nodes}
@@ -43,14 +44,14 @@ class RayHardware:
     def launch(self, pool: str, replica: str, restarts: int) -> RemoteEngine:
         if previous := self._actors.get(replica):
             kill(previous)
-        options = self._reservations[replica].options()
+        options = self._reservations[replica].options() | actors.UNRECORDED
         if self._pools[pool].spans_nodes:  # its GPU is for the worker that vLLM puts beside it
             options["num_gpus"] = 0
         options["name"] = actor_name(self._folder, replica, restarts)
         actor = ray.remote(ReplicaActor).options(max_concurrency=UNLIMITED_CALLS, **options)
         log = records.log_path(self._folder, replica)
         self._actors[replica] = actor.remote(replica, self._plan, self._pools[pool], log)
-        return RemoteEngine(self._actors[replica])
+        return RemoteEngine(self._actors[replica], *self._shared)
 
     async def release(self, replica: str, *, gently: bool) -> None:
         if actor := self._actors.pop(replica, None):
@@ -66,7 +67,7 @@ class RayHardware:
 
     def open_store(self, node: str) -> RemoteStore:
         options = {"num_cpus": 0, "max_concurrency": STORE_THREADS, **placement.on_node(node)}
-        actor = ray.remote(actors.WeightStoreActor).options(**options)
+        actor = ray.remote(actors.WeightStoreActor).options(**options, **actors.UNRECORDED)
         return RemoteStore(actor.remote(self._plan.config.weights.store_dir))
 
 

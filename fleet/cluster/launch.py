@@ -15,7 +15,13 @@ import ray
 from ray.actor import ActorProxy
 
 from fleet.cluster import placement
-from fleet.cluster.actors import UNLIMITED_CALLS, CoordinatorActor, kill, while_responsive
+from fleet.cluster.actors import (
+    UNLIMITED_CALLS,
+    UNRECORDED,
+    CoordinatorActor,
+    kill,
+    while_responsive,
+)
 from fleet.cluster.hardware import RayHardware
 from fleet.config.environment import TOKEN
 from fleet.errors import FleetError, describe
@@ -52,7 +58,11 @@ def launch(
         here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
         actor = ray.remote(CoordinatorActor)
         coordinator = actor.options(
-            name=_name_for(folder), num_cpus=0, max_concurrency=UNLIMITED_CALLS, **here
+            name=_name_for(folder),
+            num_cpus=0,
+            max_concurrency=UNLIMITED_CALLS,
+            **here,
+            **UNRECORDED,
         ).remote()
         stack.callback(kill, coordinator)
 

@@ -23,6 +23,10 @@ _PACKAGED = Path(__file__).with_name("local.yaml")
 DEFAULT_CONFIG = _PACKAGED if _PACKAGED.exists() else _PACKAGED.parents[2] / "configs/local.yaml"
 """The repository holds only configs/local.yaml. Building a wheel puts it beside this module."""
 MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 20
+MAX_LOOKUPS = 1000
+"""Of ${...}, counting those that each leads to."""
+TOO_DEEP = f"a config is limited to {MAX_DEPTH} levels of nesting"
 POOL_NAME = r"\w[\w-]{0,63}"  # it becomes part of file names
 TOY = {"steps": 20, "prompts": 4, "max_tokens": 12, "learning_rate": 1e-5, "micro_batch": 16}
 """What `train` defaults to for one-digit sums, and for no other task. 0.1.0 had these for all."""
@@ -32,6 +36,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
     layers = [_read(source), *map(_parse_override, overrides)]
+    for key in (key for layer in layers for key, _ in leaves(layer) if len(key) > MAX_DEPTH):
+        raise ConfigError(f"{key[0]}: {TOO_DEEP}")
     config = _resolve(layers)
     if config.train and config.task.dataset == "sums" and not config.task.tools:
         config = _resolve([{"train": TOY}, *layers])
@@ -59,12 +65,28 @@ def values_of(config: Config) -> dict[Any, Any]:
 def _resolve(layers: list[dict[Any, Any]]) -> Config:
     merged = reduce(_merge, layers, OmegaConf.structured(Config))
     with _blaming("config"):
+        _limit_lookups(_plain(merged))
         environment = Environment.of(_plain(merged))  # first, since an error may quote a value
         config = cast(Config, OmegaConf.to_object(merged))
     resolved = values_of(config)
     environment.values = {key: find(resolved, key) for key in environment.templates}
     config.environment = environment
     return config
+
+
+def _limit_lookups(written: dict[Any, Any]) -> None:
+    """OmegaConf resolves a key anew each time, so a short chain can double at every link."""
+    texts = {tuple(map(str, key)): text for key, text in leaves(written) if "${" in str(text)}
+    waiting, lookups = [(key, {key}) for key in texts], 0
+    while waiting:
+        key, trail = waiting.pop()
+        if (lookups := lookups + texts[key].count("${")) > MAX_LOOKUPS:
+            limit = f"a config is limited to {MAX_LOOKUPS:,} lookups of ${{...}}"
+            raise ConfigError(f"{'.'.join(key)}: {limit}, counting those that each leads to")
+        for dots, name in re.findall(r"[{:,]\s*(\.*)([\w.\[\]-]+)", texts[key]):
+            path = (*key[: -len(dots)], *re.findall(r"[\w-]+", name))
+            reached = (other for other in texts if other[: len(path)] == path[: len(other)])
+            waiting += ((other, trail | {other}) for other in reached if other not in trail)
 
 
 def _merge(merged: Any, layer: dict[Any, Any], path: tuple[Any, ...] = ()) -> Any:
@@ -126,6 +148,8 @@ def _blaming(place: str) -> Iterator[None]:
         raise ConfigError(f"{place}{line}: {error.problem}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{place}: not UTF-8 text at byte {error.position}") from None
+    except RecursionError:
+        raise ConfigError(f"{place}: {TOO_DEEP}") from None
     except OSError as error:
         raise ConfigError(f"{place}: {error.strerror or error}") from None
     except (TypeError, ValueError) as error:

@@ -61,7 +61,7 @@ class Lora:
 @dataclass
 class Recovery:
     max_restarts: int = bounded(3, 0, 10**6)
-    """How often each replica may be restarted over the whole run."""
+    """How often a replica may be restarted in a row, and then for each hour that it runs."""
     min_replicas: int = bounded(1, 1, 10**6)
     """The fleet stops when fewer replicas than this, over all pools, serve or can come back."""
     max_non_finite: int = bounded(8, 0, 10**9)
@@ -77,7 +77,9 @@ class Timeouts:
     rollout: float = bounded(1800.0, 0.001, DAY)
     """Seconds for one rollout, counted from when it reaches a replica."""
     reload: float = bounded(120.0, 0.1, DAY)
-    """Seconds for one bucket, and for each stage of a publish, which gets 10 more per GB."""
+    """Seconds for one bucket, and with 10 more per GB, the most for any one step of a publish."""
+    stall: float = bounded(20.0, 0.1, DAY)
+    """Seconds in a publish without a sign of progress from a replica, a store or the trainer."""
     heartbeat: float = bounded(300.0, 0.1, DAY)
     """Seconds for a replica to show that it is alive. Allow for the slowest forward pass."""
     train: float = bounded(3600.0, 0.1, DAY)

@@ -7,11 +7,12 @@ from typing import Any
 
 from fleet.config import Config
 from fleet.config.schema import MAX_REPLICAS
+from fleet.control.calls import Calls, known_pool
 from fleet.control.health import GONE, Event
 from fleet.control.publish import Publisher
 from fleet.control.reload import Reloader
 from fleet.control.replicas import Hardware, Replica, ReplicaSet, Supervisor
-from fleet.control.requests import Requests, known_pool
+from fleet.control.requests import Requests
 from fleet.control.router import Router
 from fleet.control.verify import Guards
 from fleet.control.versions import Versions
@@ -27,19 +28,20 @@ logger = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """`requests` generates and scores, and `publisher` takes new weights."""
+    """`calls` generates and scores, and `publisher` takes new weights."""
 
     def __init__(self, config: Config, hardware: Hardware, run: RunWriter, nbytes: int) -> None:
-        """`nbytes` is the size of the weights, with which the deadline of a reload grows."""
+        """`nbytes` is the size of the weights, with which the longest deadline grows."""
         self._config, self._hardware, self._run = config, hardware, run
         deadline = config.timeouts.reload + SECONDS_PER_GB * nbytes / 1e9
         self._replicas = replicas = ReplicaSet(config, run, deadline)
         self._versions = versions = Versions(run)
-        self._stores = stores = Stores(hardware.open_store, replicas.shares, run, deadline)
+        stall = config.timeouts.stall
+        self._stores = stores = Stores(hardware.open_store, replicas.shares, run, deadline, stall)
         guards, router = Guards(replicas), Router(replicas, run.busy)
         self._supervisor = Supervisor(replicas, hardware, guards.examine)
         self._reloader = reloader = Reloader(replicas, guards, versions, stores)
-        self.requests = Requests(replicas, router, versions, guards)
+        self.calls = Calls(replicas, router, versions, Requests(replicas, router, guards))
         self.publisher = Publisher(reloader, router)
         self._scaling = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -142,6 +144,11 @@ class Coordinator:
             self._replicas.report(replica, Event.SCALED_DOWN, "the pool was scaled down")
         await self._replicas.until(lambda: all(replica.state in GONE for replica in surplus))
         self._run.replicas -= {replica.name for replica in surplus}
+        self.spawn(self._free_stores())
+
+    async def _free_stores(self) -> None:
+        async with self._versions.lock:
+            self._reloader.free_stores()
 
     def _add(self, pool: str, names: list[str]) -> list[Replica]:
         added = [Replica(name, pool, self._config.pools[pool].profile) for name in names]

@@ -25,7 +25,9 @@ class Event(Enum):
     BROKEN = auto()
     """It died, froze or broke the kernel lifecycle. Only a new engine can help."""
     RECONFIGURED = auto()
-    """It is sound, and needs an engine with other settings."""
+    """It needs a new engine, through no fault of its own."""
+    EXCUSED = auto()
+    """One of its restarts was not its fault, or is long ago."""
     SCALED_DOWN = auto()
     DRAINED = auto()
 
@@ -35,8 +37,8 @@ class Health:
     state: State = State.STARTING
     strikes: int = 0
     restarts: int = 0
-    planned: int = 0
-    """Those of its restarts that no fault caused."""
+    excused: int = 0
+    """Those of its restarts that do not count against it."""
     reconfigured: bool = False
     """Whether it is starting with new settings, whose failure would not be its own."""
     has_started: bool = False
@@ -57,6 +59,8 @@ class Health:
         match self.state, event:
             case ((State.FAILED | State.REMOVED), _):
                 return self
+            case _, Event.EXCUSED:
+                return replace(self, excused=min(self.restarts, self.excused + 1))
             case State.DRAINING, (Event.DRAINED | Event.SUSPECT | Event.BROKEN):
                 return self._to(State.REMOVED)
             case State.DRAINING, _:
@@ -84,7 +88,7 @@ class Health:
             case State.STARTING, Event.BROKEN if self.reconfigured:
                 return self._restarted(planned=True)
             case _, Event.BROKEN if (
-                self.has_started and self.restarts - self.planned < max_restarts
+                self.has_started and self.restarts - self.excused < max_restarts
             ):
                 return self._restarted(planned=False)
             case _, Event.BROKEN:
@@ -92,7 +96,7 @@ class Health:
         return self
 
     def _restarted(self, *, planned: bool) -> "Health":
-        return Health(restarts=self.restarts + 1, planned=self.planned + planned, has_started=True)
+        return Health(restarts=self.restarts + 1, excused=self.excused + planned, has_started=True)
 
     def _to(self, state: State) -> "Health":
         return replace(self, state=state, stranded=False)

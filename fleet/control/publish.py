@@ -52,10 +52,7 @@ class Publisher:
     async def lay_out(self, manifest: Manifest) -> Layout:
         async with self._versions.lock:
             self._check()
-            layout = await self._replicas.shares.lay_out(manifest)
-        if layout.manifest != manifest:
-            raise PublishRejected("this trainer's copy of the checkpoint has other tensors")
-        return layout
+            return await self._replicas.shares.lay_out(manifest)
 
     async def begin(self, adapter: Manifest, has_reference: bool, origins: list[Origin]) -> Staging:
         """Replaces any publish still being staged, so a trainer that died blocks nobody."""
@@ -66,7 +63,8 @@ class Publisher:
             current, layout = self._versions.current, self._replicas.shares.layout
             assert layout
             weights = StoredWeights(next(self._ids), layout.extended(adapter), origins)
-            trainer = TrainerScores(self._replicas.load_seconds) if has_reference else None
+            deadlines = self._replicas.load_seconds, self._config.timeouts.stall
+            trainer = TrainerScores(*deadlines) if has_reference else None
             self._pending = Pending(Version(current.number + 1, weights), weights, adapter, trainer)
             deltas = self._config.weights.deltas
             return await self._stores.begin(weights, self._needs(), current.weights, deltas=deltas)
@@ -77,7 +75,12 @@ class Publisher:
         return await self._stores.write(weights, refs, self._config.timeouts.reload)
 
     async def commit(self, publish_id: int, sums: Sums, sent: list[Sent]) -> PublishReport:
-        async with self._versions.lock:
+        report = await self._commit(publish_id, sums, sent)
+        await asyncio.to_thread(self._run.save_ended_steps)
+        return report
+
+    async def _commit(self, publish_id: int, sums: Sums, sent: list[Sent]) -> PublishReport:
+        async with self._versions.changing():
             pending = self._staged(publish_id)
             try:
                 pending.weights.sums, pending.sent = sums, sent
@@ -124,34 +127,58 @@ class Publisher:
             images = await sealing
         return images
 
-    async def _install(
-        self, pending: Pending, images: dict[str, Held], *, may_retry: bool = True
-    ) -> PublishReport:
-        reload = Reload(self._reloader.guards, pending.version, images, pending.trainer)
-        crashed: list[Replica] = []
-        try:
-            await self._load(reload, pending)
-            if not reload.failure():
-                with self._router.closed():
-                    await self._drain_the_rest(pending)
-                    if not reload.failure():
-                        return self._advance(pending, reload)
-            failure, failed = reload.failure(), reload.in_failed_pools()
-            if len(failed) < 2 and all(r.state is ReplicaState.STARTING for r in failed):
-                crashed = failed or self._replicas.having(ReplicaState.STARTING)
-        except PublishRejected as rejection:
-            failure = str(rejection)
-        finally:
-            reload.abandon()
-        if touched := [replica.name for replica in reload.tried]:
-            self._run.event("rolled_back", version=self._versions.current.number, replicas=touched)
-        await self._reloader.restore()
-        # One crash or a disagreement may be a replica's own fault, which would not come twice.
-        if not (may_retry and (crashed or reload.canary.tied or reload.conversion.tied)):
-            raise PublishRejected(f"the weights did not pass: {failure}")
-        await self._replicas.until(lambda: ReplicaState.STARTING not in {r.state for r in crashed})
-        images = await self._stores.seal(pending.weights, self._needs())
-        return await self._install(pending, images, may_retry=False)
+    async def _install(self, pending: Pending, images: dict[str, Held]) -> PublishReport:
+        """One crash or a disagreement may be a replica's own fault, which would not come twice.
+
+        If replicas still differ at the second attempt, a cold start of one of them decides.
+        """
+        arbiters: list[Replica] = []
+        crashes: list[Replica] = []
+        for attempt in itertools.count(1):
+            version, trainer = pending.version, pending.trainer
+            reload = Reload(self._reloader.guards, version, images, trainer, arbiters)
+            failed, undecided = list[Replica](), list[Replica]()
+            try:
+                if report := await self._attempt(reload, pending):
+                    return report
+                failure, undecided = reload.failure(), reload.undecided()
+                failed = [r for v in reload.failed_pools().values() for r in v.failing + v.silent]
+                failed = failed or self._replicas.having(ReplicaState.STARTING)
+            except PublishRejected as rejection:
+                failure = str(rejection)
+            finally:
+                reload.abandon()
+            crashes += (crashed := [r for r in failed if r.state is ReplicaState.STARTING])
+            if touched := [replica.name for replica in reload.tried]:
+                number = self._versions.current.number
+                self._run.event("rolled_back", version=number, replicas=touched)
+            await self._reloader.restore()
+            lone_crash = crashed and (len(failed) == 1 or not reload.tried)
+            if attempt == 2 and undecided:
+                arbiters, why = undecided, f"for a cold start to decide on version {version.number}"
+                await asyncio.gather(*(_restart(self._replicas, r, pending, why) for r in arbiters))
+            elif attempt > 1 or not (lone_crash or undecided):
+                break
+            await self._until_started(crashed + arbiters)
+            images = await self._stores.seal(pending.weights, self._needs())
+        for replica in crashes if len(crashes) > 1 else ():  # the weights did that
+            self._replicas.report(replica, Event.EXCUSED)
+        raise PublishRejected(f"the weights did not pass: {failure}")
+
+    async def _attempt(self, reload: Reload, pending: Pending) -> PublishReport | None:
+        await self._load(reload, pending)
+        if reload.failure():
+            return None
+        with self._router.closed():
+            await self._drain_the_rest(pending)
+            if reload.failure():
+                return None
+            report = self._advance(pending, reload)
+            await asyncio.to_thread(self._run.flush)  # before any rollout can name the version
+            return report
+
+    async def _until_started(self, replicas: list[Replica]) -> None:
+        await self._replicas.until(lambda: ReplicaState.STARTING not in {r.state for r in replicas})
 
     async def _load(self, reload: Reload, pending: Pending) -> None:
         current, settings = self._versions.current, self._config.weights
@@ -175,7 +202,7 @@ class Publisher:
         pending.seconds["drain"] += time.monotonic() - began
 
     def _advance(self, pending: Pending, reload: Reload) -> PublishReport:
-        """Without an await, so that no rollout can name a version before it is on record."""
+        """Without an await, so that every part sees one version or the other."""
         self._check()
         passing, sent = set(reload.passing()), pending.sent
         received = sum((one.received for one in sent), Counter[str]())
@@ -197,6 +224,7 @@ class Publisher:
                     *(one.gathered for one in sent)
                 )
             ),
+            unstored=self._run.unstored,
         )
         missed = None if self._config.weights.rolling else f"it missed version {report.version}"
         for replica in self._replicas:
@@ -215,6 +243,7 @@ class Publisher:
             if pending.trainer:
                 pending.trainer.requests.put_nowait(None)
             await self._stores.keep(self._versions.current.weights)
+            self._reloader.free_stores()
 
     def _find(self, publish_id: int | None) -> Pending | None:
         pending = self._pending
@@ -245,14 +274,18 @@ def _check_adapter(replicas: ReplicaSet, manifest: Manifest) -> None:
                 raise PublishRejected(f"vLLM cannot adapt {module}. It can adapt: {others}")
 
 
+async def _restart(replicas: ReplicaSet, replica: Replica, pending: Pending, why: str) -> None:
+    replicas.report(replica, Event.LOADING)
+    await replicas.drain(replica, pending.version.number)
+    replicas.report(replica, Event.RECONFIGURED, why)
+
+
 async def _make_room_for_adapter(replicas: ReplicaSet, pending: Pending) -> None:
     """vLLM makes room for an adapter only when an engine starts, so restart those that lack it."""
     rank = max(ranks_of(pending.adapter).values(), default=0)
 
     async def restart(replica: Replica) -> None:
-        replicas.report(replica, Event.LOADING)
-        await replicas.drain(replica, pending.version.number)
-        replicas.report(replica, Event.RECONFIGURED, f"to make room for an adapter of rank {rank}")
+        await _restart(replicas, replica, pending, f"to make room for an adapter of rank {rank}")
 
     def all_started() -> bool:
         return not replicas.having(ReplicaState.STARTING)

@@ -6,12 +6,13 @@ A publish does this with a new version. Rollbacks, restarts and joins do it with
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, TypeVar
 
-from fleet.control.health import LOADABLE, Event
+from fleet.control.health import GONE, LOADABLE, Event
 from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet, needs_of
 from fleet.control.verify import CanaryCheck, ConversionCheck, Guards, TrainerScores, too_far
 from fleet.control.versions import Version, Versions
@@ -24,6 +25,17 @@ from fleet.types import ReplicaState
 
 STAGES = ("drain", "load", "verify")
 
+T = TypeVar("T")
+
+
+class Votes(NamedTuple):
+    """The replicas of one pool that tried a version."""
+
+    passing: list[Replica]
+    failing: list[Replica]
+    silent: list[Replica]
+    """They froze, or their node or its store was lost, which says nothing of the weights."""
+
 
 class Reload:
     """One attempt with one version. A replica that has passed so far stays RELOADING."""
@@ -34,10 +46,12 @@ class Reload:
         version: Version,
         images: dict[str, Held],
         trainer: TrainerScores | None,
+        arbiters: Container[Replica] = (),
     ) -> None:
         """`images` has the version's image, on each node that has one."""
-        self.version, self.canary = version, CanaryCheck(guards, version, trainer)
-        self.conversion = ConversionCheck(guards, version)
+        self.version, self.canary = version, CanaryCheck(guards, version, trainer, arbiters)
+        self.conversion = ConversionCheck(guards, version, arbiters)
+        self._arbiters, self._silent = arbiters, set[Replica]()
         self.tried: list[Replica] = []
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self._replicas, self._guards = guards.replicas, guards
@@ -61,24 +75,51 @@ class Reload:
         """The same, less those that failed the canary while guards only record."""
         return [replica for replica in self.passing(pool) if replica in self.canary.probes]
 
-    def in_failed_pools(self) -> list[Replica]:
-        """The replicas of pools in which none passed, which is what bad weights look like."""
-        served = {replica.pool for replica in self.passing()}
-        failed = (replica for replica in self.tried if replica.pool not in served)
-        return [replica for replica in failed if replica.state is not ReplicaState.REMOVED]
+    def failed_pools(self) -> dict[str, Votes]:
+        """Those in which the version lacks a majority, which is what bad weights look like."""
+        pools = defaultdict[str, Votes](lambda: Votes([], [], []))
+        for replica in self.tried:
+            if replica.state is ReplicaState.RELOADING:
+                pools[replica.pool].passing.append(replica)
+            elif replica in self._silent and replica.state is not ReplicaState.REMOVED:
+                pools[replica.pool].silent.append(replica)
+            elif replica.state is not ReplicaState.REMOVED:
+                pools[replica.pool].failing.append(replica)
+        return {pool: votes for pool, votes in pools.items() if not self._carries(votes)}
+
+    def undecided(self) -> list[Replica]:
+        """One for each pool whose replicas differ, when nothing tells which side is right."""
+        tied = self.canary.tied | self.conversion.tied
+        return [
+            failing[-1]
+            for pool, (passing, failing, _) in self.failed_pools().items()
+            if failing and (pool in tied or len(passing) == len(failing))
+        ]
 
     def failure(self) -> str | None:
         """Why the version cannot be put in service, if it cannot."""
-        if failed := self.in_failed_pools():
-            return "; ".join(f"{replica.name}: {replica.reason}" for replica in failed[:4])
+        for pool, (passing, failing, silent) in self.failed_pools().items():
+            reasons = "; ".join(f"{r.name}: {r.reason}" for r in (failing + silent)[:4])
+            answers = (
+                f"only {len(passing)} of {len(passing) + len(failing)} replicas of {pool} did. "
+            )
+            return answers * bool(passing) + reasons
         return None if self.passing() else "no replica could load them"
+
+    def _carries(self, votes: Votes) -> bool:
+        """Half is enough if the rest only crashed or loaded wrongly, or if a third party agrees."""
+        passing, failing, _ = votes
+        if not passing or len(passing) != len(failing):
+            return len(passing) > len(failing)
+        confirmed = self._trainer or any(replica in self._arbiters for replica in passing)
+        return bool(confirmed) or self.canary.failed.isdisjoint(failing)
 
     async def load_in_waves(self, *, one_first: bool, rolling: bool) -> None:
         """Load a new version. When rolling, half of each pool goes on serving the old one."""
         if one_first:
             await self.load(self._one_per_pool(sparing=0))
             await self.load(self._one_per_pool(sparing=1))  # the first may have been at fault
-            if self.failure():
+            if any(not votes.passing for votes in self.failed_pools().values()):
                 return
         done = await self._load_half() if rolling else set()
         await self.load(r for rest in self._untried().values() for r in rest if r.pool not in done)
@@ -141,7 +182,7 @@ class Reload:
             passed = len(self.passing(pool))
             half += replicas[: max(enough - passed, (len(replicas) - passed + 1) // 2)]
         await self.load(half)
-        return {pool for pool in untried if len(self.passing(pool)) >= enough}
+        return {p for p in untried.keys() - self.failed_pools() if len(self.passing(p)) >= enough}
 
     async def _load(self, replica: Replica, ends: dict[str, float]) -> None:
         if not self.can_load(replica):
@@ -161,11 +202,12 @@ class Reload:
             if not just_started:
                 await self._load_weights(replica)
             ends["load"] = time.monotonic()
-            if replica.state is ReplicaState.RELOADING:
+            loaded = replica.state is ReplicaState.RELOADING
+            if loaded and self._guards.has_the_checkpoint(replica, self.version):
                 self.canary.check_alone(replica, await self._probe(replica))
 
     async def _load_weights(self, replica: Replica, *, scrambled: bool = False) -> None:
-        number, image, seconds = self.version.number, None, self._replicas.load_seconds
+        number, image = self.version.number, None
         known, replica.layout_id = replica.layout_id, None
         if weights := self.version.weights:
             paths = {node: self._images[node].path for node in replica.nodes}
@@ -173,16 +215,24 @@ class Reload:
             image, known = Image(paths, layout, weights.sums, scrambled), weights.layout.id
         doing, load = f"loading version {number}", partial(replica.engine.reload, number, image)
         try:
-            findings = await self._replicas.call(replica, doing, seconds, load)
+            findings = await self._call(replica, doing, load)
         except RequestRefused as refusal:
+            self._silent.add(replica)
             self._replicas.report(replica, Event.STRANDED, str(refusal))
         else:
             replica.layout_id = known
             self._guards.examine(replica, number, findings)
 
     async def _probe(self, replica: Replica) -> Probe:
-        seconds = self._replicas.load_seconds
-        return await self._replicas.call(replica, "the canary", seconds, replica.engine.probe)
+        return await self._call(replica, "the canary", replica.engine.probe)
+
+    async def _call(self, replica: Replica, doing: str, call: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await self._replicas.call_in_steps(replica, doing, call)
+        except ReplicaLost:
+            if replica.silent:
+                self._silent.add(replica)
+            raise
 
 
 @dataclass
@@ -212,6 +262,11 @@ class Reloader:
         await reload.load(replicas)
         reload.compare_peers()
         reload.admit()
+
+    def free_stores(self) -> None:
+        """Those of nodes that have no replica any more. The caller holds the versions' lock."""
+        needs = needs_of(replica for replica in self.replicas if replica.state not in GONE)
+        self.stores.free(self.versions.current.weights, needs.keys())
 
     async def prove(self, reload: Reload) -> None:
         """Check a new version for which no trainer gave scores. Raises PublishRejected.

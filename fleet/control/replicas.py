@@ -1,6 +1,7 @@
 """The set of replicas: what is known of each, calls to its engine, and its start and restart."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,7 +19,12 @@ from fleet.types import ReplicaState, ReplicaStatus
 
 HEARTBEAT_EVERY_SECONDS = 2.0
 INTERRUPT_EVERY_SECONDS = 0.25  # again, for a request that was still on its way to the engine
-# A reload has a deadline of its own, and a heartbeat would only queue behind it.
+SLOWER = (
+    4  # how many times its usual length a step of a reload may take, if that is above the stall
+)
+OVERDRAFT = 2  # restarts beyond the limit that it takes to find a prompt that crashes engines
+HOUR = 3600
+# A reload is watched in its own way, and a heartbeat would only queue behind it.
 NEED_HEARTBEAT = {ReplicaState.STALE, ReplicaState.SERVING, ReplicaState.DRAINING}
 
 T = TypeVar("T")
@@ -72,6 +78,12 @@ class Replica:
     non_finite: int = 0
     failing_prompts: set[int] = field(default_factory=set)
     """Hashes of the prompts that gave a non-finite rollout. All three count from its last load."""
+    suspects: int = 0
+    """Its requests whose prompts were in flight at an earlier crash."""
+    excusable: bool = True
+    """Whether it has answered a request since its crashes were last put down to a prompt."""
+    silent: bool = False
+    """Whether it last left service without an answer, as when it froze or its node was lost."""
     epoch: int = 0
     """Grows whenever it is taken out of service, which voids the calls that it was answering."""
     deadlines: set[asyncio.Timeout] = field(default_factory=set)
@@ -130,7 +142,7 @@ class ReplicaSet:
     def __init__(self, config: Config, run: RunWriter, load_seconds: float) -> None:
         self.all: list[Replica] = []
         self.load_seconds = load_seconds
-        """The deadline of one reload."""
+        """The deadline of a step of a publish of which nothing is known."""
         self.halted: str | None = None
         """Why the fleet does no more work."""
         self.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
@@ -156,8 +168,8 @@ class ReplicaSet:
 
     def report(self, replica: Replica, event: Event, reason: str | None = None) -> None:
         """Advance a replica's state machine, and record what users should know of that."""
-        before = replica.health
-        replica.health = before.after(event, self.config.recovery.max_restarts)
+        before, limit = replica.health, self.config.recovery.max_restarts
+        replica.health = before.after(event, limit + OVERDRAFT * bool(limit and replica.suspects))
         if replica.health == before or self.halted:
             return self._notify(replica)
         if event in (Event.SUSPECT, Event.BROKEN, Event.RECONFIGURED) or replica.state in GONE:
@@ -169,7 +181,7 @@ class ReplicaSet:
             state = "restarting" if replica.state is ReplicaState.STARTING else replica.state
             planned = {"planned": True} if event is Event.RECONFIGURED else {}
             self.run.event(f"replica_{state}", replica=replica.name, reason=reason, **planned)
-        elif replica.state is ReplicaState.SERVING and replica.reason:
+        elif event is Event.VERIFIED and replica.reason:
             replica.reason = None
             self.run.event("replica_readmitted", replica=replica.name, version=replica.version)
         if replica.state is ReplicaState.FAILED:
@@ -177,7 +189,7 @@ class ReplicaSet:
         self._notify(replica)
 
     async def call(
-        self, replica: Replica, doing: str, seconds: float, call: Callable[[], Awaitable[T]]
+        self, replica: Replica, doing: str, seconds: float | None, call: Callable[[], Awaitable[T]]
     ) -> T:
         """Call an engine. A failure or an overrun takes its replica out of service.
 
@@ -195,8 +207,34 @@ class ReplicaSet:
             raise
         except Exception as error:
             if replica.epoch == epoch:
-                self.report(replica, Event.BROKEN, explain(error, doing, seconds))
+                replica.silent = isinstance(error, TimeoutError | ConnectionError)
+                self.report(replica, Event.BROKEN, explain(error, doing, seconds or math.inf))
             raise ReplicaLost(f"{replica.name}: {replica.reason}") from error
+
+    async def call_in_steps(
+        self, replica: Replica, doing: str, call: Callable[[], Awaitable[T]]
+    ) -> T:
+        """The same for a load or a canary, which may take any time while it makes progress."""
+        watching = asyncio.create_task(self._watch(replica, doing))
+        try:
+            return await self.call(replica, doing, None, call)
+        finally:
+            watching.cancel()
+
+    async def _watch(self, replica: Replica, doing: str) -> None:
+        clock, stall = asyncio.get_running_loop().time, self.config.timeouts.stall
+        engine, epoch, steps, since = replica.engine, replica.epoch, None, clock()
+        with suppress(ReplicaLost):  # which ends the call too
+            while True:
+                await asyncio.sleep(min(HEARTBEAT_EVERY_SECONDS, stall))
+                now = await self.call(replica, f"a heartbeat while {doing}", stall, engine.progress)
+                if now.steps != steps:
+                    steps, since = now.steps, clock()
+                limit = max(stall, min(SLOWER * now.usual_seconds, self.load_seconds))
+                if clock() - since >= limit and replica.epoch == epoch:
+                    replica.silent = True
+                    reason = f"{doing} made no progress in {limit:.3g} s"
+                    return self.report(replica, Event.BROKEN, reason)
 
     async def drain(self, replica: Replica, version: int) -> None:
         """Empty a replica to which the router admits nothing more.
@@ -231,6 +269,9 @@ class ReplicaSet:
         out = (r for r in self if r.reason and r.state is not ReplicaState.REMOVED)
         return "; ".join(f"{replica.name}: {replica.reason}" for replica in out)
 
+    def why_none_serves(self) -> str:
+        return self.halted or f"no replica is in service. {self.reasons()}"
+
     def _require_minimum(self) -> None:
         if (left := len(self.staying())) < (minimum := self.config.recovery.min_replicas):
             self.halt(
@@ -258,11 +299,17 @@ class Supervisor:
 
     async def supervise(self, replica: Replica) -> None:
         """Until the replica has failed for good or been removed."""
+        clock, rate = asyncio.get_running_loop().time, self._config.recovery.max_restarts / HOUR
+        since = clock()
         while replica.state not in GONE and not self._replicas.halted:
+            if (clock() - since) * rate >= 1 and replica.state is not ReplicaState.STARTING:
+                self._replicas.report(replica, Event.EXCUSED)
+                since = clock()
             replica.changed.clear()
             with suppress(ReplicaLost):  # its health says what comes next
                 if replica.state is ReplicaState.STARTING:
                     await self._start(replica)
+                    since = clock()
                 elif replica.state is ReplicaState.DRAINING and not replica.in_flight:
                     self._replicas.report(replica, Event.DRAINED, "the pool was scaled down")
                 else:

@@ -3,8 +3,7 @@
 import asyncio
 import heapq
 import itertools
-from array import array
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -12,12 +11,13 @@ from dataclasses import dataclass, field
 import xxhash
 
 from fleet.control.replicas import Replica, ReplicaSet
+from fleet.packed import WIDTH
 from fleet.types import ReplicaState
 
 Pools = frozenset[str]
 Slot = asyncio.Future[Replica | None]
-Waiting = tuple[int, Slot, Sequence[int]]
-"""When it came, its slot, and its prefixes."""
+Waiting = tuple[int, Slot, Sequence[int], bool]
+"""When it came, its slot, its prefixes, and whether it must go where those did."""
 
 OVERLOAD = 1.125
 """How far beyond its fair share, or its capacity, a replica is loaded for the sake of its cache."""
@@ -25,15 +25,15 @@ REMEMBERED_PREFIXES = 1 << 16
 BLOCK = 32
 
 
-def prefix_keys(prompt: list[int]) -> list[int]:
+def prefix_keys(prompt: bytes) -> list[int]:
     """A hash for each run of whole blocks from the start of a prompt, the longest first.
 
     The router remembers only a prompt's longest. So a conversation's next turn finds the last, and
     prompts that merely share a system message do not crowd together.
     """
-    tokens, state, keys = memoryview(array("i", prompt)), xxhash.xxh3_64(), []
-    for start in range(0, max(1, len(prompt) - BLOCK + 1), BLOCK):
-        state.update(tokens[start : start + BLOCK])
+    state, keys, size = xxhash.xxh3_64(), [], WIDTH * BLOCK
+    for start in range(0, max(1, len(prompt) - size + 1), size):
+        state.update(prompt[start : start + size])
         keys.append(state.intdigest())
     return keys[::-1]
 
@@ -47,8 +47,8 @@ class PoolLoad:
     heap: list[tuple[float, int, Replica]] = field(default_factory=list)
     in_flight: int = 0
 
-    def update(self, replica: Replica, stamp: int) -> None:
-        if replica.state is not ReplicaState.SERVING:
+    def update(self, replica: Replica, stamp: int, *, set_aside: bool) -> None:
+        if set_aside or replica.state is not ReplicaState.SERVING:
             self.stamps.pop(replica, None)
             return
         self.stamps[replica] = stamp
@@ -64,6 +64,14 @@ class PoolLoad:
         return self.heap[:1]
 
 
+@dataclass
+class SetAside:
+    """A replica that takes only one owner's requests."""
+
+    queue: tuple[Pools, object]
+    has_emptied: bool = False
+
+
 class Router:
     """A request waits only on requests ahead of it, reloads and restarts. All have deadlines."""
 
@@ -71,7 +79,10 @@ class Router:
         """`on_busy` is told the length of each spell in which a request was in flight."""
         self._replicas, self._on_busy = replicas, on_busy
         self._loads: defaultdict[str, PoolLoad] = defaultdict(PoolLoad)
-        self._waiting: defaultdict[Pools, deque[Waiting]] = defaultdict(deque)
+        self.coming = Counter[Pools]()
+        """Requests of a call that have yet to ask for a slot."""
+        self._waiting = defaultdict[tuple[Pools, object], deque[Waiting]](deque)
+        self._set_aside: dict[Replica, SetAside] = {}
         self._cached_on: OrderedDict[int, Replica] = OrderedDict()
         self._stamps = itertools.count()
         self._open, self._dispatch_due = True, False
@@ -80,20 +91,31 @@ class Router:
 
     @asynccontextmanager
     async def admit(
-        self, pools: Pools, prefixes: Sequence[int] = (), *, first: bool = False
+        self,
+        pools: Pools,
+        prefixes: Sequence[int] = (),
+        *,
+        first: bool = False,
+        together: bool = False,
+        alone: object = None,
     ) -> AsyncIterator[Replica | None]:
-        """Hold a slot on a serving replica of these pools. None if none can come back."""
+        """Hold a slot on a serving replica of these pools. None if none can come back.
+
+        With `together`, it joins the last request with its prefix, however loaded their replica is.
+        Requests that pass the same object as `alone` have a replica to themselves.
+        """
         slot: Slot = asyncio.get_running_loop().create_future()
         if first:
-            self._waiting[pools].appendleft((0, slot, prefixes))
+            self._waiting[pools, alone].appendleft((0, slot, prefixes, together))
         else:
-            self._waiting[pools].append((next(self._stamps), slot, prefixes))
+            self._waiting[pools, alone].append((next(self._stamps), slot, prefixes, together))
         self._update(None)
         try:
             yield await slot
         finally:
             if not slot.cancelled() and (replica := slot.result()):
                 self._count(replica, -1)
+            self._update(None)
 
     @contextmanager
     def closed(self) -> Iterator[None]:
@@ -108,18 +130,25 @@ class Router:
 
     def _update(self, replica: Replica | None) -> None:
         if replica:
-            self._loads[replica.pool].update(replica, next(self._stamps))
+            if replica.state is not ReplicaState.SERVING:
+                self._set_aside.pop(replica, None)
+            set_aside = replica in self._set_aside
+            self._loads[replica.pool].update(replica, next(self._stamps), set_aside=set_aside)
         if not self._dispatch_due:  # once enough of a call has queued to tell a fair share
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         """The oldest request first, among those whose pools have room."""
-        movable = {pools: queue for pools, queue in self._waiting.items() if queue}
+        self._release_the_unneeded()
+        movable = dict(self._waiting)
         while movable and (self._open or self._replicas.halted):
-            pools, queue = min(movable.items(), key=lambda item: item[1][0][0])
-            (_, slot, prefixes), loads = queue[0], [self._loads[pool] for pool in pools]
-            replica = None if self._replicas.halted else self._choose(loads, prefixes, len(queue))
+            key, queue = min(movable.items(), key=lambda item: item[1][0][0])
+            (pools, alone), (_, slot, prefixes, together), replica = key, queue[0], None
+            if not (slot.cancelled() or self._replicas.halted):
+                replica = (
+                    self._choose_alone(key) if alone else self._choose(key, prefixes, together)
+                )
             blocked = not (replica or slot.cancelled()) and self._replicas.may_serve(pools)
             if not blocked and not queue.popleft()[1].cancelled():
                 slot.set_result(replica)
@@ -127,20 +156,43 @@ class Router:
                     self._count(replica, +1)
                     self._remember(replica, prefixes)
             if blocked or not queue:
-                del movable[pools]
+                del movable[key]
+            if not queue:
+                del self._waiting[key]
         self._dispatch_due = False
 
     def _choose(
-        self, loads: list[PoolLoad], prefixes: Sequence[int], waiting: int
+        self, queue: tuple[Pools, object], prefixes: Sequence[int], together: bool
     ) -> Replica | None:
+        loads = [self._loads[pool] for pool in queue[0]]
         cached = next((self._cached_on[key] for key in prefixes if key in self._cached_on), None)
         if cached and any(cached in load.stamps for load in loads):
+            waiting = len(self._waiting[queue]) + self.coming[queue[0]]
             demand = waiting + sum(load.in_flight for load in loads)
             share = min(demand / sum(len(load.stamps) for load in loads), cached.capacity)
-            if cached.in_flight < max(1, round(OVERLOAD * share)):
+            if together or cached.in_flight < max(1, round(OVERLOAD * share)):
                 return cached
         entries = [entry for load in loads for entry in load.lightest()]
         return min(entries)[2] if entries else None
+
+    def _choose_alone(self, queue: tuple[Pools, object]) -> Replica | None:
+        replica = next((r for r, aside in self._set_aside.items() if aside.queue == queue), None)
+        if not replica:
+            serving = (replica for pool in queue[0] for replica in self._loads[pool].stamps)
+            if not (replica := min(serving, key=lambda one: one.in_flight, default=None)):
+                return None
+            self._set_aside[replica] = SetAside(queue)
+            self._update(replica)
+        aside = self._set_aside[replica]
+        aside.has_emptied |= not replica.in_flight
+        return replica if aside.has_emptied and replica.in_flight < replica.capacity else None
+
+    def _release_the_unneeded(self) -> None:
+        for replica, aside in [*self._set_aside.items()]:
+            waiting = any(not one[1].cancelled() for one in self._waiting.get(aside.queue, ()))
+            if not (waiting or (aside.has_emptied and replica.in_flight)):
+                del self._set_aside[replica]
+                self._update(replica)
 
     def _remember(self, replica: Replica, prefixes: Sequence[int]) -> None:
         for longest in prefixes[:1]:

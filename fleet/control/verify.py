@@ -1,8 +1,9 @@
 """What the results of the checks mean: which replicas may serve a version, and which may not."""
 
 import asyncio
+import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from fleet.profiles import PROFILES
 from fleet.types import KernelStatus, ReplicaState
 
 VIOLATIONS_RECORDED = 20
+CANDIDATES = 24  # for a pool's canary. Drawn at random, they miss a majority once in 2^24 times
 
 
 class Guards:
@@ -71,6 +73,19 @@ class Guards:
             replica.findings = replace(replica.findings, faults={"live": detail})
             self.fail(replica, version, "live", detail)
 
+    def has_the_checkpoint(self, replica: Replica, version: Version) -> bool:
+        """Version 0 is read from a folder, which may have changed since the fleet started."""
+        if not (found := replica.findings.checkpoint):
+            return True
+        if found.sums == (sums := version.checkpoint.setdefault(replica.pool, found.sums)):
+            return True
+        detail = f"{found.first_difference(sums)} differs from the checkpoint at the fleet's start"
+        where = {"replica": replica.name, "version": version.number}
+        self._run.event("check_failed", **where, check="digests", detail=detail)
+        if self.enforced:  # neither a reload nor a restart would help
+            self.replicas.report(replica, Event.STRANDED, f"{detail}, so it awaits a publish")
+        return not self.enforced
+
     def record_passes(self, version: int, gaps: dict[Replica, dict[str, float]]) -> None:
         """One event for the whole fleet, with each replica's gaps and kernel counts."""
         figures = {}
@@ -93,27 +108,27 @@ class ScoreRequest(NamedTuple):
     """Whether the trainer should disturb its rounding while it scores them."""
 
 
-ScoreReply = Sequence[Sequence[float]] | str
-"""The logprobs of each sequence, or why the trainer has none."""
+ScoreReply = Sequence[Sequence[float]] | str | None
+"""The logprobs of each sequence, or why the trainer has none. None while it is still scoring."""
 
 
 class TrainerScores:
     """The trainer's logprobs of the canary. Nothing can call a trainer, so it polls for work."""
 
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, deadline: float, stall: float) -> None:
         self.requests: asyncio.Queue[ScoreRequest | None] = asyncio.Queue()
         """None ends them."""
         self.replies: asyncio.Queue[ScoreReply] = asyncio.Queue()
         self.known: dict[tuple[int, ...], Sequence[float]] = {}
         self._jittered: dict[tuple[int, ...], Sequence[float]] = {}
-        self._deadline = deadline
+        self._deadline, self._stall = deadline, stall
 
     async def score(self, probes: Iterable[Probe], *, jittered: bool = False) -> Scores:
         known = self._jittered if jittered else self.known
         if unknown := sorted({s.sequence for probe in probes for s in probe} - known.keys()):
             self.requests.put_nowait(ScoreRequest(unknown, jittered))
             try:
-                reply = await asyncio.wait_for(self.replies.get(), self._deadline)
+                reply = await asyncio.wait_for(self._reply(), self._deadline)
             except TimeoutError:
                 reply = f"the trainer did not score the canary within {self._deadline:.3g} s"
             if isinstance(reply, str):
@@ -121,17 +136,34 @@ class TrainerScores:
             known.update(zip(unknown, reply, strict=True))
         return known
 
+    async def _reply(self) -> Sequence[Sequence[float]] | str:
+        try:
+            while (reply := await asyncio.wait_for(self.replies.get(), self._stall)) is None:
+                pass
+        except TimeoutError:
+            return f"the trainer did not score the canary, and was silent for {self._stall:.3g} s"
+        return reply
+
 
 class CanaryCheck:
     """Judges the canaries of one version: each alone, against the trainer, and against peers."""
 
-    def __init__(self, guards: Guards, version: Version, trainer: TrainerScores | None) -> None:
+    def __init__(
+        self,
+        guards: Guards,
+        version: Version,
+        trainer: TrainerScores | None,
+        arbiters: Container[Replica],
+    ) -> None:
+        """`arbiters` have just had a cold start, and decide where there is no majority."""
         self.probes: dict[Replica, Probe] = {}
         """Of the replicas that have not failed it."""
         self.gaps: defaultdict[Replica, dict[str, float]] = defaultdict(dict)
         self.baselines = dict(version.baselines)
-        self.tied = False
-        """Whether replicas disagreed, with no way to tell which is right."""
+        self.failed: set[Replica] = set()
+        self.tied: set[str] = set()
+        """The pools whose replicas disagreed, with no way to tell which is right."""
+        self._arbiters = arbiters
         self._guards, self._version, self._trainer = guards, version, trainer
 
     def check_alone(self, replica: Replica, probe: Probe) -> None:
@@ -173,12 +205,13 @@ class CanaryCheck:
         probes, limit = [self.probes[r] for r in replicas], self._guards.peer_limit(pool)
         if len(replicas) == 1 and not self._trainer and self._version.weights:
             return Baseline(probes[0], only_source=replicas[0])
-        for probe in probes:
+        drawn = random.Random(0).sample(range(len(probes)), min(CANDIDATES, len(probes)))
+        for probe in (probes[index] for index in sorted(drawn)):
             if 2 * sum(canary.gap_between(probe, other) <= limit for other in probes) > len(probes):
                 return Baseline(probe)
         if self._trainer:
             return Baseline(self.probes[min(replicas, key=lambda r: self.gaps[r]["trainer_gap"])])
-        return None
+        return next((Baseline(self.probes[r]) for r in replicas if r in self._arbiters), None)
 
     def _check_against(self, baseline: Baseline, pool: str, replicas: list[Replica]) -> None:
         source, limit = baseline.only_source, self._guards.peer_limit(pool)
@@ -211,12 +244,13 @@ class CanaryCheck:
             self._fail(replica, too_far(gap, whose, limit))
 
     def _fail_all(self, replicas: list[Replica]) -> None:
-        self.tied = True
+        self.tied.add(replicas[0].pool)
         for replica in dict.fromkeys(replicas):
             self._fail(replica, "its pool disagrees, and no side has a majority")
 
     def _fail(self, replica: Replica, detail: str) -> None:
         self.probes.pop(replica, None)
+        self.failed.add(replica)
         if replica.state in (ReplicaState.RELOADING, ReplicaState.SERVING):
             self._guards.fail(replica, self._version.number, "canary", detail)
 
@@ -224,10 +258,10 @@ class CanaryCheck:
 class ConversionCheck:
     """A pool's replicas of one kind must turn the same weights into the same bytes."""
 
-    def __init__(self, guards: Guards, version: Version) -> None:
+    def __init__(self, guards: Guards, version: Version, arbiters: Container[Replica]) -> None:
         self.baselines = dict(version.conversions)
-        self.tied = False
-        self._guards, self._number = guards, version.number
+        self.tied: set[str] = set()
+        self._guards, self._number, self._arbiters = guards, version.number, arbiters
 
     def compare(self, replicas: list[Replica]) -> None:
         """Call it once all of the replicas that will load the version have done so."""
@@ -240,13 +274,15 @@ class ConversionCheck:
             if baseline and baseline.only_source:
                 votes, baseline = {baseline.only_source: baseline.sums} | votes, None
             (sums, count), *others = Counter(votes.values()).most_common()
+            if not baseline and 2 * count <= len(votes):
+                baseline = next((Conversion(votes[r]) for r in votes if r in self._arbiters), None)
             if baseline or 2 * count > len(votes):
                 only_source = next(iter(votes)) if len(votes) == 1 else None
                 self.baselines[kind] = baseline = baseline or Conversion(sums, only_source)
                 for replica in (replica for replica in votes if votes[replica] != baseline.sums):
                     self._fail(replica, baseline.sums, "that of like replicas")
                 continue
-            self.tied = True
+            self.tied.add(kind[0])
             for replica, own in votes.items():
                 other = others[0][0] if own == sums else sums
                 self._fail(replica, other, "another replica's, and no side has a majority")

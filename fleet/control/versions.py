@@ -1,6 +1,8 @@
 """The version in service. Every other part asks here, and keeps no copy of it."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +39,8 @@ class Version:
     """By pool."""
     conversions: dict[tuple[str, int], Conversion] = field(default_factory=dict)
     """By pool, and by the kind of replica."""
+    checkpoint: dict[str, bytes] = field(default_factory=dict)
+    """For version 0: by pool, the checksums of the checkpoint as its first replica read it."""
 
     @property
     def sums(self) -> bytes:
@@ -55,13 +59,33 @@ class Versions:
         """Held by whoever loads replicas or changes the version."""
         self._run = run
         run.current_version = lambda: self.current.number
+        self._changing, self._holders, self._free = asyncio.Lock(), 0, asyncio.Event()
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[int]:
+        """The version in service stays in service until the block ends."""
+        async with self._changing:
+            self._holders += 1
+            self._free.clear()
+        try:
+            yield self.current.number
+        finally:
+            self._holders -= 1
+            if not self._holders:
+                self._free.set()
+
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        """It takes the lock only once no one holds the version, since they may need a replica."""
+        async with self._changing:
+            if self._holders:
+                await self._free.wait()
+            async with self.lock:
+                yield
 
     def commit(self, version: Version, report: PublishReport) -> None:
         """Put a version in service, and end the step of the one before it."""
-        try:
-            self._run.event("published", **vars(report))
-            if self.current.is_loadable:  # the first publish of a resumed run ends no step
-                self._run.end_step(report.seconds, published=True)
-        finally:  # the replicas hold it, even if the disk is full
-            self.current = version
-        self._run.check()
+        self._run.event("published", **vars(report))
+        if self.current.is_loadable:  # the first publish of a resumed run ends no step
+            self._run.next_step(report.seconds, published=True)
+        self.current = version

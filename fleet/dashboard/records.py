@@ -25,11 +25,13 @@ INCIDENTS = {
     "publish_rejected": "a publish was rejected: {reason}",
     "store_failed": "a weight store failed: {reason}",
     "transport_failed": "a transport was abandoned: {reason}",
+    "disk_low": "the disk is nearly full: {reason}",
+    "disk_freed": "the disk has room again, and every rollout is stored",
     "halted": "{reason}",
     "run_opened": "the run was resumed",
 }
 """The events that a user should know of, in words."""
-HARMLESS = {"replica_prepared", "replica_readmitted", "replica_removed", "run_opened"}
+HARMLESS = {"disk_freed", "replica_prepared", "replica_readmitted", "replica_removed", "run_opened"}
 
 
 class Counts(Struct, gc=False):

@@ -18,6 +18,7 @@ WORDS = {
     "replica_lost": "lost with their replica",
     "wrong_version": "labelled with a wrong version",
     "engine_error": "ended by the engine",
+    "crashed_engine": "crashed their engine",
     "reward_error": "failed in their reward",
 }
 TAGS = {TRAIN_TAG: "rollouts", EVAL_TAG: "held-out rollouts"}
@@ -167,6 +168,9 @@ def _elsewhere(run: Run, diverged: Row | None, headline: str) -> Iterator[str]:
     if retried := run.totals["retried"]:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in retried.items())
         yield f"Attempts that were tried again: {kinds}."
+    disk = [incident for incident in run.incidents if incident.kind in ("disk_low", "disk_freed")]
+    if disk and disk[-1].kind == "disk_low" and _at(disk[-1]) != headline:
+        yield f"Since {_at(disk[-1])}"
     if damage := run.damage:
         yield f"{_count(len(damage), 'damaged line')} could not be counted. See {damage[0]}"
 

@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import pickle
+import time
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -33,6 +34,7 @@ from fleet.engine.protocol import (
     INTERRUPTED,
     Findings,
     Image,
+    Progress,
     Purpose,
     Rank,
     Request,
@@ -41,6 +43,7 @@ from fleet.engine.protocol import (
 from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import RequestRefused, describe
 from fleet.models.model import fetch
+from fleet.packed import Packed, pack, unpack
 from fleet.plan import Plan, PoolPlan
 from fleet.profiles import PROFILES
 from fleet.sync import adapter
@@ -50,6 +53,7 @@ from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Rollout, Sampling
 P = ParamSpec("P")
 R = TypeVar("R")
 
+PART_BYTES = 4 << 30  # that a rank loads between two signs of progress
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 final_only = partial(SamplingParams, output_kind=RequestOutputKind.FINAL_ONLY)
 greedy_ids = partial(final_only, temperature=0, ignore_eos=True, detokenize=False)
@@ -57,8 +61,11 @@ CANARY = greedy_ids(max_tokens=canary.TOKENS, logprobs=MAX_TOP_LOGPROBS)
 
 
 class Engine:
-    def __init__(self, llm: AsyncLLM) -> None:
-        self.llm = llm
+    def __init__(self, llm: AsyncLLM, parts: int) -> None:
+        self.llm, self._parts = llm, parts
+        self.progress = Progress()
+        self._seconds: dict[object, float] = {}
+        """What each step of a load took the last time."""
         self.ranks: tuple[Rank, ...] = ()
         self.whole: tuple[str, ...] = ()
         self._layout_has_adapter = False
@@ -78,7 +85,7 @@ class Engine:
         llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(fetch(plan.model)), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
-        return cls(llm)
+        return cls(llm, 1 + pool.weight_bytes // pool.ranks // PART_BYTES)
 
     async def check_start(self, pool: Pool, node: str, prove: bool) -> Findings:
         """Audit the cold start. With `prove`, also check that a reload gives what that gave."""
@@ -98,15 +105,16 @@ class Engine:
         shares = zip(self.ranks, await self._call(WorkerExtension.fleet_share), strict=True)
         return {rank.share: pickle.loads(share) for rank, share in shares}
 
-    async def generate(self, request: Request) -> Rollout:
-        return await self._checked(self._generate(request))
+    async def generate(self, request: Request) -> Packed:
+        """Without its prompt, which the caller has."""
+        return await self._checked(self._generate(request), _without_prompt)
 
-    async def score(self, token_ids: list[int]) -> list[float]:
-        return await self._checked(self._score(token_ids))
+    async def score(self, token_ids: bytes) -> bytes:
+        return await self._checked(self._score(unpack(token_ids)), partial(pack, kind="f"))
 
-    async def _checked(self, work: Awaitable[R]) -> R:
+    async def _checked(self, work: Awaitable[Any], packed: Callable[[Any], R]) -> R:
         with self._live.running():
-            result = await work
+            result = packed(await work)
         if damage := await self._live.next_check():
             raise WeightsDamaged(damage, result)
         return result
@@ -117,7 +125,7 @@ class Engine:
         return next(damage, None), max(seconds for _, seconds in ranks)
 
     async def _generate(self, request: Request) -> Rollout:
-        begun, sampling, name = request.begun, request.sampling, next(self._request_ids)
+        begun, sampling, name = request.begun.unpack(), request.sampling, next(self._request_ids)
         self._oldest[name] = begun.weight_versions[0] if begun.token_ids else self._version
         try:
             async with asyncio.timeout(request.timeout):  # vLLM aborts a cancelled request
@@ -201,18 +209,37 @@ class Engine:
         self, version: int, update: dict[str, Any], purpose: Purpose = Purpose.SERVE
     ) -> Findings:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
-        await self.llm.pause_generation(mode="abort", clear_cache=True)  # KV is per version
-        await self._call(WorkerExtension.fleet_before_load, purpose)
-        await self.llm.start_weight_update()
-        await self.llm.update_weights(WeightTransferUpdateRequest(update_info=update))
-        await self.llm.finish_weight_update(str(version))
-        self._version = version
-        self._adapter = lora.REQUEST if "paths" in update and self._layout_has_adapter else None
-        findings = Findings.of_ranks(await self._call(WorkerExtension.fleet_after_load, purpose))
-        await self.llm.resume_generation()
-        return findings
+        llm, adapter = self.llm, "paths" in update and self._layout_has_adapter
+        await self._step("pause", llm.pause_generation(mode="abort", clear_cache=True))  # drops KV
+        await self._step("before", self._call(WorkerExtension.fleet_before_load, purpose))
+        await self._step("start", llm.start_weight_update())
+        for part in range(self._parts):
+            info = update | {"part": part, "parts": self._parts}
+            await self._step(
+                part, llm.update_weights(WeightTransferUpdateRequest(update_info=info))
+            )
+            update = {"scrambled": update.get("scrambled", False)}
+        await self._step("finish", llm.finish_weight_update(str(version)))
+        self._version, self._adapter = version, lora.REQUEST if adapter else None
+        checking = self._call(WorkerExtension.fleet_after_load, purpose)
+        reports = await self._step(("after", adapter), checking)
+        if any(report.get("to_pin") for report in reports):
+            await self._step("pin", self._call(WorkerExtension.fleet_pin))
+        await self._step("resume", llm.resume_generation())
+        return Findings.of_ranks(reports)
+
+    async def _step(self, name: object, work: Awaitable[R]) -> R:
+        steps, began = self.progress.steps, time.monotonic()
+        self.progress = Progress(steps + 1, self._seconds.get(name, math.inf))
+        result = await work
+        self._seconds[name], self.progress = time.monotonic() - began, Progress(steps + 2)
+        return result
 
     async def probe(self) -> canary.Probe:
+        """The first with an adapter may have to compile its kernels."""
+        return await self._step(("canary", bool(self._adapter)), self._probe())
+
+    async def _probe(self) -> canary.Probe:
         """Run the canary as one batch, so that the replicas of a pool round alike."""
         room = max(1, self.max_model_len - canary.TOKENS)
         prompts = [self.llm.get_tokenizer().encode(text)[:room] for text in canary.PROMPTS]
@@ -243,6 +270,10 @@ class Engine:
         params = final_only(**sampling)
         stream = self.llm.generate(tokens_input(prompt), params, name, lora_request=self._adapter)
         return [output async for output in stream][-1]
+
+
+def _without_prompt(rollout: Rollout) -> Packed:
+    return Packed.of(replace(rollout, prompt_ids=[]))
 
 
 def engine_arguments(pool: PoolPlan) -> dict[str, Any]:

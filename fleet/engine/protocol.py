@@ -10,9 +10,10 @@ import xxhash
 
 from fleet.engine.canary import Probe
 from fleet.errors import FleetError
+from fleet.packed import Packed
 from fleet.sync.checksum import Sums
 from fleet.sync.layout import Layout, Share
-from fleet.types import DeferralStatus, KernelStatus, Rollout, Sampling
+from fleet.types import DeferralStatus, KernelStatus, Sampling
 
 INTERRUPTED = "interrupted"
 """The finish_reason of a rollout that is to be continued. No caller sees it."""
@@ -22,7 +23,7 @@ INTERRUPTED = "interrupted"
 class Request:
     """One sample."""
 
-    begun: Rollout
+    begun: Packed
     """The prompt, and what was sampled before a reload interrupted it."""
     sampling: Sampling
     seed: int
@@ -59,7 +60,7 @@ class WeightsDamaged(FleetError):
 
 
 class Converted(NamedTuple):
-    """The checksums of all that a replica's kernels read."""
+    """The checksums of all that a replica's kernels read, or that it read of the checkpoint."""
 
     kind: int
     """Equal for replicas with the same hardware, kernels and tensors, whose sums must agree."""
@@ -68,8 +69,8 @@ class Converted(NamedTuple):
     sums: bytes
 
     @classmethod
-    def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Converted":
-        ranks = enumerate(report["weights"] for report in reports)
+    def of_ranks(cls, reports: Sequence[Mapping[str, Any]], key: str) -> "Converted":
+        ranks = enumerate(report.get(key, ()) for report in reports)
         rows = [(f"rank {rank}: {name}", *rest) for rank, own in ranks for name, *rest in own]
         kernels = [(r["hardware"], [k["experts"] for k in r["kernels"]]) for r in reports]
         kind = xxhash.xxh3_64_intdigest(repr((kernels, [row[:2] for row in rows])).encode())
@@ -77,6 +78,8 @@ class Converted(NamedTuple):
         return cls(kind, "\n".join(row[0] for row in rows), sums.tobytes())
 
     def first_difference(self, sums: bytes) -> str:
+        if len(sums) != len(self.sums):
+            return "the set of tensors"
         ours, theirs = (np.frombuffer(some, np.uint64) for some in (self.sums, sums))
         return self.names.splitlines()[int((ours != theirs).argmax())]
 
@@ -103,6 +106,8 @@ class Findings:
     converted: Converted | None = None
     received: int = 0
     """The most bytes of the image that one rank read."""
+    checkpoint: Converted | None = None
+    """If the load was of the checkpoint."""
 
     @classmethod
     def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Findings":
@@ -116,7 +121,8 @@ class Findings:
         if skipped and (by_all := set.intersection(*skipped)):
             faults.setdefault("ledger", f"{min(by_all)} was consumed by no rank")
         received = max(report.get("received", 0) for report in reports)
-        findings = cls(None, violations, faults, Converted.of_ranks(reports), received)
+        converted, read = (Converted.of_ranks(reports, key) for key in ("weights", "checkpoint"))
+        findings = cls(None, violations, faults, converted, received, read if read.sums else None)
         if not (layers := [layer for report in reports for layer in report["kernels"]]):
             return findings
         deferrals = (DeferralStatus(**one) for report in reports for one in report["deferrals"])
@@ -128,6 +134,15 @@ class Findings:
             deferral=min(deferrals, key=lambda deferral: deferral.on, default=None),
         )
         return replace(findings, kernel=kernel)
+
+
+class Progress(NamedTuple):
+    """Of an engine's loads and canaries."""
+
+    steps: int = 0
+    """It grows whenever a step begins or ends."""
+    usual_seconds: float = 0
+    """What the step in progress took the last time. Infinite if this is the first."""
 
 
 class Rank(NamedTuple):
@@ -153,7 +168,10 @@ class EngineInfo:
 
 
 class EngineHandle(Protocol):
-    """Any exception but RequestRefused or WeightsDamaged means that only a new engine can help."""
+    """Any exception but RequestRefused or WeightsDamaged means that only a new engine can help.
+
+    A ConnectionError means that the replica's process or node is gone.
+    """
 
     async def start(self, lora_rank: int) -> EngineInfo:
         """Return once version 0 is loaded, with room for an adapter if `lora_rank` is above 0."""
@@ -161,10 +179,10 @@ class EngineHandle(Protocol):
     async def shares(self) -> dict[int, Share]:
         """Those of its ranks, by their ids."""
 
-    async def generate(self, request: Request) -> Rollout:
+    async def generate(self, request: Request) -> Packed:
         """Like `score`, it returns only after a check of the weights that began after its end."""
 
-    async def score(self, token_ids: list[int]) -> list[float]: ...
+    async def score(self, token_ids: bytes) -> bytes: ...
 
     async def interrupt(self, oldest: int) -> None:
         """End the requests in flight that have no token from a version before this one."""
@@ -174,5 +192,8 @@ class EngineHandle(Protocol):
 
     async def probe(self) -> Probe:
         """Run the canary."""
+
+    async def progress(self) -> Progress:
+        """It answers at once, whatever the engine's ranks are doing."""
 
     async def ping(self) -> None: ...

@@ -55,6 +55,7 @@ class FromImage:
     def __init__(self, recording: Recording, image: MappedImage) -> None:
         self.image, self.names, self._recording = image, image.layout.manifest.keys(), recording
         self._replays: dict[tuple[Module, str], Replay] = {}
+        self.pinned = False
 
     def begin(self, sums: Sums) -> None:
         self._sums, self.received = sums, 0
@@ -85,6 +86,7 @@ class FromImage:
 
     def pin(self) -> None:
         """What the mapped layers read, which is known after the first load."""
+        self.pinned = True
         self.image.pin([span for one in self._replays.values() for span in one.spans.tolist()])
 
 
@@ -94,17 +96,27 @@ class FromCheckpoint:
     def __init__(self, recording: Recording, folder: Path) -> None:
         self._recording, self._stored = recording, dict(read_checkpoint(folder))
         self.names = self._stored.keys()
+        self.sums: list[tuple[str, int]] = []
+        """Of each parameter that it has filled and each whole tensor, by a tensor that it holds."""
 
     def fill(self, layer: Module, parameters: dict[str, torch.Tensor]) -> None:
         for name, parameter in parameters.items():
             parameter.data.zero_()  # any padding
-            for copy in self._recording.layers[layer][name]:
-                copy.place_in(parameter).copy_(self.tensor(copy.name, copy.box))
+            for copy in (copies := self._recording.layers[layer][name]):
+                copy.place_in(parameter).copy_(self._part(copy.name, copy.box))
+            self._sum(copies[0].name + " or a tensor joined with it" * (len(copies) > 1), parameter)
 
-    def tensor(self, name: str, box: Box | None = None) -> torch.Tensor:
+    def tensor(self, name: str) -> torch.Tensor:
+        self._sum(name, tensor := self._part(name, whole(self._stored[name].shape)))
+        return tensor
+
+    def _part(self, name: str, box: Box) -> torch.Tensor:
         stored = self._stored[name]
-        part = stored[within(box, whole(stored.shape))] if box else stored
-        return part.to(wire_dtype(stored.dtype, stored.shape))
+        return stored[within(box, whole(stored.shape))].to(wire_dtype(stored.dtype, stored.shape))
+
+    def _sum(self, name: str, tensor: torch.Tensor) -> None:
+        data = tensor.data.contiguous()
+        self.sums.append((name, int(checksums([data.data_ptr()], data.nbytes, 0, data.device)[0])))
 
 
 class Indirect(NamedTuple):

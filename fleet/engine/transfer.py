@@ -44,6 +44,9 @@ class StoreUpdateInfo(WeightTransferUpdateInfo):
     layout: bytes | None = None
     """Pickled. None if it is the last update's."""
     scrambled: bool = False
+    part: int = 0
+    parts: int = 1
+    """A load is several updates, so that its progress shows. Only the first has an image."""
 
 
 class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
@@ -52,6 +55,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     _layout: Layout
     _store: FromImage | None = None
+    _source: FromImage | FromCheckpoint
     _factors: list[tuple[str, torch.Tensor]]
 
     def init_transfer_engine(self, init_info: StoreInitInfo) -> None:
@@ -79,23 +83,16 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
     @torch.no_grad()
     def receive_weights(self, update_info: StoreUpdateInfo) -> None:
         """It never raises for wrong weights: an exception in one rank would cost the engine."""
-        self._ledger, self._factors = Ledger(), []
-        if not update_info.paths:
-            self._store = None
-            folder = Path(self.model_config.model)
-            return self._load(FromCheckpoint(self.recording, folder), update_info.scrambled)
-        if update_info.layout:
-            self._layout = pickle.loads(update_info.layout)
-        path, store = update_info.paths[self.parallel_config.rank], self._store
-        if not (store and store.image.is_of(path, self._layout)):
-            store = FromImage(self.recording, MappedImage(path, self._layout))
-        fresh, self._store = store is not self._store, store
-        store.begin(np.frombuffer(update_info.sums, np.uint64))
-        self._load(store, update_info.scrambled)
-        factors = ((name, store.tensor(name)) for name in filter(is_factor, store.names))
-        self._factors = list(self._ledger.receive(factors))
-        if fresh and self.device.type == "cuda":
-            store.pin()
+        if not update_info.part:
+            self._ledger, self._factors, self._source = Ledger(), [], self._open(update_info)
+        layers, scrambled = [*self.recording.layers], update_info.scrambled
+        part, parts = update_info.part, update_info.parts
+        with repairs.recycling(self.device):
+            # By count and not by size, since ranks may convert a layer together.
+            for layer in layers[len(layers) * part // parts : len(layers) * (part + 1) // parts]:
+                self._load_layer(layer, scrambled)
+            if part == parts - 1:
+                self._load_the_rest(scrambled)
 
     def finish_weight_update(self) -> None:
         with self._loading, self._ledger:  # vLLM holds some layers back until now
@@ -109,16 +106,28 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     def faults(self) -> list[tuple[str, str]]:
         """Each check that the last load failed, and what it found."""
-        faults = self._ledger.faults()
-        if self._store and (wrong := self._store.wrong):
-            names = [self._layout.name_of(wrong[0])] * len(wrong)
-            faults[:0] = (("digests", one) for one in first_of(names, "differs from what was sent"))
-        return faults
+        wrong = self._store.wrong if self._store else []
+        found = first_of(
+            wrong, "differs from what was sent", lambda cell: self._layout.name_of(cell)
+        )
+        return [("digests", fault) for fault in found] + self._ledger.faults()
+
+    def checkpoint(self) -> list[tuple[str, str, int]]:
+        """If the last load read the checkpoint, the sums of what it read."""
+        read = self._source.sums if isinstance(self._source, FromCheckpoint) else []
+        return [(name, "", total) for name, total in read]
+
+    def is_to_pin(self) -> bool:
+        return bool(self._store and not self._store.pinned and self.device.type == "cuda")
+
+    def pin(self) -> None:
+        if self._store and self.is_to_pin():
+            self._store.pin()
 
     def left_alone(self) -> set[str]:
         """The layers of which the last load carried nothing, such as a vision tower's."""
         sources = self.recording.sources
-        alone = {layer for layer in sources if self._carried.isdisjoint(sources[layer])}
+        alone = {layer for layer in sources if self._source.names.isdisjoint(sources[layer])}
         return {name for name, layer in self.model.named_modules() if layer in alone}
 
     def received(self) -> int:
@@ -128,23 +137,39 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
     def shutdown(self) -> None:
         self._store = None
 
-    def _load(self, source: FromImage | FromCheckpoint, scrambled: bool) -> None:
-        """A layer at a time: fill it, and have vLLM convert it. The rest go to vLLM's loaders."""
-        self._carried = source.names
-        with repairs.recycling(self.device):
-            for layer, copies in self.recording.layers.items():
-                if names := [n for n in copies if any(c.name in source.names for c in copies[n])]:
-                    private.materialize(layer)
-                    source.fill(layer, {name: getattr(layer, name) for name in names})
-                    for name in names if scrambled else ():
-                        (data := getattr(layer, name).data).copy_(_scrambled(data))
-                    private.convert(layer)
-            rest: NamedTensors
-            rest = ((n, source.tensor(n)) for n in self.recording.whole if n in source.names)
-            if isinstance(source, FromImage):  # the checkpoint may hold what no model reads
-                rest = self._ledger.receive(rest)
-            with self._ledger:
-                self.model.load_weights((n, _scrambled(t) if scrambled else t) for n, t in rest)
+    def _open(self, update: StoreUpdateInfo) -> FromImage | FromCheckpoint:
+        if not update.paths:
+            self._store = None
+            return FromCheckpoint(self.recording, Path(self.model_config.model))
+        if update.layout:
+            self._layout = pickle.loads(update.layout)
+        path = update.paths[self.parallel_config.rank]
+        if not (self._store and self._store.image.is_of(path, self._layout)):
+            self._store = FromImage(self.recording, MappedImage(path, self._layout))
+        self._store.begin(np.frombuffer(update.sums, np.uint64))
+        return self._store
+
+    def _load_layer(self, layer: torch.nn.Module, scrambled: bool) -> None:
+        """Fill it, and have vLLM convert it."""
+        source, copies = self._source, self.recording.layers[layer]
+        if names := [n for n in copies if any(copy.name in source.names for copy in copies[n])]:
+            private.materialize(layer)
+            source.fill(layer, {name: getattr(layer, name) for name in names})
+            for name in names if scrambled else ():
+                (data := getattr(layer, name).data).copy_(_scrambled(data))
+            private.convert(layer)
+
+    def _load_the_rest(self, scrambled: bool) -> None:
+        """What goes to vLLM's loaders whole, and any adapter."""
+        source = self._source
+        rest: NamedTensors
+        rest = ((n, source.tensor(n)) for n in self.recording.whole if n in source.names)
+        if isinstance(source, FromImage):  # the checkpoint may hold what no model reads
+            rest = self._ledger.receive(rest)
+        with self._ledger:
+            self.model.load_weights((n, _scrambled(t) if scrambled else t) for n, t in rest)
+        factors = ((name, source.tensor(name)) for name in filter(is_factor, source.names))
+        self._factors = list(self._ledger.receive(factors))
 
     def _may_skip(self) -> Callable[[str], bool]:
         """Parts that vLLM did not build, such as a vision tower, and other ranks' experts."""

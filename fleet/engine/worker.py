@@ -77,7 +77,11 @@ class WorkerExtension:
         faults = transfer.faults() + [("conversion", fault) for fault in stale]
         if purpose == Purpose.RESTORE:
             faults += (("reload", fault) for fault in live.differences_from_cold())
-        return self._fleet_report(violations) | {"faults": faults, "received": transfer.received()}
+        load = {"faults": faults, "received": transfer.received(), "to_pin": transfer.is_to_pin()}
+        return self._fleet_report(violations) | load | {"checkpoint": transfer.checkpoint()}
+
+    def fleet_pin(self) -> None:
+        self.weight_transfer_engine.pin()
 
     def fleet_check(self) -> tuple[str | None, float]:
         """What has changed since the last load, if anything, and the seconds that looking took."""

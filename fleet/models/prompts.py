@@ -2,8 +2,8 @@
 
 import operator
 import re
-from collections.abc import Collection, Mapping, Sequence, Set
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ Prompt = str | Sequence[int] | Chat
 SLOT = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for a message's text in a template
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 THINK = "<think>"
+SHORT_CHARS = 1 << 16  # text that is tokenized without asking whether it can fit
+CUT_TOKENS = 256  # far more than cutting a text can add
 
 
 class _TooLong(ValueError):
@@ -24,8 +26,15 @@ class _TooLong(ValueError):
 
 
 class PromptEncoder:
-    def __init__(self, model: Model, *, trust_remote_code: bool = False) -> None:
-        self._model, self._trust_remote_code = model, trust_remote_code
+    def __init__(
+        self,
+        model: Model,
+        *,
+        trust_remote_code: bool = False,
+        context: Callable[[], int] = lambda: MAX_TOKENS,
+    ) -> None:
+        """`context` gives the longest sequence that can be served."""
+        self._model, self._trust_remote_code, self._context = model, trust_remote_code, context
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -36,7 +45,7 @@ class PromptEncoder:
 
     @cached_property
     def template(self) -> "Template":
-        return Template(self.tokenizer)
+        return Template(self.tokenizer, self._context)
 
     def encode(self, prompt: Prompt) -> list[int] | Rollout:
         """Its token ids, or the failed rollout that stands for each of its samples."""
@@ -93,8 +102,10 @@ class _Markup(NamedTuple):
 class Template:
     """Tokenizes text and chats. What a prompt already has, it is not given again."""
 
-    def __init__(self, tokenizer: Any, **options: Any) -> None:
-        self.tokenizer, self._options = tokenizer, options
+    def __init__(
+        self, tokenizer: Any, context: Callable[[], int] = lambda: MAX_TOKENS, /, **options: Any
+    ) -> None:
+        self.tokenizer, self._context, self._options = tokenizer, context, options
         self._markup = self._probe()
         self._added: str = tokenizer.decode(tokenizer("").input_ids[:1])
         """What the tokenizer puts before text: BOS, or nothing."""
@@ -158,8 +169,15 @@ class Template:
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_PROMPT_CHARS:
             raise _TooLong(f"more than {MAX_PROMPT_CHARS:,} characters")
-        encoded = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
-        return list(encoded.input_ids)
+        encode = partial(self.tokenizer, add_special_tokens=add_special_tokens, verbose=False)
+        # Tokenizing takes 200 bytes for each character, so no more is read than could fit.
+        limit = self._context() if len(text) > SHORT_CHARS else 0
+        size = max(SHORT_CHARS, 5 * limit)
+        while size < len(text):
+            if len(encode(text[:size]).input_ids) > limit + CUT_TOKENS:
+                raise _TooLong(f"{len(text):,} characters do not fit in max_model_len={limit:,}")
+            size *= 2
+        return list(encode(text).input_ids)
 
     def _probe(self) -> _Markup:
         def around(*roles: str) -> list[str]:

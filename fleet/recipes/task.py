@@ -44,14 +44,15 @@ class LoadedTask:
 def prepare_task(plan: Plan) -> tuple[LoadedTask, Dialogue | None]:
     """Load the task, and check that the model can encode its prompts and has room to reply."""
     task = load_task(plan.config.task, plan.config.seed)
-    encoder = PromptEncoder(plan.model, trust_remote_code=plan.trusts_remote_code)
-    dialogue = Dialogue(encoder.tokenizer, task.schemas) if task.tools else None
+    context, trusted = context_of(plan), plan.trusts_remote_code
+    encoder = PromptEncoder(plan.model, trust_remote_code=trusted, context=lambda: context)
+    dialogue = Dialogue(encoder.tokenizer, task.schemas, context) if task.tools else None
     if task.settings.dataset != "sums":
         source = task.source
         trained = source.problems if isinstance(source, Shuffled) else source.draw(1, 1)
         openings = ((one.place, opening(one, task.settings)) for one in trained + task.held_out)
         encode = dialogue.begin if dialogue else encoder.encode
-        _check_prompts(openings, encode, encoder.template, context_of(plan))
+        _check_prompts(openings, encode, encoder.template, context)
     return task, dialogue
 
 

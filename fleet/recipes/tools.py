@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fleet.errors import ConfigError, describe
 from fleet.models.prompts import SLOT, Template
 from fleet.recipes.data.problems import Message
+from fleet.types import MAX_TOKENS
 
 INSTRUCTIONS = (
     "You can use these tools:\n{}\nTo use one, write "
@@ -48,9 +49,11 @@ class Dialogue:
     other, a system message describes them.
     """
 
-    def __init__(self, tokenizer: Any, schemas: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, tokenizer: Any, schemas: list[dict[str, Any]], context: int = MAX_TOKENS
+    ) -> None:
         self._tokenizer, self._schemas = tokenizer, schemas
-        self._template = Template(tokenizer)
+        self._template = Template(tokenizer, lambda: context)
         self._native = self._writes_our_calls()
         try:
             self.begin([{"role": "user", "content": "?"}])

@@ -78,9 +78,8 @@ async def serve(
         try:
             if (now := status()) != shown or time.time() > written + STATUS_EVERY_SECONDS:
                 shown, written = now, time.time()
-                line = records.json_line(asdict(now) | {"time": written})
-                records.replace(folder / records.STATUS, line, durable=False)
-            for request in _take_requests(folder):
+                await asyncio.to_thread(_write, folder / records.STATUS, now, time=written)
+            for request in await asyncio.to_thread(list, _take_requests(folder)):
                 on_request(request)
         except OSError as error:  # the run's own records decide whether it can go on
             logger.warning("cannot keep %s up to date: %s", folder, error)
@@ -92,13 +91,19 @@ async def answer(
 ) -> None:
     try:
         try:
-            reply = asdict(await scale(request.replicas, request.pool))
+            status, failure = await scale(request.replicas, request.pool), {}
         except (FleetError, ValueError) as error:
-            reply = {"error": str(error), "usage": type(error) is ValueError}
+            status, failure = None, {"error": str(error), "usage": type(error) is ValueError}
         file = folder / records.SCALE_REQUESTS / f"{request.id}.json"
-        records.replace(file, records.json_line(reply), durable=False)
+        await asyncio.to_thread(_write, file, status, **failure)
     except OSError as error:
         logger.warning("cannot answer %s: %s", request, error)
+
+
+def _write(file: Path, status: Status | None, **more: Any) -> None:
+    records.replace(
+        file, records.json_line((asdict(status) if status else {}) | more), durable=False
+    )
 
 
 def _take_requests(folder: Path) -> Iterator[ScaleRequest]:

@@ -13,15 +13,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fleet.packed import WIDTH, Packed
 from fleet.runs import records
 
 PART_BYTES = 16 << 20
 WHOLE_BYTES = 8 << 30  # a larger step stays in parts, so that no more than this is stored twice
-ROWS_AT_ONCE = 256  # converting them holds the interpreter's lock, which the coordinator needs
+ROWS_AT_ONCE = 64  # converting them holds the interpreter's lock, which the coordinator needs
 RECORD = b"fleet.step"
+
+Row = tuple[Mapping[str, Any], Packed]
+"""Where a rollout came from, and the rollout."""
 
 
 class Parts:
@@ -40,7 +45,7 @@ class Parts:
         first = [self._file] if self._file.is_file() else sorted(self._file.glob("*.parquet"))
         return first + sorted(self._others.glob("*.parquet"))
 
-    def save(self, rows: Sequence[Mapping[str, Any]], record: Mapping[str, Any]) -> None:
+    def save(self, rows: Sequence[Row], record: Mapping[str, Any]) -> None:
         """The step's record goes in the footer, so that the rows are never without their counts."""
         self._take(rows)
         self._write_latest(record)
@@ -58,7 +63,7 @@ class Parts:
             self._whole.unlink()
         self._latest = records.ROLLOUT_SCHEMA.empty_table()
 
-    def end(self, rows: Sequence[Mapping[str, Any]], record: Mapping[str, Any]) -> None:
+    def end(self, rows: Sequence[Row], record: Mapping[str, Any]) -> None:
         self._take(rows)
         if self._gathering:
             _finish(self._gathering, self._latest, record)
@@ -89,12 +94,10 @@ class Parts:
         footer = pq.read_metadata(files[-1]).metadata if files else {}
         return json.loads(footer[RECORD]) if RECORD in footer else None
 
-    def _take(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        tables = (
-            pa.Table.from_pylist(rows[start : start + ROWS_AT_ONCE], records.ROLLOUT_SCHEMA)
-            for start in range(0, len(rows), ROWS_AT_ONCE)
-        )
-        self._latest = pa.concat_tables([self._latest, *tables]).combine_chunks()
+    def _take(self, rows: Sequence[Row]) -> None:
+        starts = range(0, len(rows), ROWS_AT_ONCE)
+        tables = (_table(rows[start : start + ROWS_AT_ONCE]) for start in starts)
+        self._latest = pa.concat_tables([self._latest, *tables])
 
     def _write_latest(self, record: Mapping[str, Any]) -> None:
         _finish(_open(self._partial), self._latest, record)
@@ -102,6 +105,25 @@ class Parts:
         if self._full:
             self._others.mkdir(exist_ok=True)
         self._partial.rename(self._others / _part_name(self._full) if self._full else self._file)
+
+
+def _table(rows: Sequence[Row]) -> pa.Table:
+    origins, rollouts = zip(*rows, strict=True)
+    columns: dict[str, Any] = dict(zip(Packed._fields, zip(*rollouts, strict=True), strict=True))
+    for name, dtype in ("prompt_ids", np.int32), ("token_ids", np.int32), ("logprobs", np.float32):
+        sizes = [len(data) // WIDTH for data in columns[name]]
+        columns[name] = _lists(np.frombuffer(b"".join(columns[name]), dtype), sizes)
+    spans = columns["weight_versions"]
+    versions, counts = np.array([s for some in spans for s in some], np.int32).reshape(-1, 2).T
+    sizes = [sum(count for _, count in some) for some in spans]
+    columns["weight_versions"] = _lists(versions.repeat(counts), sizes)
+    for name in set(records.ROLLOUT_SCHEMA.names) - columns.keys():
+        columns[name] = [origin.get(name) for origin in origins]
+    return pa.Table.from_pydict(columns, records.ROLLOUT_SCHEMA)
+
+
+def _lists(values: Any, sizes: list[int]) -> pa.ListArray:
+    return pa.ListArray.from_arrays(np.cumsum([0, *sizes], dtype=np.int32), values)
 
 
 def _part_name(number: int) -> str:

@@ -27,6 +27,8 @@ SCALE_REQUESTS = "orders"
 OUTBOX = "outbox"
 TOKENIZER = "tokenizer.json"
 
+STORED_BYTES_PER_TOKEN = 8  # its id, its logprob and its text, compressed
+
 TRAIN_TAG = "train"
 EVAL_TAG = "eval"
 

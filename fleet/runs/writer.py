@@ -1,24 +1,32 @@
 """The one writer of a run directory."""
 
 import itertools
+import logging
 import os
+import shutil
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from fleet.errors import ConfigError, FleetError, describe, masked
+from fleet.packed import Packed
 from fleet.runs import records
 from fleet.runs.claim import Progress, claim
-from fleet.runs.parts import Parts
-from fleet.types import ErrorKind, Rollout
+from fleet.runs.parts import Parts, Row
+from fleet.types import ErrorKind
 
 SAVE_SECONDS = 2.0
 BEHIND_SECONDS = 4.0  # rollouts wait for a disk that has fallen so far behind
+DISK_SECONDS = 600
+SPARE_BYTES = 1 << 30  # of the disk, for counts, failed rollouts and logs
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -28,9 +36,9 @@ class Counts:
     errors: Counter[str] = field(default_factory=Counter)
     retried: Counter[str] = field(default_factory=Counter)
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: Packed) -> None:
         self.rollouts += 1
-        self.tokens += len(rollout.token_ids)
+        self.tokens += rollout.tokens
         if rollout.error:
             self.errors[rollout.error.value] += 1
 
@@ -61,9 +69,16 @@ class Tally:
 
 
 class RunWriter:
-    """Gathers the step in progress, which a thread saves as it grows, and appends it at its end."""
+    """Gathers the step in progress, which a thread saves as it grows, and appends it at its end.
 
-    def __init__(self, folder: Path, config_yaml: str, *, resume: bool = False) -> None:
+    The coordinator's loop must not wait for the disk. So only `flush`, `catch_up`, `end_step`,
+    `close` and the methods that save touch it, and the others leave their work to threads.
+    """
+
+    def __init__(
+        self, folder: Path, config_yaml: str, *, resume: bool = False, spare: int = 0
+    ) -> None:
+        """`spare` is further room to leave on the disk, as for a checkpoint."""
         self.folder = folder
         self.replicas: set[str] = set()
         """Those that a step's record lists even if they served nothing."""
@@ -94,8 +109,14 @@ class RunWriter:
         """Asks the coordinator for the version in service, which each step's record names."""
         self._calls = progress.calls
         self._gathering = threading.Lock()  # of the step's figures, and never held for long
-        self._saving = threading.Lock()  # of its files
+        self._saving = threading.RLock()  # of its files
+        self._journal = ThreadPoolExecutor(1, "run journal")  # small writes, in order
+        self._ended: deque[tuple[Parts, list[Row], dict[str, Any]]] = deque()
+        self._spare, self._disk_is_low = spare, False
+        self._saved = time.monotonic()
+        """All that came before this moment is on disk."""
         self._begin_step()
+        self._look_at_the_disk()
         self._closing = threading.Event()
         threading.Thread(target=self._keep_saving, name="run writer", daemon=True).start()
 
@@ -104,11 +125,10 @@ class RunWriter:
         self._began, self._busy = time.monotonic(), 0.0
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._metrics: dict[str, float | None] = {}
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[Row] = []
+        self.unstored = 0
         self._parts = Parts(self.folder, self.step)
         self._changed = False
-        self._saved = self._began
-        """All that came before this moment is on disk."""
 
     def restart_clock(self) -> None:
         """The engines' start is no part of the first step."""
@@ -123,15 +143,17 @@ class RunWriter:
             if isinstance(value, str) and name not in ("replica", "pool"):  # as steps name them
                 details[name] = masked(value)
         record = {"time": time.time(), "step": self.step, "event": kind, **details}
-        with suppress(FleetError), self._writing():
-            _append(self._events, record)
+        self._soon(lambda: _append(self._events, record))
 
     def next_call(self) -> int:
-        """It is written before it is used, so that no resumed run draws its seeds again."""
-        with self._writing():
-            os.pwrite(self._counter.fileno(), b"%d" % (self._calls + 1), 0)
-        self._calls += 1
-        return self._calls - 1
+        self._calls = count = self._calls + 1
+        self._soon(lambda: os.pwrite(self._counter.fileno(), b"%d" % count, 0))
+        return count - 1
+
+    def flush(self) -> None:
+        """Wait until the events so far, and the number of calls, are written."""
+        self._drain_journal()
+        self.check()
 
     def retry(self, replica: str, kind: str, *, tag: str) -> None:
         with self._gathering:
@@ -150,20 +172,30 @@ class RunWriter:
                     self._metrics[name] = records.finite_or_null(value)
             self._changed = True
 
-    def add(self, rollout: Rollout, /, *, tag: str, **origin: int) -> Rollout:
-        if time.monotonic() - self._saved > BEHIND_SECONDS:
-            self.save()
+    def add(self, rollout: Packed, /, *, tag: str, **origin: int) -> Packed:
         self.check()
-        row = {"step": self.step, "tag": tag, **origin, **vars(rollout)}
-        del row["routed_experts"]  # not stored, and it would pin Ray's object store
+        # Neither is stored, and the experts would pin Ray's object store.
+        stored = rollout._replace(top_logprobs=b"", routed_experts=None)
         if rollout.error_detail:
-            row["error_detail"] = masked(rollout.error_detail)
+            stored = stored._replace(error_detail=masked(rollout.error_detail))
         with self._gathering:
             for counts in self._tallies[tag].covering(rollout.replica):
                 counts.add(rollout)
-            self._rows.append(row)
+            if rollout.error or not self._disk_is_low:
+                self._rows.append(({"step": self.step, "tag": tag, **origin}, stored))
+            else:
+                self.unstored += 1
             self._changed = True
         return rollout
+
+    @property
+    def is_behind(self) -> bool:
+        return time.monotonic() - self._saved > BEHIND_SECONDS
+
+    def catch_up(self) -> None:
+        with self._saving:
+            if self.is_behind:  # still
+                self.save()
 
     def save(self) -> None:
         """Put the step in progress on disk, as far as it has come."""
@@ -171,30 +203,43 @@ class RunWriter:
             with self._gathering:
                 moment, rows, self._rows = time.monotonic(), self._rows, []
                 record = self._changed and self._record({}, published=False)
-                self._changed = False
+                parts, ended, self._changed = self._parts, len(self._ended), False
+            self._save_ended(ended)
             if record:
                 if rows or not (self.folder / records.OPEN_STEP).exists():
-                    self._parts.save(rows, record)
+                    parts.save(rows, record)
                 records.replace(self.folder / records.OPEN_STEP, records.json_line(record))
+            self._look_at_the_disk()
             self._saved = moment
 
-    def end_step(self, seconds: Mapping[str, float], *, published: bool) -> None:
-        with self._saving, self._writing():
+    def next_step(self, seconds: Mapping[str, float], *, published: bool) -> None:
+        with self._gathering:
             record = self._record(seconds, published=published)
-            self._parts.end(self._rows, record)  # first, so that a step's record implies its file
-            _append(self._steps, record)
-            (self.folder / records.OPEN_STEP).unlink(missing_ok=True)
+            self._ended.append((self._parts, self._rows, record))
             self._begin_step()
+
+    def save_ended_steps(self) -> None:
+        with self._saving, self._writing():
+            self._save_ended(len(self._ended))
+
+    def end_step(self, seconds: Mapping[str, float], *, published: bool) -> None:
+        self.next_step(seconds, published=published)
+        self.save_ended_steps()
 
     def close(self) -> None:
         self._closing.set()
-        with self._files:
-            with self._saving:  # so that nothing is written once the claim has ended
-                if self.stopped:
-                    return
+        with (
+            self._files,
+            self._journal,
+            self._saving,
+        ):  # nothing is written once the claim has ended
+            if self.stopped:
+                return
             if self._tallies or self._metrics:
-                self.end_step({}, published=False)
+                self.next_step({}, published=False)
+            self.save_ended_steps()
             self.event("run_closed", version=self.current_version())
+            self._drain_journal()
             self.stopped = "the fleet is closed"
 
     def check(self) -> None:
@@ -212,10 +257,49 @@ class RunWriter:
             "calls": self._calls,
             **train.record(self.replicas),
             "tags": {tag: tally.record(self.replicas) for tag, tally in tallies.items()},
+            **({"unstored": self.unstored} if self.unstored else {}),
             "metrics": dict(self._metrics),
             "time": time.time(),
             "seconds": {"step": time.monotonic() - self._began, "generate": self._busy, **seconds},
         }
+
+    def _save_ended(self, count: int) -> None:
+        if count:
+            self.flush()  # the publish that ended a step is on record before the step is
+        for _ in range(count):
+            parts, rows, record = self._ended[0]
+            parts.end(rows, record)  # first, so that a step's record implies its file
+            _append(self._steps, record)
+            (self.folder / records.OPEN_STEP).unlink(missing_ok=True)
+            self._ended.popleft()
+
+    def _look_at_the_disk(self) -> None:
+        total, _, free = shutil.disk_usage(self.folder)
+        was_low = self._disk_is_low
+        # It must rise well above the mark again, or it would cross that at every save.
+        mark = min(SPARE_BYTES + self._spare, total // 4) * (1.25 if was_low else 1)
+        self._disk_is_low = free < mark
+        if self._disk_is_low and not was_low:
+            reason = (
+                f"{free / 2**30:.2f} GiB are left, so sound rollouts are counted but not stored"
+            )
+            logger.warning("the disk of %s is nearly full: %s", self.folder, reason)
+            self.event("disk_low", reason=reason)
+        elif was_low and not self._disk_is_low:
+            self.event("disk_freed")
+
+    def _soon(self, write: Callable[[], object]) -> None:
+        def work() -> None:
+            with suppress(FleetError), self._writing():  # `check` tells
+                write()
+
+        if not self.stopped:
+            self._journal.submit(work)
+
+    def _drain_journal(self) -> None:
+        if not self.stopped:
+            with self._writing():  # a TimeoutError is an OSError
+                self._journal.submit(lambda: None).result(DISK_SECONDS)
 
     def _keep_saving(self) -> None:
         with suppress(FleetError):  # `check` tells
@@ -229,7 +313,8 @@ class RunWriter:
         try:
             yield
         except (OSError, ValueError, OverflowError) as error:  # of the disk, or of Arrow
-            self.stopped = f"cannot record step {self.step} in {self.folder}: {describe(error)}"
+            step = self._ended[0][2]["step"] if self._ended else self.step
+            self.stopped = f"cannot record step {step} in {self.folder}: {describe(error)}"
             raise FleetError(self.stopped) from error
 
 

@@ -5,7 +5,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+import anyio
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -17,6 +19,8 @@ from fleet.config import Config
 from fleet.server import generate, openai, weights
 from fleet.server.protocol import ApiError, Json, Query, Reply, api_errors, read_body, rollout_error
 
+T = TypeVar("T")
+
 PROTOCOLS = {
     "/v1/completions": (openai.parse_completion, openai.CompletionReply),
     "/v1/chat/completions": (openai.parse_chat, openai.ChatReply),
@@ -26,6 +30,7 @@ PROTOCOLS = {
 
 def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI:
     app, service, tokenizer = FastAPI(openapi_url=None), Service(fleet, config), fleet.tokenizer
+    app.state.stopping = service.stopping
 
     def status() -> Status:
         with api_errors():
@@ -79,7 +84,7 @@ class Service:
 
     def __init__(self, fleet: Fleet, config: Config) -> None:
         self._fleet, self._pool, self._timeout = fleet, config.serve.pool, config.timeouts.rollout
-        self.unpaused = asyncio.Event()
+        self.unpaused, self.stopping = asyncio.Event(), asyncio.Event()
         self.unpaused.set()
 
     async def whole(self, query: Query, reply: Reply) -> bytes:
@@ -105,20 +110,34 @@ class Service:
     async def _choices(self, query: Query) -> AsyncGenerator[tuple[int, Rollout]]:
         """After a failure the rest still finish, so that each is counted. Then it is raised."""
         try:
-            await asyncio.wait_for(self.unpaused.wait(), self._timeout)
+            await self._unless_stopped(asyncio.wait_for(self.unpaused.wait(), self._timeout))
         except TimeoutError:
             raise ApiError(f"paused for more than {self._timeout:g} s", 503, "paused") from None
         failures = []
         with api_errors():
             stream = self._fleet.stream(query.prompts, query.sampling, pool=self._pool)
             async with aclosing(stream):
-                async for index, rollout in stream:
+                while pair := await self._unless_stopped(anext(stream, None)):
+                    index, rollout = pair
                     if rollout.error:
                         failures.append(rollout_error(index, rollout))
                     elif not failures:
                         yield index, rollout
         if failures:
             raise min(failures, key=lambda failure: failure.status)  # a 4xx is not retried
+
+    async def _unless_stopped(self, work: Awaitable[T]) -> T:
+        working, stopping = asyncio.ensure_future(work), asyncio.create_task(self.stopping.wait())
+        try:
+            await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise ApiError("the server is stopping", 503, "unavailable")
+            return working.result()
+        finally:
+            stopping.cancel()
+            if working.cancel():  # its generator cannot be closed while it runs
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([working])
 
 
 async def _encoded(shape: Callable[[], Json]) -> bytes:

@@ -50,6 +50,7 @@ STATUSES = {
     ErrorKind.PROMPT_TOO_LONG: 400,
     ErrorKind.INVALID_PROMPT: 400,
     ErrorKind.ENGINE_ERROR: 400,
+    ErrorKind.CRASHED_ENGINE: 422,
     ErrorKind.TIMEOUT: 504,
 }
 

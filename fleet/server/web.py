@@ -41,11 +41,18 @@ def address(listener: socket.socket) -> str:
 
 
 def serve(app: "FastAPI", listener: socket.socket) -> None:
+    """An app may keep an asyncio.Event as `state.stopping`, to end its requests at a signal."""
     import uvicorn
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            if stopping := getattr(app.state, "stopping", None):
+                stopping.set()
+            await super().shutdown(sockets)
 
     guard(app, os.environ.get(TOKEN) or None)
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5)
-    uvicorn.Server(config).run([listener])
+    Server(config).run([listener])
 
 
 def guard(app: "FastAPI", token: str | None) -> None:

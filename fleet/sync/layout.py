@@ -65,6 +65,12 @@ class Layout:
         spans[order, 0] = padded.cumsum() - padded
         return cls(manifest, grids, spans, int(padded.sum()))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     def extended(self, manifest: Manifest) -> "Layout":
         """With further tensors at the end, so that a delta finds the others in their places."""
         if not manifest:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fleet.errors import PublishRejected
 from fleet.models.model import fetch
 from fleet.plan import Plan
 from fleet.sync.adapter import manifest_of
@@ -35,6 +36,8 @@ class WeightSource:
         self._exporter = Exporter(fetch(plan.model), plan.export_profile)
         self._sharded = ShardedExporter(self._exporter)
         self._layout = lay_out(self._exporter.manifest)
+        if self._layout.manifest != self._exporter.manifest:
+            raise PublishRejected("this trainer's copy of the checkpoint has other tensors")
         self._sender = Sender(plan, run_dir, node)
 
     def prepare(self, weights: Any) -> Prepared:

@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from fleet.sync.layout import Layout, Mask, Need, Shares, Spans, joined
 from fleet.sync.transports import BucketRef, TransportError
 
 COPY_BYTES = 64 << 20
+PING_EVERY_SECONDS = 2.0
 
 T = TypeVar("T")
 Needs = Mapping[str, Need]
@@ -30,6 +32,7 @@ class Store(Protocol):
     async def copy(self, peer: Any, publish_id: int, spans: Spans) -> None: ...
     async def seal(self, publish_id: int, spans: Spans) -> tuple[str, Sums]: ...
     async def keep(self, publish_id: int | None) -> None: ...
+    async def ping(self) -> None: ...
     def kill(self) -> None: ...
 
 
@@ -92,15 +95,37 @@ class Sent:
     """Why that transport was given up for the object store."""
 
 
+class Cells(NamedTuple):
+    """Those that a node needs."""
+
+    mask: Mask
+    numbers: Any
+    """By their offsets."""
+    spans: Spans
+    """Of the runs of cells that lie together."""
+    firsts: Any
+    """Where each run begins among the numbers."""
+
+
 class Stores:
     """A store that fails is left behind, and one that dies is replaced by an empty one."""
 
     def __init__(
-        self, open_store: Callable[[str], Store], shares: Shares, run: RunWriter, deadline: float
+        self,
+        open_store: Callable[[str], Store],
+        shares: Shares,
+        run: RunWriter,
+        deadline: float,
+        stall: float,
     ) -> None:
+        """A call may take until the `deadline`, while its store answers pings within `stall`."""
         self.last_failure = ""
         self._open_store, self._shares = open_store, shares
-        self._run, self._deadline = run, deadline
+        self._run, self._deadline, self._stall = run, deadline, stall
+        self._started: set[str] = set()
+        """The nodes whose stores have answered once."""
+        # For Kimi K3 these take a pass over millions of cells.
+        self._cells = lru_cache(maxsize=16)(self._cells_of)
         self._stores: dict[str, Store] = {}
         self._numbers: dict[str, int] = {}
         self._opened = itertools.count()
@@ -188,6 +213,20 @@ class Stores:
 
     async def keep(self, weights: StoredWeights | None) -> None:
         await self._each(self._stores, lambda _, s: s.keep(weights.publish_id if weights else None))
+        self._receiving, self._base = {}, None
+
+    def free(self, weights: StoredWeights | None, used: Collection[str]) -> None:
+        """End the other nodes' stores, but for a sender's, and the last with some share."""
+        held = weights.held if weights else {}
+        senders = [node for node, _ in weights.origins] if weights else []
+        kept = {*used, *self._receiving, *senders} & self._stores.keys()
+        shares = Need().union(*(held[s].need for n in kept if (s := self._stores[n]) in held))
+        for node in sorted(self._stores.keys() - kept):
+            if (own := held.get(self._stores[node])) and not own.need <= shares:
+                shares |= own.need
+            else:
+                held.pop(self._stores[node], None)
+                self._end(node)
 
     def _bases(self, weights: StoredWeights, base: StoredWeights) -> dict[str, str]:
         """The senders' images of `base`, if they have its bytes and so has every store."""
@@ -206,8 +245,7 @@ class Stores:
         """Returns the nodes whose images are right. `lacking` gets the others' wrong cells."""
         layout, expected = weights.layout, dict[Need, tuple[Any, Spans, Sums]]()
         for need in set(needs.values()):  # cells that lie together are summed together
-            cells = _in_order(layout, self._mask(weights, need))
-            spans, firsts = joined(layout.spans[cells])
+            _, cells, spans, firsts = self._cells(need, layout)
             expected[need] = cells, spans, np.add.reduceat(weights.sums[cells], firsts)
 
         async def verify(node: str, store: Store) -> Held:
@@ -257,7 +295,27 @@ class Stores:
         return ready
 
     def _mask(self, weights: StoredWeights, need: Need) -> Mask:
-        return self._shares.mask(need, weights.layout)
+        return self._cells(need, weights.layout).mask
+
+    def _cells_of(self, need: Need, layout: Layout) -> Cells:
+        cells = _in_order(layout, mask := self._shares.mask(need, layout))
+        return Cells(mask, cells, *joined(layout.spans[cells]))
+
+    def _end(self, node: str) -> None:
+        self._started.discard(node)
+        self._stores.pop(node).kill()
+
+    async def _while_it_answers(self, store: Store, work: Awaitable[T]) -> T:
+        working = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([working], timeout=PING_EVERY_SECONDS))[0]:
+                try:
+                    await asyncio.wait_for(store.ping(), self._stall)
+                except TimeoutError:
+                    raise ConnectionError(f"it was silent for {self._stall:.3g} s") from None
+            return working.result()
+        finally:
+            working.cancel()
 
     def _require(self, nodes: Iterable[str]) -> None:
         if not nodes:
@@ -276,14 +334,17 @@ class Stores:
             if node not in self._stores:
                 self._stores[node] = self._open_store(node)
                 self._numbers[node] = next(self._opened)
-            store = self._stores[node]
+            work = call(node, store := self._stores[node])
+            if node in self._started and not seconds:  # a ping would queue behind the buckets
+                work = self._while_it_answers(store, work)
             try:
-                results[node] = await asyncio.wait_for(call(node, store), deadline)
+                results[node] = await asyncio.wait_for(work, deadline)
+                self._started.add(node)
             except Exception as error:
                 self.last_failure = explain(error, "a node's weight store", deadline)
                 self._run.event("store_failed", node=node, reason=self.last_failure)
                 if not isinstance(error, FleetError) and self._stores.get(node) is store:
-                    self._stores.pop(node).kill()
+                    self._end(node)
 
         await asyncio.gather(*map(one, sorted(nodes)))
         return results

@@ -8,6 +8,11 @@ from fleet.config import DEFAULT_CONFIG, dump_config, load_config
 CLEAN = "model: m  # é\npools:\n  rollout:\n    replicas: 2\n"
 
 
+def chain(link):
+    """Each key has the one before it twice."""
+    return "".join(f"  k{i + 1}: " + f"${{{link}{i}}}" * 2 + "\n" for i in range(40))
+
+
 @pytest.fixture
 def load(tmp_path):
     def load(content, *overrides):
@@ -78,6 +83,16 @@ def test_the_default_config_is_the_shipped_one():
         ("- model", "found a list"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         pytest.param("#" * (2 << 20), "limited to 1 MiB", id="huge"),
+        *(
+            pytest.param(
+                f"{CLEAN}engine: {'{a: ' * depth}1{'}' * depth}", "20 levels", id=str(depth)
+            )
+            for depth in (21, 100, 3000)
+        ),
+        *(
+            pytest.param(f"{CLEAN}engine:\n  k0: x\n{chain(link)}", "1,000 lookups", id=link)
+            for link in ("engine.k", ".k", "oc.select:engine.k")
+        ),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(load, content, message):
@@ -103,3 +118,11 @@ def test_a_bad_override_is_named(load, override, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.yaml: No such file"):
         load_config(tmp_path / "absent.yaml")
+
+
+def test_many_pools_may_refer_to_one_key(load):
+    pools = "".join(
+        f"  p{i}: {{engine: {{max_model_len: '${{engine.max_model_len}}'}}}}\n" for i in range(50)
+    )
+    config = load(f"model: m\nseed: 64\nengine: {{max_model_len: '${{seed}}'}}\npools:\n{pools}")
+    assert config.pools["p49"].engine == {"max_model_len": 64}

@@ -1,7 +1,7 @@
 import pytest
 
+from fleet.bench.virtual_time import VirtualLoop
 from tests.support.scripted import Rig
-from tests.support.virtual_time import VirtualLoop
 
 
 @pytest.fixture

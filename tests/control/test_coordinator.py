@@ -94,7 +94,7 @@ async def test_a_failed_check_stops_the_start_up(start, attribute, value, reason
 
 async def test_score_refuses_a_sequence_that_is_too_long(rig):
     with pytest.raises(ValueError, match="sequence 1 is longer"):
-        await rig.coordinator.requests.score([[1, 2], [1] * (MAX_MODEL_LEN + 1)], None)
+        await rig.score([[1, 2], [1] * (MAX_MODEL_LEN + 1)])
 
 
 async def test_closing_records_the_open_step_and_stops_every_replica(rig):
@@ -110,7 +110,7 @@ async def test_a_sequence_that_an_engine_refuses_does_not_cost_the_replica(rig):
 
     rig.replicas[0].score = refuse
     with pytest.raises(FleetError, match="no"):
-        await rig.coordinator.requests.score([[1, 2]], None)
+        await rig.score([[1, 2]])
     assert rig.states() == ["serving", "serving"]
 
 

@@ -21,7 +21,7 @@ def test_only_a_verified_load_leads_to_service(events):
         before, health = health, health.after(event, 2)
         if health.state is State.SERVING and before.state is not State.SERVING:
             assert (before.state, event) == (State.RELOADING, Event.VERIFIED)
-        assert before.restarts <= health.restarts <= 2
+        assert before.restarts <= health.restarts <= 2 + health.excused
         assert before.state not in GONE or health == before
         assert health.state is not State.SERVING or event not in (Event.SUSPECT, Event.BROKEN)
 

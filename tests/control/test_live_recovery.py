@@ -119,6 +119,15 @@ def test_a_wrong_load_in_one_rank_is_caught_and_loaded_again(
     assert_serves(fleet, model)
 
 
+def test_weights_that_pass_on_one_replica_of_three_leave_all_three_serving(fleet):
+    fleet.publish(good := version(18))
+    for replica in "r-0", "r-2":
+        faults.spoil_next_load(fleet, replica)
+    with pytest.raises(PublishRejected, match="only 1 of 3 replicas of r did"):
+        fleet.publish(version(19))
+    assert_serves(fleet, good)
+
+
 def test_a_bit_flipped_in_transit_touches_no_replica(fleet, events):
     with (
         faults.a_bit_flipped_in_transit(),
@@ -250,12 +259,14 @@ def test_a_rank_that_is_killed_or_stopped_while_generating(fleet, new_restarts):
     assert running(doomed) == []
 
 
-def test_a_rank_that_is_killed_or_stopped_in_a_reload(fleet, new_restarts):
+def test_a_rank_that_is_killed_or_stopped_in_a_reload(fleet, events, new_restarts):
     doomed = processes_of(fleet, "r-1", "r-2")
     faults.signal_a_rank_in_a_reload(fleet, "r-1", signal.SIGKILL)
     faults.signal_a_rank_in_a_reload(fleet, "r-2", signal.SIGSTOP)
     model = version(12)
     assert fleet.publish(model).replicas == ["r-0"]
+    reasons = {event["replica"]: event["reason"] for event in events("replica_restarting")}
+    assert "made no progress in" in reasons["r-2"]
     assert new_restarts() == [0, 1, 1]
     assert_serves(fleet, model)
     assert running(doomed) == []

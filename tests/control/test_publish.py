@@ -160,12 +160,6 @@ async def test_two_replicas_that_disagree_are_both_loaded_again(rig):
     assert [replica.loads for replica in rig.replicas] == [[9, 0, 9, 0, 9], [9, 0, 9]]
 
 
-async def test_a_disagreement_that_lasts_rejects_the_publish(rig):
-    rig.replicas[0].skips = 9
-    with pytest.raises(PublishRejected, match="no side has a majority"):
-        await rig.publish(9)
-
-
 async def test_slack_widens_the_canary(start):
     rig = await start("pools.r.canary_slack=10")
     assert (await rig.publish(9, trainer=8)).version == 1
@@ -249,12 +243,12 @@ async def test_a_newer_publish_replaces_one_that_was_left_unfinished(rig):
 
 async def test_a_reload_that_finishes_after_close_commits_nothing(rig):
     async def slow_reload(*_):
-        await asyncio.sleep(60)
+        await asyncio.sleep(15)
         return Findings()
 
     rig.replicas[0].reload = slow_reload
     publishing = asyncio.create_task(rig.publish())
-    await asyncio.sleep(30)
+    await asyncio.sleep(5)
     await rig.coordinator.close()
     with pytest.raises(FleetError, match="the fleet is closed"):
         await publishing

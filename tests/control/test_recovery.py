@@ -42,20 +42,6 @@ async def test_an_idle_replica_that_dies_is_noticed(rig):
     assert rig.states() == ["starting", "serving"]
 
 
-async def test_a_long_reload_is_not_taken_for_a_freeze(start):
-    rig = await start("timeouts.heartbeat=1")
-    replica, reload = rig.replicas[0], rig.replicas[0].reload
-
-    async def slow_and_deaf(*arguments):
-        replica.ping = hang
-        await asyncio.sleep(60)
-        del replica.ping
-        return await reload(*arguments)
-
-    replica.reload = slow_and_deaf
-    assert (await rig.publish()).replicas == ["r-0", "r-1"]
-
-
 async def test_requests_and_publishes_wait_for_the_last_replica_to_come_back(start):
     rig = await start("pools.r.replicas=1")
     rig.replicas[0].fail(crash)
@@ -67,7 +53,7 @@ async def test_requests_and_publishes_wait_for_the_last_replica_to_come_back(sta
 
 async def test_a_score_is_retried_too(rig):
     rig.replicas[0].fail(crash)
-    assert await rig.coordinator.requests.score([[1, 2]] * 2, None) == [[-1.0]] * 2
+    assert await rig.score([[1, 2]] * 2) == (0, [[-1.0]] * 2)
 
 
 async def test_a_request_that_kills_its_replicas_gets_three_of_them(start):
@@ -75,7 +61,7 @@ async def test_a_request_that_kills_its_replicas_gets_three_of_them(start):
         replica.generate = crash
 
     rig = await start("pools.r.replicas=5", prepare=prepare)
-    assert [r.error for r in await rig.generate()] == ["replica_lost"]
+    assert [r.error for r in await rig.generate()] == ["crashed_engine"]
     assert sum(rig.restarts()) == 3
 
 

@@ -4,7 +4,6 @@ from contextlib import aclosing
 
 import pytest
 
-from fleet import Sampling
 from fleet.control import router
 from tests.support.scripted import settle
 
@@ -52,16 +51,14 @@ async def test_steady_traffic_for_any_pool_does_not_starve_a_request_for_one(sta
 
 async def test_a_stream_gives_each_rollout_as_it_finishes(rig):
     rig.replicas[0].token_seconds = 5
-    stream = rig.coordinator.requests.stream([[1], [2]], Sampling(n=2), None, "train")
+    stream = rig.stream([[1], [2]], n=2)
     batches = [[(place, r.replica) for place, r in finished] async for finished in stream]
     assert list(map(sorted, batches)) == [[(2, "r-1"), (3, "r-1")], [(0, "r-0"), (1, "r-0")]]
 
 
 async def test_closing_a_stream_frees_its_requests(rig):
     rig.replicas[0].unblocked.clear()
-    async with aclosing(
-        rig.coordinator.requests.stream([[1], [2]], Sampling(), None, "train")
-    ) as stream:
+    async with aclosing(rig.stream([[1], [2]])) as stream:
         await anext(stream)
     await asyncio.sleep(1)
     assert rig.replicas[0].in_flight == 0
@@ -74,13 +71,12 @@ async def test_a_step_records_how_long_it_generated(rig):
     assert rig.steps()[0]["seconds"]["generate"] == pytest.approx(2)
 
 
-async def test_replicas_begin_a_large_call_before_all_of_it_has_queued(rig):
-    def prompts():
-        yield from ([token] for token in range(63))
-        assert [replica.in_flight for replica in rig.replicas] == [4, 4]
-        yield [63]
-
-    assert [r.prompt_ids for r in await rig.generate(prompts())] == [[i] for i in range(64)]
+async def test_a_large_call_has_tasks_only_for_what_the_replicas_will_soon_take(rig):
+    generating = asyncio.create_task(rig.generate([[token] for token in range(500)], n=2))
+    await asyncio.sleep(10.1)
+    assert [replica.in_flight for replica in rig.replicas] == [4, 4]
+    assert len(asyncio.all_tasks()) < 50
+    assert [r.prompt_ids for r in await generating] == [[i // 2] for i in range(1000)]
 
 
 async def test_large_calls_are_served_in_the_order_they_came(rig):
@@ -91,12 +87,8 @@ async def test_large_calls_are_served_in_the_order_they_came(rig):
 
 
 async def test_a_call_that_is_cancelled_while_it_queues_frees_what_it_began(rig):
-    def prompts():
-        yield from ([token] for token in range(63))
-        call.cancel()
-        yield from ([token] for token in range(63))
-
-    with pytest.raises(asyncio.CancelledError):
-        await (call := asyncio.create_task(rig.generate(prompts())))
+    call = asyncio.create_task(rig.generate([[token] for token in range(126)]))
+    await asyncio.sleep(0.1)
+    call.cancel()
     await settle()
     assert [len(replica.requests) for replica in rig.replicas] == [4, 4]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from fleet import FleetError
+from fleet.bench.virtual_time import VirtualLoop
 from fleet.runs.records import read_events
 from tests.support.scripted import POISON, Rig, crash, hang, settle
-from tests.support.virtual_time import VirtualLoop
 
 TIMEOUTS = ["timeouts.heartbeat=10", "timeouts.reload=10", "timeouts.rollout=10"]
 PATIENCE = 5000
@@ -139,7 +139,7 @@ class FleetMachine(RuleBasedStateMachine):
     async def once_the_faults_stop_it_works(self, replicas):
         for replica in self.rig.replicas:
             replica.skips = 0
-            for method in ("generate", "interrupt", "score", "reload", "probe", "ping"):
+            for method in ("generate", "interrupt", "score", "reload", "probe", "ping", "progress"):
                 vars(replica).pop(method, None)
         await settle()
         if any(replica.health.may_serve for replica in replicas):

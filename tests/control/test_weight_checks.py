@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from fleet import PublishRejected
 from fleet.engine.protocol import Converted, Findings
 from tests.support.scripted import POISON, settle
 
@@ -91,10 +90,9 @@ async def test_two_that_differ_both_load_again(start):
     assert rig.failed_checks() == [("r-0", "conversion"), ("r-1", "conversion")]
 
 
-async def test_two_that_keep_differing_cannot_commit(start):
-    rig = await start(prepare=converting({"r-0": iter([1, 0, 1])}))
-    with pytest.raises(PublishRejected, match="no side has a majority"):
-        await rig.publish()
+async def test_two_that_keep_differing_are_held_to_a_cold_start(start):
+    rig = await start(prepare=converting({"r-0": iter([1, 0] * 3)}))
+    assert ((await rig.publish()).replicas, rig.restarts()) == (["r-1"], [0, 1])
 
 
 async def test_replicas_of_different_kinds_are_not_compared(start):

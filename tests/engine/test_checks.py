@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from fleet.bench.virtual_time import VirtualLoop
 from fleet.engine import live
-from tests.support.virtual_time import VirtualLoop
 
 pytestmark = pytest.mark.anyio
 

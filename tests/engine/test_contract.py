@@ -30,13 +30,14 @@ from vllm.v1.metrics.stats import RequestStateStats
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
-from fleet import Rollout, Sampling
+from fleet import Sampling
 from fleet.config import load_config
 from fleet.engine import engine, environment, lora, private
 from fleet.engine.audit import Audit
 from fleet.engine.protocol import Request
 from fleet.engine.transfer import StoreTransferEngine
 from fleet.engine.worker import WorkerExtension
+from fleet.packed import Packed, pack
 from fleet.plan import make_plan
 from fleet.plan.checks import REFUSED_ENGINE_KEYS
 from fleet.profiles import EVERY_PROFILE, PROFILES
@@ -103,9 +104,9 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tiny_llama
     ours = await engine.Engine.create(plan, plan.pools[0], lora_rank=12)
     await ours.check_start(plan.config.pools["a"], "node", prove=False)
     await ours.adaptable()
-    rollout = await ours.generate(Request(Rollout(prompt_ids=[5]), Sampling(), seed=1, timeout=10))
-    assert (rollout.error, rollout.weight_versions) == (None, [3])
-    assert await ours.score([5, 7]) == [-1.0]
+    rollout = await ours.generate(Request(Packed(pack([5])), Sampling(), seed=1, timeout=10))
+    assert (rollout.error, rollout.weight_versions) == (None, ((3, 1),))
+    assert await ours.score(pack([5, 7])) == pack([-1.0], "f")
     await ours.ping()
     await ours.interrupt(0)
     llm.get_tokenizer.return_value.encode.return_value = [5]

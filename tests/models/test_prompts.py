@@ -127,3 +127,12 @@ def test_a_question_that_quotes_a_conversation_is_templated(given, template):
 def test_a_prompt_past_the_limit_is_not_tokenized(encoder):
     for prompt in ("x" * (MAX_PROMPT_CHARS + 1), range(MAX_TOKENS + 1)):
         assert encoder.encode(prompt).error == "prompt_too_long"
+
+
+def test_text_is_tokenized_only_as_far_as_could_fit(tiny_llama, monkeypatch):
+    encoder, read = PromptEncoder(Model.find(str(tiny_llama)), context=lambda: 70_000), []
+    assert len(encoder.encode("x" * 69_999)) == 69_999
+    kind, call = type(encoder.tokenizer), type(encoder.tokenizer).__call__
+    monkeypatch.setattr(kind, "__call__", lambda *a, **k: read.append(len(a[1])) or call(*a, **k))
+    assert "do not fit in max_model_len=70,000" in encoder.encode("x" * 15_000_000).error_detail
+    assert sum(read) < 500_000

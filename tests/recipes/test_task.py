@@ -97,6 +97,7 @@ def test_parquet_and_a_dataset_with_splits_are_read_through_datasets(monkeypatch
         ("d.csv", "prompt;answer\na;1", "line 1: separate columns by commas, not ';'"),
         ("d.csv", "prompt\tanswer\na, b\t1", "line 1: separate columns by commas"),
         ("d.csv", "prompt,answer,answer\na,1,2", "two columns"),
+        pytest.param("d.csv", ",".join(map(str, range(50_000))), "1,000 columns", id="wide"),
         ("d.xlsx", "", "ends in one of"),
     ],
 )

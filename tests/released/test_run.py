@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from fleet import Rollout
 from fleet.config import DEFAULT_CONFIG, dump_config, load_config
 from fleet.dashboard.app import make_app
+from fleet.packed import Packed
 from fleet.plan import make_plan
 from fleet.recipes.algorithm import Example
 from fleet.recipes.task import prepare_task
@@ -110,7 +111,7 @@ def test_a_resume_carries_on_the_records_and_keeps_their_fields():
     writer = RunWriter(RUN, dump_config(resumed_plan().config), resume=True)
     assert (writer.step, writer.last_version, writer.next_call()) == (5, 3, 5)
     origin = {"call": 5, "prompt_index": 0, "sample_index": 0, "seed": 0}
-    writer.add(rollout_of(rows_of(3)[0]), tag="train", **origin)
+    writer.add(Packed.of(rollout_of(rows_of(3)[0])), tag="train", **origin)
     writer.close()
 
     *old, new = read_steps(RUN)

@@ -13,6 +13,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from fleet import ConfigError, FleetError
+from fleet.bench.virtual_time import VirtualLoop
 from fleet.dashboard import page
 from fleet.dashboard.app import make_app
 from fleet.runs.records import read_steps
@@ -26,7 +27,7 @@ import asyncio, os, sys
 from pathlib import Path
 from tests.support.runs import BAD
 from tests.support.scripted import Rig
-from tests.support.virtual_time import VirtualLoop
+from fleet.bench.virtual_time import VirtualLoop
 
 async def main():
     rig = Rig(Path(sys.argv[1]))
@@ -141,11 +142,30 @@ def test_the_dashboard_pages_through_an_open_steps_parts_failed_ones_first(tmp_p
     assert shown == sorted(range(60), key=lambda seed: seed % 5 > 0)
 
 
-def test_rollouts_wait_for_a_disk_that_has_fallen_behind(tmp_path, small_parts, monkeypatch):
-    add(run := RunWriter(tmp_path, "model: m"), [1])
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", [("asyncio", {"loop_factory": VirtualLoop})])
+async def test_rollouts_wait_for_a_disk_that_has_fallen_behind(tmp_path, small_parts, monkeypatch):
+    await (rig := Rig(tmp_path)).coordinator.start()
     monkeypatch.setattr("fleet.runs.writer.BEHIND_SECONDS", 0)
-    add(run, [2])
-    assert stored(tmp_path) == [1]
+    await rig.generate(n=3)
+    assert len(stored(tmp_path)) == 3
+    await rig.close()
+
+
+def test_near_the_end_of_the_disk_only_sound_rollouts_are_left_out(tmp_path, monkeypatch, caplog):
+    run, client = RunWriter(tmp_path, "model: m"), TestClient(make_app(tmp_path))
+    for step, free in enumerate([2 << 30, 1 << 29, 1 << 30, 2 << 30]):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: (1 << 40, 0, free))
+        run.save()
+        add(run, range(5 * step, 5 * step + 5))
+        run.end_step({}, published=True)
+    run.close()
+    assert stored(tmp_path) == [0, 1, 2, 3, 4, 5, 10, 15, 16, 17, 18, 19]
+    counts = [(step["rollouts"], step.get("unstored", 0)) for step in read_steps(tmp_path)]
+    assert counts == [(5, 0), (5, 4), (5, 4), (5, 0)]
+    assert caplog.text.count("is nearly full") == 1
+    incidents = client.get(f"/api/run?name={tmp_path.name}").json()["incidents"]
+    assert [(one["step"], one["kind"]) for one in incidents] == [(2, "disk_low"), (4, "disk_freed")]
 
 
 def test_a_save_that_fails_stops_the_run(tmp_path, monkeypatch):

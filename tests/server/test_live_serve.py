@@ -6,6 +6,7 @@ Its model is a small random MoE, on two real replicas.
 import asyncio
 import base64
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -333,6 +334,17 @@ async def test_the_verifiers_client_gets_its_tokens_and_routing(server, fleet):
     assert_routed_as_in_transformers(version(0), sequence, routed.reshape(routing["shape"]))
 
 
+def test_the_next_trainer_publishes_after_one_was_killed_in_its_commit(fleet, root):
+    @ray.remote(num_cpus=0, max_retries=0)
+    def dying(fleet):
+        fleet.publish(root / "1", reference=lambda _: os._exit(1))
+
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(dying.remote(fleet), timeout=120)
+    before = fleet.status().version
+    assert fleet.publish(root / "0").version == before + 1
+
+
 def test_a_ddp_module_publishes(fleet, update, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist = torch.distributed
@@ -351,7 +363,18 @@ def test_a_signal_closes_the_run_and_ends_the_engines(cluster, root, tmp_path):
     with serving(config, tmp_path) as server:
         new = set(descendants(cluster.head.pid)) - others
         engines = named("VLLM", running(new))
-        server.process.send_signal(signal.SIGTERM)
+        with (
+            httpx.Client(base_url=server.url, timeout=90) as http,
+            ThreadPoolExecutor(4) as threads,
+        ):
+            asked = [threads.submit(http.post, "/v1/completions", json=ENDLESS) for _ in range(4)]
+            eventually(lambda: (tmp_path / "run" / "calls").read_text())
+            http.get("/health")  # by now the others have arrived too
+            server.process.send_signal(signal.SIGINT)
+        answers = {
+            (one.result().status_code, one.result().json()["error"]["type"]) for one in asked
+        }
+        assert answers == {(503, "unavailable")}
         server.process.wait(90)
     assert read_events(tmp_path / "run")[-1]["event"] == "run_closed"
     assert engines and eventually(lambda: not running(engines))

@@ -3,6 +3,7 @@
 import math
 
 from fleet import ErrorKind, Rollout
+from fleet.packed import Packed
 from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.runs.writer import RunWriter
 
@@ -13,6 +14,7 @@ GOOD = Rollout(prompt_ids=[1], token_ids=[2], logprobs=[-1.0], weight_versions=[
 BAD = Rollout(
     prompt_ids=[1], token_ids=[0], logprobs=[math.nan], replica="a-1", error=ErrorKind.NON_FINITE
 )
+GOOD, BAD = map(Packed.of, (GOOD, BAD))
 
 
 class ScriptedRun:
@@ -20,7 +22,6 @@ class ScriptedRun:
         self.folder, self.writer = folder, RunWriter(folder, "model: m")
         TOKENIZER.backend_tokenizer.save(str(folder / "tokenizer.json"))
         self.writer.current_version = lambda: self.writer.step - 1
-        self.event = self.writer.event
         self.event("run_opened")
         kernel = KERNEL | {"deferral": {"on": False, "reason": "the hidden size is padded"}}
         for name in REPLICAS:
@@ -28,6 +29,10 @@ class ScriptedRun:
             self.event("audited", replica=name, version=0, kernel=kernel)
         for _ in range(steps):
             self.step()
+
+    def event(self, kind, /, **details):
+        self.writer.event(kind, **details)
+        self.writer.flush()
 
     def generate(self, failing=0, text="fine", error=ErrorKind.NON_FINITE, tag="train"):
         """144 rollouts. The last few fail, on rollout-0, from their third token."""
@@ -43,7 +48,9 @@ class ScriptedRun:
                 replica=REPLICAS[index < 72],
                 error=error if bad else None,
             )
-            self.writer.add(rollout, tag=tag, call=0, prompt_index=index, sample_index=0, seed=0)
+            self.writer.add(
+                Packed.of(rollout), tag=tag, call=0, prompt_index=index, sample_index=0, seed=0
+            )
         return self
 
     def step(self, *arguments, **keywords):

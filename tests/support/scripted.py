@@ -5,6 +5,7 @@ tokens and in its canary.
 """
 
 import asyncio
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
@@ -13,12 +14,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fleet import ErrorKind, PublishRejected, Sampling
+from fleet import ErrorKind, FleetError, PublishRejected, Rollout, Sampling
 from fleet.config import dump_config, load_config
+from fleet.control.calls import Call
 from fleet.control.coordinator import Coordinator
 from fleet.engine.canary import Sample
-from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Rank, WeightsDamaged
+from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Progress, Rank, WeightsDamaged
 from fleet.errors import RequestRefused
+from fleet.packed import Packed, pack, unpack
 from fleet.runs.records import read_events, read_steps
 from fleet.runs.writer import RunWriter
 from fleet.sync.adapter import factor_names, manifest_of
@@ -81,6 +84,7 @@ class ScriptedReplica:
 
     def fail(self, how):
         self.generate = self.interrupt = self.score = self.reload = self.probe = self.ping = how
+        self.progress = how
 
     @property
     def logprob(self):
@@ -150,13 +154,39 @@ class ScriptedReplica:
         await asyncio.sleep(0.1)
         return [Sample([1], [7, 7], [{7: self.logprob}] * 2, [self.version] * 2)]
 
+    async def progress(self):
+        return Progress()
+
     async def ping(self):
         pass
 
 
+class Packing:
+    """A scripted replica as an engine. The scripts themselves deal in lists."""
+
+    def __init__(self, replica):
+        self._replica = replica
+
+    def __getattr__(self, name):
+        return getattr(self._replica, name)
+
+    async def generate(self, request):
+        work = self._replica.generate(replace(request, begun=request.begun.unpack()))
+        return await self._packed(work, Packed.of)
+
+    async def score(self, token_ids):
+        return await self._packed(self._replica.score(unpack(token_ids)), lambda s: pack(s, "f"))
+
+    async def _packed(self, work, packed):
+        try:
+            return packed(await work)
+        except WeightsDamaged as damage:
+            raise WeightsDamaged(str(damage), packed(damage.result)) from None
+
+
 class LocalStore:
     def __init__(self, folder):
-        self.store = WeightStore(folder)
+        self.store, self.killed = WeightStore(folder), False
 
     def __getattr__(self, name):
         async def call(*args):
@@ -165,12 +195,16 @@ class LocalStore:
 
         return call
 
+    async def ping(self):
+        pass
+
     async def copy(self, peer, publish_id, spans):
         await self.write(publish_id, await peer.read(publish_id, spans))
 
     def kill(self):
         self.store.keep(None)
         self.begin = self.write = self.receive = self.read = self.seal = self.keep = crash
+        self.killed = True
 
 
 class ScriptedHardware:
@@ -193,7 +227,7 @@ class ScriptedHardware:
             self.replicas[replica].stopped = True
         self.replicas[replica] = ScriptedReplica(node=replica)
         self.prepare(replica, self.replicas[replica])
-        return self.replicas[replica]
+        return Packing(self.replicas[replica])
 
     async def release(self, replica, *, gently):
         if replica in self.replicas:
@@ -229,10 +263,20 @@ class Rig:
     def replicas(self):
         return list(self.hardware.replicas.values())
 
-    async def generate(self, prompts=([1],), pool=None, tag="train", **sampling):
-        return (
-            await self.coordinator.requests.generate(prompts, Sampling(**sampling), pool, tag)
-        ).rollouts
+    def stream(self, prompts=([1],), pool=None, tag="train", **sampling):
+        given = [one if isinstance(one, Rollout) else Rollout(prompt_ids=one) for one in prompts]
+        call = Call([*map(Packed.of, given)], Sampling(**sampling), pool, tag)
+        return self.coordinator.calls.generate(call)
+
+    async def generate(self, prompts=([1],), pool=None, tag="train", n=1, **sampling):
+        stream = self.stream(prompts, pool, tag, n=n, **sampling)
+        done = sorted([pair async for finished in stream for pair in finished])
+        ids = [[] if isinstance(one, Rollout) else one for one in prompts]
+        return [rollout.unpack(ids[place // n]) for place, rollout in done]
+
+    async def score(self, sequences):
+        version, scores = await self.coordinator.calls.score([*map(pack, sequences)], None)
+        return version, [unpack(row, "f") for row in scores]
 
     async def publish(self, weights=None, *, trainer=None, noise=0.01, adapter=None):
         """`trainer` is the weights that the reference holds, if there is one."""
@@ -279,6 +323,8 @@ class Rig:
         return read_steps(self.folder)
 
     def events(self, kind):
+        with suppress(FleetError):
+            self.run.flush()
         return [event for event in read_events(self.folder) if event["event"] == kind]
 
     def failed_checks(self):

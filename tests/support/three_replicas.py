@@ -26,7 +26,7 @@ def start(folder):
         "run_dir": folder / "run",
         "pools": {"r": {"replicas": 3, "tensor_parallel": 2}},
         "engine": {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 24},
-        "timeouts": {"heartbeat": 20, "reload": 20},
+        "timeouts": {"heartbeat": 20, "reload": 16_000},
     }
     return Fleet.start(config)
 

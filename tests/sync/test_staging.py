@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from fleet import PublishRejected
+from fleet.bench.virtual_time import VirtualLoop
 from fleet.sync.buckets import Block, Bucket
 from fleet.sync.checksum import checksums
 from fleet.sync.layout import Need, Shares
 from fleet.sync.manifest import Entry
 from fleet.sync.staging import Origin, StoredWeights, Stores
 from tests.support.scripted import LocalStore
-from tests.support.virtual_time import VirtualLoop
 
 pytestmark = pytest.mark.anyio
 
@@ -33,7 +33,7 @@ class Cluster:
         (shares := Shares()).add({r: [(n, ((8 * r, 8 * r + 8),)) for n in "vw"] for r in (0, 1)})
         self.layout = await shares.lay_out(MANIFEST)
         run = SimpleNamespace(event=lambda _, node, reason: self.failures.append((node, reason)))
-        self.stores = Stores(self.open, shares, run, 10)
+        self.stores = Stores(self.open, shares, run, 10, 10)
         return self
 
     def open(self, node):

@@ -2,9 +2,9 @@
 // The colours are Okabe and Ito's, and whatever they tell apart also differs in shape or lightness.
 "use strict";
 
-const HUES = ["#D55E00", "#0072B2", "#E69F00", "#56B4E9", "#CC79A7", "#009E73", "#999999", "#F0E442"];
-const KINDS = ["non_finite", "replica_lost", "timeout", "prompt_too_long", "wrong_version", "invalid_prompt", "engine_error", "reward_error"];
-const HATCHES = [null, "/", ".", "x", "\\", "-", "+", "|"];
+const HUES = ["#D55E00", "#0072B2", "#E69F00", "#56B4E9", "#CC79A7", "#009E73", "#999999", "#F0E442", "#0072B2"];
+const KINDS = ["non_finite", "replica_lost", "timeout", "prompt_too_long", "wrong_version", "invalid_prompt", "engine_error", "reward_error", "crashed_engine"];
+const HATCHES = [null, "/", ".", "x", "\\", "-", "+", "|", "x"];
 const HATCH_SIGNS = { "/": "▨", ".": "▒", x: "▩", "\\": "▧", "-": "▤", "+": "▦", "|": "▥" };
 const MARKS = [
   ["quarantine", "◆", "diamond", ["replica_quarantined"], -0.25],

@@ -74,10 +74,10 @@ class Ledger(TorchFunctionMode):
         return self._names.get(storage) if storage else None
 
 
-def first_of(names: Sequence[str], problem: str) -> Iterator[str]:
+def first_of(names: Sequence[Any], problem: str, name: Callable[[Any], str] = str) -> Iterator[str]:
     """One sentence, if there are any."""
     if names:
-        yield f"{names[0]} {problem}" + f" (and {len(names) - 1:,} more)" * (len(names) > 1)
+        yield f"{name(names[0])} {problem}" + f" (and {len(names) - 1:,} more)" * (len(names) > 1)
 
 
 def _storage(tensor: torch.Tensor) -> StorageWeakRef | None:

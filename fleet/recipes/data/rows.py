@@ -11,6 +11,7 @@ from typing import Any
 from fleet.errors import ConfigError, describe
 
 MAX_BYTES = 1 << 31
+MAX_COLUMNS = 1000
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
@@ -58,6 +59,8 @@ def _csv(path: Path) -> Rows:
                 pass
             elif not heads:
                 heads = [cell.strip() for cell in cells]
+                if len(heads) > MAX_COLUMNS:
+                    raise ConfigError(f"{place}: a CSV file is limited to {MAX_COLUMNS:,} columns")
                 if len(heads) == 1 and (other := {";", "\t"}.intersection(heads[0])):
                     raise ConfigError(f"{place}: separate columns by commas, not {min(other)!r}")
                 if twice := next((h for h in heads if h and heads.count(h) > 1), None):

@@ -1,0 +1,111 @@
+"""Many requests in one Ray call, which costs far more than routing a request does.
+
+One call at a time carries requests to an actor, and one at a time brings results back. So a batch
+is whatever came up during the last, and a lone request does not wait.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from fleet.errors import FleetError, describe
+
+RESULTS_AT_ONCE = 128
+
+Q = TypeVar("Q")
+R = TypeVar("R")
+
+logger = logging.getLogger(__name__)
+
+
+class Caller(Generic[Q, R]):
+    """Whoever awaits a request sets its deadline."""
+
+    def __init__(
+        self,
+        submit: Callable[[dict[int, Q | None]], Awaitable[None]],
+        collect: Callable[[], Awaitable[list[tuple[int, R | FleetError]]]],
+    ) -> None:
+        self._submit, self._collect = submit, collect
+        self._ids = itertools.count()
+        self._unsent: dict[int, Q | None] = {}
+        """None cancels a request."""
+        self._results: dict[int, asyncio.Future[R]] = {}
+        self._tasks: dict[Callable[[], Awaitable[None]], asyncio.Task[None]] = {}
+
+    async def __call__(self, request: Q) -> R:
+        id, result = next(self._ids), asyncio.get_running_loop().create_future()
+        self._unsent[id], self._results[id] = request, result
+        self._keep(self._sending)
+        self._keep(self._receiving)
+        try:
+            return await self._results[id]
+        except asyncio.CancelledError:
+            self._unsent[id] = None  # or the engine would go on with it
+            self._keep(self._sending)
+            raise
+        finally:
+            del self._results[id]
+
+    def _keep(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            try:
+                await work()
+            except Exception as error:
+                for id in self._results:
+                    self._resolve(id, error)
+            finally:
+                del self._tasks[work]
+
+        if work not in self._tasks:
+            self._tasks[work] = asyncio.create_task(run())
+
+    async def _sending(self) -> None:
+        while self._unsent:
+            batch, self._unsent = self._unsent, {}
+            await self._submit(batch)
+
+    async def _receiving(self) -> None:
+        while not all(result.done() for result in self._results.values()):
+            for id, outcome in await self._collect():
+                self._resolve(id, outcome)
+
+    def _resolve(self, id: int, outcome: R | Exception) -> None:
+        if (result := self._results.get(id)) and not result.done():
+            if isinstance(outcome, Exception):
+                result.set_exception(outcome)
+            else:
+                result.set_result(outcome)
+
+
+class Callee(Generic[Q, R]):
+    def __init__(self, work: Callable[[Q], Awaitable[R]]) -> None:
+        self._work = work
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._finished: asyncio.Queue[tuple[int, R | FleetError]] = asyncio.Queue()
+
+    def submit(self, requests: dict[int, Q | None]) -> None:
+        for id, request in requests.items():
+            if request is not None:
+                self._running[id] = asyncio.create_task(self._run(id, request))
+            elif task := self._running.pop(id, None):
+                task.cancel()
+
+    async def collect(self) -> list[tuple[int, R | FleetError]]:
+        first = await self._finished.get()
+        more = min(self._finished.qsize(), RESULTS_AT_ONCE - 1)
+        return [first, *(self._finished.get_nowait() for _ in range(more))]
+
+    async def _run(self, id: int, request: Q) -> None:
+        outcome: R | FleetError
+        try:
+            outcome = await self._work(request)
+        except FleetError as error:
+            outcome = error
+        except Exception as error:  # which the coordinator may be unable to unpickle
+            logger.exception("a request failed")
+            outcome = FleetError(describe(error))
+        self._running.pop(id, None)
+        self._finished.put_nowait((id, outcome))

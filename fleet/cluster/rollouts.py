@@ -1,0 +1,120 @@
+"""A client's side of generating: its prompts go out packed, and come back as Rollouts."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import ray
+from ray.actor import ActorProxy
+
+from fleet.cluster.actors import (
+    CoordinatorActor,
+    items_while_responsive,
+    stream_while_responsive,
+    while_responsive,
+)
+from fleet.control.calls import Call, Finished
+from fleet.packed import Packed, pack
+from fleet.types import Batch, ErrorKind, Rollout
+
+WHOLE_STREAM = 256  # rollouts. A larger one is sent in parts, as it is read
+PARTS_AHEAD = 4  # of the reader. Together they fill the replicas twice
+
+Encoded = list[int] | Rollout
+"""A prompt's token ids, or the failed rollout that stands for each of its samples."""
+Coordinator = ActorProxy[CoordinatorActor]
+
+
+class PendingBatch:
+    """What `Fleet.submit` returns."""
+
+    def __init__(self, coordinator: Callable[[], Coordinator], call: Call, prompts: list[Encoded]):
+        self._coordinator, self._call, self._prompts = coordinator, call, prompts
+        self._stream: Any = coordinator().generate.remote(_with(call, prompts))
+        self._rollouts: dict[int, Rollout] = {}
+        self._reading, self._failure = threading.Lock(), list[Exception]()
+
+    def result(self) -> Batch:
+        with self._reading:
+            if self._stream and not self._failure:
+                try:
+                    for finished in items_while_responsive(self._stream, self._coordinator()):
+                        self._rollouts.update(_unpacked(finished, self._call, self._prompts))
+                    self._stream = None
+                except Exception as error:  # the stream gives it only once
+                    self._failure.append(error)
+            if self._failure:
+                raise self._failure[0]
+        places = range(len(self._prompts) * self._call.sampling.n)
+        return Batch(rollouts=[self._rollouts[place] for place in places])
+
+    def _cancel(self) -> None:
+        if self._stream:
+            ray.cancel(self._stream, recursive=False)
+
+
+def generate(coordinator: Callable[[], Coordinator], call: Call, prompts: list[Encoded]) -> Batch:
+    pending = PendingBatch(coordinator, call, prompts)
+    try:
+        return pending.result()
+    except KeyboardInterrupt:  # no one could ask for the result again
+        pending._cancel()
+        raise
+
+
+async def stream(
+    coordinator: Coordinator, call: Call, prompts: Sequence[Any], encode: Callable[[Any], Encoded]
+) -> AsyncGenerator[tuple[int, Rollout]]:
+    """No more is begun than would fill the replicas twice, beyond what has been read."""
+    n, size = call.sampling.n, max(1, len(prompts))
+    if len(prompts) * n > WHOLE_STREAM:
+        opening = coordinator.open_stream.remote(call.pool)
+        number, slots = await asyncio.to_thread(while_responsive, opening, coordinator)
+        call, size = call._replace(number=number), -(-2 * slots // (PARTS_AHEAD * n))
+    arrived: asyncio.Queue[Iterator[tuple[int, Rollout]] | asyncio.Task[None]] = asyncio.Queue()
+    firsts, parts = deque(range(0, max(1, len(prompts)), size)), set[asyncio.Task[None]]()
+
+    async def receive(part: Call, encoded: list[Encoded]) -> None:
+        remote = coordinator.generate.remote(_with(part, encoded))
+        async with aclosing(stream_while_responsive(remote, coordinator)) as items:
+            async for finished in items:
+                arrived.put_nowait(_unpacked(finished, part, encoded))
+
+    unread = 0
+    try:
+        while firsts or parts:
+            if firsts and unread <= (PARTS_AHEAD - 1) * size * n:
+                some = map(encode, prompts[(first := firsts.popleft()) : first + size])
+                encoded = await asyncio.to_thread(list, some)
+                parts.add(task := asyncio.create_task(receive(call._replace(first=first), encoded)))
+                task.add_done_callback(arrived.put_nowait)
+                unread += len(encoded) * n
+            elif isinstance(item := await arrived.get(), asyncio.Task):
+                parts.remove(item)
+                item.result()
+            else:
+                for pair in item:
+                    unread -= 1
+                    yield pair
+    finally:
+        for task in parts:
+            task.cancel()
+        await asyncio.gather(*parts, return_exceptions=True)  # the first error is on its way
+
+
+def _with(call: Call, prompts: list[Encoded]) -> Call:
+    packed = [Packed.of(one) if isinstance(one, Rollout) else Packed(pack(one)) for one in prompts]
+    return call._replace(prompts=packed)
+
+
+def _unpacked(
+    finished: Finished, call: Call, prompts: list[Encoded]
+) -> Iterator[tuple[int, Rollout]]:
+    """Each rollout has lists of its own, but for a refused prompt, whose size has no bound."""
+    for place, rollout in finished:
+        prompt = prompts[place // call.sampling.n - call.first]
+        ids = [] if isinstance(prompt, Rollout) else prompt
+        yield place, rollout.unpack(ids if rollout.error is ErrorKind.PROMPT_TOO_LONG else [*ids])

@@ -1,0 +1,72 @@
+"""Rollouts between an engine and a client, without a Python object for each token."""
+
+import pickle
+from array import array
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from fleet.types import ErrorKind, Rollout
+
+WIDTH = 4  # of a token id, and of a logprob, which vLLM computes in FP32
+
+
+def pack(values: Iterable[Any], kind: str = "i") -> bytes:
+    """`kind` is "i" for token ids, and "f" for logprobs."""
+    return array(kind, values).tobytes()
+
+
+def unpack(data: bytes, kind: str = "i") -> list[Any]:
+    return array(kind, data).tolist()
+
+
+class Packed(NamedTuple):
+    """A Rollout."""
+
+    prompt_ids: bytes = b""
+    token_ids: bytes = b""
+    logprobs: bytes = b""
+    text: str = ""
+    finish_reason: str | None = None
+    weight_versions: tuple[tuple[int, int], ...] = ()
+    """Each version, and how many tokens in a row it sampled."""
+    replica: str | None = None
+    error: ErrorKind | None = None
+    error_detail: str | None = None
+    top_logprobs: bytes = b""
+    """Pickled, if there are any."""
+    routed_experts: Any = None
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> "Packed":
+        spans = groupby(rollout.weight_versions)
+        return cls(**vars(rollout))._replace(
+            prompt_ids=pack(rollout.prompt_ids),
+            token_ids=pack(rollout.token_ids),
+            logprobs=pack(rollout.logprobs, "f"),
+            weight_versions=tuple((version, len([*tokens])) for version, tokens in spans),
+            top_logprobs=pickle.dumps(rollout.top_logprobs) if rollout.top_logprobs else b"",
+        )
+
+    def unpack(self, prompt_ids: list[int] | None = None) -> Rollout:
+        versions: list[int] = []
+        for version, count in self.weight_versions:
+            versions += [version] * count
+        lists = {
+            "prompt_ids": unpack(self.prompt_ids) if prompt_ids is None else prompt_ids,
+            "token_ids": unpack(self.token_ids),
+            "logprobs": unpack(self.logprobs, "f"),
+            "weight_versions": versions,
+            "top_logprobs": pickle.loads(self.top_logprobs) if self.top_logprobs else [],
+        }
+        return Rollout(**self._asdict() | lists)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids) // WIDTH
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly, and without the prompt, which a prompt's samples share."""
+        routed: int = 0 if self.routed_experts is None else self.routed_experts.nbytes
+        return 256 + 2 * len(self.token_ids) + len(self.text) + len(self.top_logprobs) + routed
