@@ -3,8 +3,11 @@
 import pickle
 from array import array
 from collections.abc import Iterable
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fleet.types import ErrorKind, Rollout
 
@@ -18,6 +21,17 @@ def pack(values: Iterable[Any], kind: str = "i") -> bytes:
 
 def unpack(data: bytes, kind: str = "i") -> list[Any]:
     return array(kind, data).tolist()
+
+
+def _token_ids(data: bytes) -> list[int]:
+    """Lists that share their integers take a fifth of the memory."""
+    ids = np.frombuffer(data, np.int32)
+    return _integers(int(ids.max(initial=0)).bit_length()).take(ids).tolist()  # type: ignore[no-any-return]
+
+
+@cache
+def _integers(bits: int) -> Any:
+    return np.arange(1 << bits).astype(object)
 
 
 class Packed(NamedTuple):
@@ -54,7 +68,7 @@ class Packed(NamedTuple):
             versions += [version] * count
         lists = {
             "prompt_ids": unpack(self.prompt_ids) if prompt_ids is None else prompt_ids,
-            "token_ids": unpack(self.token_ids),
+            "token_ids": _token_ids(self.token_ids),
             "logprobs": unpack(self.logprobs, "f"),
             "weight_versions": versions,
             "top_logprobs": pickle.loads(self.top_logprobs) if self.top_logprobs else [],

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, cast
@@ -15,7 +16,7 @@ import ray
 
 from fleet import Fleet, FleetError, Sampling
 from fleet.bench.faults import small_moe
-from fleet.bench.measure import Result, compare, paired, scratch, step, timed
+from fleet.bench.measure import Result, compare, paired, scratch, step
 from fleet.bench.simulated import SleepingReplica
 from fleet.cluster import actors, connection
 from fleet.cluster.hardware import RayHardware
@@ -49,23 +50,35 @@ def throughput() -> Iterator[Result]:
             ray.get(actor.start.remote(), timeout=SECONDS)
             fleet, stalls = Fleet(plan, actor, folder / "run"), list[float]()
 
-            def one_step() -> dict[str, float]:
-                prompts = np.random.randint(300, size=(PROMPTS, PROMPT_TOKENS)).tolist()
-                generating = timed(lambda: fleet.generate(prompts, Sampling(n=SAMPLES)))
-                publishing = timed(lambda: fleet.publish(model, reference=False))
-                stalls.append(ray.get(actor.longest_stall.remote(), timeout=SECONDS))
-                return {"step": generating + publishing, "publish": publishing}
+            async def read_and_drop(prompts: list[list[int]]) -> None:
+                async for _ in fleet.stream(prompts, Sampling(n=SAMPLES)):
+                    pass
 
-            seconds = paired(one_step, rounds=7)
+            def one_step(way: str) -> dict[str, float]:
+                prompts = np.random.randint(300, size=(PROMPTS, PROMPT_TOKENS)).tolist()
+                before, began = _cpu_seconds(), time.perf_counter()
+                if way == "stream":
+                    asyncio.run(read_and_drop(prompts))
+                else:
+                    fleet.generate(prompts, Sampling(n=SAMPLES))
+                fleet.publish(model, reference=False)
+                figures = {"step": time.perf_counter() - began}
+                stalls.append(ray.get(actor.longest_stall.remote(), timeout=SECONDS))
+                return figures | {part: now - before[part] for part, now in _cpu_seconds().items()}
+
+            found = {
+                way: paired(partial(one_step, way), rounds=5) for way in ("stream", "generate")
+            }
             ray.get(actor.close.remote(None), timeout=SECONDS)
         steps = read_steps(folder / "run")
         if any(one["errors"] or one["tokens"] != PROMPTS * SAMPLES * TOKENS for one in steps):
             raise FleetError("some rollouts failed")
         nbytes = sum(file.stat().st_size for file in folder.glob("run/rollouts/**/*.parquet"))
-    profile = seconds | {"stored_bytes_per_token": nbytes / sum(one["tokens"] for one in steps)}
-    speed, least = PROMPTS * SAMPLES / seconds["step"], LEAST_ROLLOUTS_PER_SECOND
-    name = f"rollouts of {TOKENS:,} tokens, through Ray (scripted)"
-    yield Result(name, speed, "rollouts/s", 0, f"at least {least:,}", speed >= least, profile)
+    stored = {"stored_bytes_per_token": nbytes / sum(one["tokens"] for one in steps)}
+    for way, seconds in found.items():
+        speed, least = PROMPTS * SAMPLES / seconds["step"], LEAST_ROLLOUTS_PER_SECOND
+        name, goal = f"{way}, rollouts of {TOKENS:,} tokens (scripted)", f"at least {least:,}"
+        yield Result(name, speed, "rollouts/s", 0, goal, speed >= least, seconds | stored)
     stall, most = 1000 * max(stalls[1:]), LONGEST_STALL_MS
     yield Result(
         "the coordinator's longest stall", stall, "ms", 0, f"at most {most}", stall <= most, {}
@@ -88,6 +101,15 @@ def memory() -> Iterator[Result]:
     for name in sorted(set.intersection(*(set(one) for one in sizes[EARLY] + sizes[LATE]))):
         early, late = (median(one[name] for one in sizes[mark]) for mark in (EARLY, LATE))
         yield compare(f"memory at step {LATE:,}, {name}", late, "MiB", early, at_most=1.01)
+
+
+def _cpu_seconds() -> dict[str, float]:
+    spent = {"client_cpu": time.process_time(), "coordinator_cpu": 0.0, "other_cpu": 0.0}
+    for process in psutil.Process().children(recursive=True):
+        info = process.as_dict(["name", "cpu_times"])
+        part = "coordinator_cpu" if "Watched" in info["name"] else "other_cpu"
+        spent[part] += info["cpu_times"].user + info["cpu_times"].system
+    return spent
 
 
 def _resident() -> dict[str, float]:

@@ -41,10 +41,10 @@ class Result(NamedTuple):
 
     def __str__(self) -> str:
         name, value, unit, baseline, target, met, profile = self
-        ratio = f" ({value / baseline:.3g}x)" if baseline else ""
+        ratio = f" beside {baseline:.4g} ({value / baseline:.3g}x)" if baseline else ""
         parts = ", ".join(f"{part} {figure:.3g}" for part, figure in profile.items())
         verdict = f". Target {target}: {'met' if met else 'MISSED'}" if target else ""
-        line = f"{name}: {value:.4g} {unit} beside {baseline:.4g}{ratio}{verdict}"
+        line = f"{name}: {value:.4g} {unit}{ratio}{verdict}"
         return line + f" [{parts}]" * bool(parts)
 
 

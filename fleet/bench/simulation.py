@@ -191,6 +191,9 @@ class FaultyReplica:
     async def ping(self) -> None:
         await self._work(0)
 
+    async def interrupt(self, oldest: int) -> None:
+        await self._work(0)
+
     def _is_nan(self) -> bool:
         """Lucky weights work on the first replica alone."""
         flaw = self._flaws.get(self._weights)

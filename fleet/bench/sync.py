@@ -19,7 +19,7 @@ from fleet import Fleet, PublishReport
 from fleet.bench import measure
 from fleet.bench.measure import Result, compare, folder_of, paired, scratch, step, timed
 from fleet.cluster import connection
-from fleet.cluster.actors import WeightStoreActor
+from fleet.cluster.actors import start_store
 from fleet.config import load_config
 from fleet.plan import Plan, make_plan
 from fleet.recipes.trainer.policy import load_model
@@ -132,7 +132,7 @@ class _Publisher:
         self.model.save_pretrained(folder)
         AutoTokenizer.from_pretrained(folder_of("smollm2")).save_pretrained(folder)
         self._source = WeightSource(_plan(folder), folder, "here", Layout.of)
-        self._store = ray.remote(WeightStoreActor).options(num_cpus=0).remote()
+        self._store = start_store(None)
         self._staging = Staging(1, 1, {"here": 0}, [])
         self.send()
 

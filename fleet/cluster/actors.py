@@ -45,6 +45,7 @@ from fleet.types import PublishReport, Status
 UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
 # Ray keeps a record of each call for its dashboard, which would grow for the first 100,000.
 UNRECORDED: dict[str, Any] = {"enable_task_events": False}
+STORE_THREADS = 16  # for buckets, which each rank of a trainer sends two at a time
 DEFAULT_CAPACITY = 256
 PING_EVERY_SECONDS = 10
 PING_SECONDS = 120
@@ -301,9 +302,15 @@ class WeightStoreActor:
     def keep(self, publish_id: int | None) -> None:
         self._store.keep(publish_id)
 
-    @ray.method
+    @ray.method(concurrency_group="pings")  # or it would queue behind buckets that never come
     def ping(self) -> None:
         pass
+
+
+def start_store(folder: str | None, **options: Any) -> ActorProxy[WeightStoreActor]:
+    actor: Any = ray.remote(concurrency_groups={"pings": 1})(WeightStoreActor)  # type: ignore[call-overload]
+    options |= {"num_cpus": 0, "max_concurrency": STORE_THREADS, **UNRECORDED}
+    return actor.options(**options).remote(folder)  # type: ignore[no-any-return]
 
 
 class RemoteStore:
@@ -378,14 +385,14 @@ def while_responsive(
 
 def items_while_responsive(
     stream: Any, coordinator: ActorProxy[CoordinatorActor]
-) -> Iterator[Finished]:
+) -> "Iterator[ObjectRef[Finished]]":
     """The same for the items of `CoordinatorActor.generate`."""
     while True:
         while not ray.wait([stream], timeout=PING_EVERY_SECONDS)[0]:
             while_responsive(coordinator.ping.remote(), coordinator)
         if (reference := next(stream, None)) is None:
             return
-        yield while_responsive(reference, coordinator)
+        yield reference
 
 
 async def stream_while_responsive(

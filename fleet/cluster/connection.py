@@ -105,6 +105,7 @@ def private_environment() -> dict[str, str]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it keeps Ray on loopback
+        "RAY_worker_niceness": "0",  # or a busy trainer in the driver would starve the coordinator
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     }
 

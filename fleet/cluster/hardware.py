@@ -16,7 +16,7 @@ from fleet.plan import Plan
 from fleet.runs import records
 
 STOP_SECONDS = 20
-STORE_THREADS = 16  # for buckets, which each rank of a trainer sends two at a time
+
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +66,8 @@ class RayHardware:
             remove_placement_group(reservation.group)
 
     def open_store(self, node: str) -> RemoteStore:
-        options = {"num_cpus": 0, "max_concurrency": STORE_THREADS, **placement.on_node(node)}
-        actor = ray.remote(actors.WeightStoreActor).options(**options, **actors.UNRECORDED)
-        return RemoteStore(actor.remote(self._plan.config.weights.store_dir))
+        folder = self._plan.config.weights.store_dir
+        return RemoteStore(actors.start_store(folder, **placement.on_node(node)))
 
 
 def actor_name(folder: Path, replica: str, restarts: int) -> str:

@@ -35,21 +35,26 @@ class PendingBatch:
         self._coordinator, self._call, self._prompts = coordinator, call, prompts
         self._stream: Any = coordinator().generate.remote(_with(call, prompts))
         self._rollouts: dict[int, Rollout] = {}
-        self._reading, self._failure = threading.Lock(), list[Exception]()
+        self._unread: deque[Any] = deque()
+        """A part leaves it only once it is unpacked, so that `result` can be asked again."""
+        self._reading = threading.Lock()
 
     def result(self) -> Batch:
         with self._reading:
-            if self._stream and not self._failure:
-                try:
-                    for finished in items_while_responsive(self._stream, self._coordinator()):
-                        self._rollouts.update(_unpacked(finished, self._call, self._prompts))
-                    self._stream = None
-                except Exception as error:  # the stream gives it only once
-                    self._failure.append(error)
-            if self._failure:
-                raise self._failure[0]
+            self._read()
+            if self._stream:
+                for reference in items_while_responsive(self._stream, self._coordinator()):
+                    self._unread.append(reference)
+                    self._read()
+                self._stream = None
         places = range(len(self._prompts) * self._call.sampling.n)
         return Batch(rollouts=[self._rollouts[place] for place in places])
+
+    def _read(self) -> None:
+        while self._unread:
+            finished = while_responsive(self._unread[0], self._coordinator())
+            self._rollouts.update(_unpacked(finished, self._call, self._prompts))
+            self._unread.popleft()
 
     def _cancel(self) -> None:
         if self._stream:

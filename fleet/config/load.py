@@ -83,7 +83,7 @@ def _limit_lookups(written: dict[Any, Any]) -> None:
         if (lookups := lookups + texts[key].count("${")) > MAX_LOOKUPS:
             limit = f"a config is limited to {MAX_LOOKUPS:,} lookups of ${{...}}"
             raise ConfigError(f"{'.'.join(key)}: {limit}, counting those that each leads to")
-        for dots, name in re.findall(r"[{:,]\s*(\.*)([\w.\[\]-]+)", texts[key]):
+        for dots, name in re.findall(r"[{:,]\s*(\.*)(\w[\w.\[\]-]*)", texts[key]):
             path = (*key[: -len(dots)], *re.findall(r"[\w-]+", name))
             reached = (other for other in texts if other[: len(path)] == path[: len(other)])
             waiting += ((other, trail | {other}) for other in reached if other not in trail)

@@ -154,7 +154,7 @@ class Calls:
         pools = frozenset(known if pool is None else [known_pool(pool, known)])
         if not self._replicas.may_serve(pools):
             raise FleetError(self._replicas.why_none_serves())
-        started = [r.info for r in self._replicas if r.info and r.pool in pools]
+        started = [r.info for r in self._replicas.staying() if r.info and r.pool in pools]
         return pools, min(i.max_model_len for i in started), sum(i.capacity for i in started)
 
 

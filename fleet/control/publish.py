@@ -48,6 +48,8 @@ class Publisher:
         self._versions, self._stores, self._reloader = reloader.versions, reloader.stores, reloader
         self._ids = itertools.count(1)
         self._pending: Pending | None = None
+        self._crashed: list[Replica] = []
+        """Those that rejected weights crashed. Without them, the same weights might pass."""
 
     async def lay_out(self, manifest: Manifest) -> Layout:
         async with self._versions.lock:
@@ -88,6 +90,8 @@ class Publisher:
                     one.transport: one.failure for one in sent if one.failure
                 }.items():
                     self._run.event("transport_failed", transport=transport, reason=reason)
+                await self._until_started(self._crashed)
+                self._crashed = []
                 await self._replicas.until(lambda: any(r.state in LOADABLE for r in self._replicas))
                 images = await self._seal(pending)
                 await _make_room_for_adapter(self._replicas, pending)
@@ -138,6 +142,9 @@ class Publisher:
             version, trainer = pending.version, pending.trainer
             reload = Reload(self._reloader.guards, version, images, trainer, arbiters)
             failed, undecided = list[Replica](), list[Replica]()
+            absent = [
+                r for r in self._replicas.having(ReplicaState.STARTING) if r.health.has_started
+            ]
             try:
                 if report := await self._attempt(reload, pending):
                     return report
@@ -154,15 +161,18 @@ class Publisher:
                 self._run.event("rolled_back", version=number, replicas=touched)
             await self._reloader.restore()
             lone_crash = crashed and (len(failed) == 1 or not reload.tried)
+            absent = [r for r in absent if r.pool in {one.pool for one in failed}]
+            absent = absent if len(absent) >= len(failed) else []  # or they could not outvote them
             if attempt == 2 and undecided:
                 arbiters, why = undecided, f"for a cold start to decide on version {version.number}"
                 await asyncio.gather(*(_restart(self._replicas, r, pending, why) for r in arbiters))
-            elif attempt > 1 or not (lone_crash or undecided):
+            elif attempt > 1 or not (lone_crash or undecided or absent):
                 break
-            await self._until_started(crashed + arbiters)
+            await self._until_started(crashed + absent + arbiters)
             images = await self._stores.seal(pending.weights, self._needs())
         for replica in crashes if len(crashes) > 1 else ():  # the weights did that
             self._replicas.report(replica, Event.EXCUSED)
+            self._crashed.append(replica)
         raise PublishRejected(f"the weights did not pass: {failure}")
 
     async def _attempt(self, reload: Reload, pending: Pending) -> PublishReport | None:

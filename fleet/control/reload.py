@@ -176,13 +176,14 @@ class Reload:
         return [rest[0] for pool, rest in pools if len(rest) > sparing and not self.passing(pool)]
 
     async def _load_half(self) -> set[str]:
-        """Returns the pools in which enough passed. Without a trainer, two must agree."""
+        """Returns the pools in which all of those passed. Without a trainer, two must agree."""
         enough, untried, half = 1 if self._trainer else 2, self._untried(), list[Replica]()
         for pool, replicas in untried.items():
             passed = len(self.passing(pool))
             half += replicas[: max(enough - passed, (len(replicas) - passed + 1) // 2)]
         await self.load(half)
-        return {p for p in untried.keys() - self.failed_pools() if len(self.passing(p)) >= enough}
+        doubted = {replica.pool for replica in set(self.tried).difference(self.passing())}
+        return {pool for pool in untried.keys() - doubted if len(self.passing(pool)) >= enough}
 
     async def _load(self, replica: Replica, ends: dict[str, float]) -> None:
         if not self.can_load(replica):

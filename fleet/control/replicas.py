@@ -22,7 +22,7 @@ INTERRUPT_EVERY_SECONDS = 0.25  # again, for a request that was still on its way
 SLOWER = (
     4  # how many times its usual length a step of a reload may take, if that is above the stall
 )
-OVERDRAFT = 2  # restarts beyond the limit that it takes to find a prompt that crashes engines
+OVERDRAFT = 3  # restarts beyond the limit that it takes to find a prompt that crashes engines
 HOUR = 3600
 # A reload is watched in its own way, and a heartbeat would only queue behind it.
 NEED_HEARTBEAT = {ReplicaState.STALE, ReplicaState.SERVING, ReplicaState.DRAINING}
@@ -80,8 +80,6 @@ class Replica:
     """Hashes of the prompts that gave a non-finite rollout. All three count from its last load."""
     suspects: int = 0
     """Its requests whose prompts were in flight at an earlier crash."""
-    excusable: bool = True
-    """Whether it has answered a request since its crashes were last put down to a prompt."""
     silent: bool = False
     """Whether it last left service without an answer, as when it froze or its node was lost."""
     epoch: int = 0

@@ -13,7 +13,7 @@ import xxhash
 from fleet.control.health import Event
 from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
 from fleet.control.router import Pools, Router
-from fleet.control.suspects import ALONE, Suspect, Suspects
+from fleet.control.suspects import Suspect, Suspects
 from fleet.control.verify import Guards
 from fleet.engine.protocol import INTERRUPTED, Request, WeightsDamaged
 from fleet.errors import FleetError
@@ -96,7 +96,7 @@ class Requests:
     def _admit(
         self, pools: Pools, suspect: Suspect, prefixes: Sequence[int] = (), begun: bool = False
     ) -> AbstractAsyncContextManager[Replica | None]:
-        crashed, alone = suspect.crashes > 0, suspect if suspect.crashes >= ALONE else None
+        crashed, alone = suspect.crashes > 0, suspect.company
         return self._router.admit(pools, prefixes, first=begun, together=crashed, alone=alone)
 
     def _is_too_stale(self, request: Request, replica: Replica) -> bool:
@@ -144,11 +144,12 @@ class Requests:
             return damage.result, replica.epoch == epoch and not self._guards.enforced
         finally:
             replica.suspects -= bool(known)
-        replica.excusable = True
         return result, replica.epoch == epoch
 
     def _inspect(self, replica: Replica, version: int, begun: Packed, rollout: Packed) -> Packed:
         self._count_non_finite(replica, version, rollout)
+        if rollout.error and not rollout.tokens:  # not even those that it began with
+            return rollout
         added = Counter[int]()
         for label, count in rollout.weight_versions:
             added[label] += count

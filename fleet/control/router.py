@@ -178,9 +178,10 @@ class Router:
     def _choose_alone(self, queue: tuple[Pools, object]) -> Replica | None:
         replica = next((r for r, aside in self._set_aside.items() if aside.queue == queue), None)
         if not replica:
-            serving = (replica for pool in queue[0] for replica in self._loads[pool].stamps)
-            if not (replica := min(serving, key=lambda one: one.in_flight, default=None)):
-                return None
+            serving = [replica for pool in queue[0] for replica in self._loads[pool].stamps]
+            if sum(aside.pool in queue[0] for aside in self._set_aside) >= len(serving):
+                return None  # about half stay for the other requests
+            replica = min(serving, key=lambda one: one.in_flight)
             self._set_aside[replica] = SetAside(queue)
             self._update(replica)
         aside = self._set_aside[replica]

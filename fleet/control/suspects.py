@@ -1,7 +1,7 @@
 """Finds the prompt that crashes engines, among all that were in flight when one crashed.
 
 After one crash, a prompt's samples are kept on one replica. After two, they have a replica to
-themselves. If that crashes too, the prompt is the cause.
+themselves, or with a few other prompts if there were many. If one crashes alone, it is the cause.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,10 @@ from dataclasses import dataclass, field
 from fleet.control.health import Event
 from fleet.control.replicas import Replica, ReplicaSet
 
-ALONE = 2
+GROUP = 16  # trying hundreds of prompts one by one would take longer than a further crash
+
+Crash = tuple[Replica, int]
+"""With the number of its restart."""
 
 
 @dataclass(eq=False)
@@ -20,12 +23,11 @@ class Suspect:
 
     crashes: int = 0
     """Replicas that crash on its samples at the same time count once."""
+    company: object = None
+    """Those with the same object share a replica with no others. The suspect itself if alone."""
+    is_guilty: bool = False
     samples: int = 0
-    restarts: set[tuple[Replica, int]] = field(default_factory=set)
-
-    @property
-    def is_guilty(self) -> bool:
-        return self.crashes > ALONE
+    restarts: set[Crash] = field(default_factory=set)
 
 
 class Suspects:
@@ -34,11 +36,15 @@ class Suspects:
         self._open: dict[bytes, Suspect] = {}
         self._found: set[int] = set()
         """Hashes. If such a prompt comes again it begins alone, since other weights may bear it."""
+        self._dealt: dict[Replica, tuple[Crash, int]] = {}
+        """Each one's last crash, and how many prompts have been set apart for that."""
 
     @contextmanager
     def following(self, prompt: bytes) -> Iterator[Suspect]:
         if not (suspect := self._open.get(prompt)):
-            suspect = self._open[prompt] = Suspect(ALONE if hash(prompt) in self._found else 0)
+            suspect = self._open[prompt] = Suspect()
+            if hash(prompt) in self._found:
+                suspect.crashes, suspect.company = 1, suspect
         suspect.samples += 1
         try:
             yield suspect
@@ -50,11 +56,17 @@ class Suspects:
 
     def crashed(self, suspect: Suspect, known: int, replica: Replica) -> None:
         """`known` is how many crashes it had when this sample was admitted."""
-        was_guilty, suspect.crashes = suspect.is_guilty, max(suspect.crashes, known + 1)
-        suspect.restarts.add((replica, replica.health.restarts))
-        if suspect.is_guilty and not was_guilty:
-            # A replica that crashes on every prompt must still run out of restarts.
-            excused = [replica for replica, _ in suspect.restarts if replica.excusable]
-            for replica in excused:
-                replica.excusable = False
-                self._replicas.report(replica, Event.EXCUSED)
+        suspect.restarts.add(crash := (replica, replica.health.restarts))
+        if suspect.crashes != known:
+            return
+        suspect.crashes += 1
+        if suspect.company is suspect:
+            suspect.is_guilty = True
+            # An engine that crashed on every prompt would crash in its canary too.
+            for crashed, _ in suspect.restarts:
+                self._replicas.report(crashed, Event.EXCUSED)
+        elif known:
+            last, count = self._dealt.get(replica, (crash, 0))
+            count = count if last == crash else 0
+            self._dealt[replica] = crash, count + 1
+            suspect.company = suspect if count < GROUP else (crash, count // GROUP)

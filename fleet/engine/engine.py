@@ -209,15 +209,17 @@ class Engine:
         self, version: int, update: dict[str, Any], purpose: Purpose = Purpose.SERVE
     ) -> Findings:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
-        llm, adapter = self.llm, "paths" in update and self._layout_has_adapter
+        llm, from_disk = self.llm, "paths" not in update
+        adapter = self._layout_has_adapter and not from_disk
         await self._step("pause", llm.pause_generation(mode="abort", clear_cache=True))  # drops KV
         await self._step("before", self._call(WorkerExtension.fleet_before_load, purpose))
         await self._step("start", llm.start_weight_update())
         for part in range(self._parts):
             info = update | {"part": part, "parts": self._parts}
-            await self._step(
-                part, llm.update_weights(WeightTransferUpdateRequest(update_info=info))
-            )
+            if from_disk:  # whose speed the last load says nothing of
+                self._seconds.pop(part, None)
+            request = WeightTransferUpdateRequest(update_info=info)
+            await self._step(part, llm.update_weights(request))
             update = {"scrambled": update.get("scrambled", False)}
         await self._step("finish", llm.finish_weight_update(str(version)))
         self._version, self._adapter = version, lora.REQUEST if adapter else None

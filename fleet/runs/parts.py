@@ -21,7 +21,7 @@ from fleet.packed import WIDTH, Packed
 from fleet.runs import records
 
 PART_BYTES = 16 << 20
-WHOLE_BYTES = 8 << 30  # a larger step stays in parts, so that no more than this is stored twice
+WHOLE_BYTES = 64 << 20  # a larger step stays in parts, so that no more than this is encoded twice
 ROWS_AT_ONCE = 64  # converting them holds the interpreter's lock, which the coordinator needs
 RECORD = b"fleet.step"
 
@@ -52,7 +52,7 @@ class Parts:
         if self._latest.nbytes < PART_BYTES:
             return
         self._full, self._full_bytes = self._full + 1, self._full_bytes + self._latest.nbytes
-        if self._full == 1:
+        if self._full == 1 and self._full_bytes <= WHOLE_BYTES:
             self._gathering = _open(self._whole)
         if self._gathering and self._full_bytes <= WHOLE_BYTES:
             self._gathering.write_table(self._latest)
@@ -131,7 +131,8 @@ def _part_name(number: int) -> str:
 
 
 def _open(file: Path) -> pq.ParquetWriter:
-    return pq.ParquetWriter(file, records.ROLLOUT_SCHEMA, compression="zstd")
+    """Dictionaries would take as long as all the rest, and save nothing that zstd does not."""
+    return pq.ParquetWriter(file, records.ROLLOUT_SCHEMA, compression="zstd", use_dictionary=False)
 
 
 def _finish(writer: pq.ParquetWriter, table: pa.Table, record: Mapping[str, Any]) -> None:

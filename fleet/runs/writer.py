@@ -18,7 +18,7 @@ from fleet.errors import ConfigError, FleetError, describe, masked
 from fleet.packed import Packed
 from fleet.runs import records
 from fleet.runs.claim import Progress, claim
-from fleet.runs.parts import Parts, Row
+from fleet.runs.parts import PART_BYTES, Parts, Row
 from fleet.types import ErrorKind
 
 SAVE_SECONDS = 2.0
@@ -117,7 +117,7 @@ class RunWriter:
         """All that came before this moment is on disk."""
         self._begin_step()
         self._look_at_the_disk()
-        self._closing = threading.Event()
+        self._closing, self._due = False, threading.Event()
         threading.Thread(target=self._keep_saving, name="run writer", daemon=True).start()
 
     def _begin_step(self) -> None:
@@ -126,7 +126,7 @@ class RunWriter:
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._metrics: dict[str, float | None] = {}
         self._rows: list[Row] = []
-        self.unstored = 0
+        self.unstored = self._unsaved_bytes = 0
         self._parts = Parts(self.folder, self.step)
         self._changed = False
 
@@ -183,6 +183,9 @@ class RunWriter:
                 counts.add(rollout)
             if rollout.error or not self._disk_is_low:
                 self._rows.append(({"step": self.step, "tag": tag, **origin}, stored))
+                self._unsaved_bytes += stored.nbytes
+                if self._unsaved_bytes > PART_BYTES:  # or the publish would wait for all of it
+                    self._due.set()
             else:
                 self.unstored += 1
             self._changed = True
@@ -204,6 +207,7 @@ class RunWriter:
                 moment, rows, self._rows = time.monotonic(), self._rows, []
                 record = self._changed and self._record({}, published=False)
                 parts, ended, self._changed = self._parts, len(self._ended), False
+                self._unsaved_bytes = 0
             self._save_ended(ended)
             if record:
                 if rows or not (self.folder / records.OPEN_STEP).exists():
@@ -227,7 +231,8 @@ class RunWriter:
         self.save_ended_steps()
 
     def close(self) -> None:
-        self._closing.set()
+        self._closing = True
+        self._due.set()
         with (
             self._files,
             self._journal,
@@ -303,7 +308,11 @@ class RunWriter:
 
     def _keep_saving(self) -> None:
         with suppress(FleetError):  # `check` tells
-            while not self._closing.wait(self._saved + SAVE_SECONDS - time.monotonic()):
+            while True:
+                self._due.wait(self._saved + SAVE_SECONDS - time.monotonic())
+                self._due.clear()
+                if self._closing:
+                    return
                 self.save()
 
     @contextmanager

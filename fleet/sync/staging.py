@@ -335,7 +335,7 @@ class Stores:
                 self._stores[node] = self._open_store(node)
                 self._numbers[node] = next(self._opened)
             work = call(node, store := self._stores[node])
-            if node in self._started and not seconds:  # a ping would queue behind the buckets
+            if node in self._started and not seconds:  # its first bucket may load CUDA
                 work = self._while_it_answers(store, work)
             try:
                 results[node] = await asyncio.wait_for(work, deadline)

@@ -21,6 +21,9 @@ def test_check_prints_placement_and_memory(tiny_llama, capsys):
     assert exit_status("check", "configs/local.yaml", f"model={tiny_llama}") == 0
     output = capsys.readouterr().out
     assert all(word in output for word in ("rollout (bf16)", "trainer", "GiB", "weight store"))
+    task = "train.prompts=512", "train.samples=8", "train.max_tokens=256", "train.steps=1024"
+    assert exit_status("check", "configs/local.yaml", f"model={tiny_llama}", *task) == 0
+    assert "up to 8.0 MiB a step, and 8.0 GiB in all" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", [["run"], ["check", "configs/local.yaml"]])

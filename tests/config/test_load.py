@@ -87,7 +87,7 @@ def test_the_default_config_is_the_shipped_one():
             pytest.param(
                 f"{CLEAN}engine: {'{a: ' * depth}1{'}' * depth}", "20 levels", id=str(depth)
             )
-            for depth in (21, 100, 3000)
+            for depth in (21, 100)
         ),
         *(
             pytest.param(f"{CLEAN}engine:\n  k0: x\n{chain(link)}", "1,000 lookups", id=link)

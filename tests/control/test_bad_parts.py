@@ -6,7 +6,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from fleet import FleetError, PublishRejected
+from fleet import ErrorKind, FleetError, PublishRejected, Rollout
 from fleet.bench import simulation
 from fleet.engine.protocol import Converted, Findings, Progress
 from tests.support.scripted import LETHAL, POISON, crash, hang, settle
@@ -49,8 +49,24 @@ async def test_weights_that_pass_on_one_of_ten_leave_all_ten_serving(start, othe
     for _ in range(5):  # more often than a replica may restart
         with pytest.raises(PublishRejected, match="only 1 of 10 replicas of r did"):
             await rig.publish(9, trainer=trainer)
-        await settle()
+    await settle()
     assert await tokens(rig) == {(f"r-{index}", None, 7, 7) for index in range(10)}
+
+
+async def test_a_rolling_reload_counts_the_whole_pool_once_one_has_failed(start):
+    settings = "pools.r.replicas=4", "weights.rolling=true", "max_staleness=1"
+    rig = await start(*settings, prepare=only_on("r-0", otherwise=POISON))
+    with pytest.raises(PublishRejected, match="only 1 of 4"):
+        await rig.publish(9, trainer=9)
+
+
+async def test_a_few_do_not_reject_weights_while_most_are_restarting(start):
+    rig = await start("pools.r.replicas=3")
+    for replica in rig.replicas[1:]:
+        replica.fail(crash)
+    rig.replicas[0].skips = 99
+    await asyncio.sleep(5)
+    assert (await rig.publish(9, trainer=9)).replicas == ["r-1", "r-2"]
 
 
 async def test_replicas_that_do_not_answer_have_no_vote(start):
@@ -131,11 +147,37 @@ async def test_a_sequence_that_crashes_its_engine_is_named(start):
     assert rig.states() == ["serving"] * 2
 
 
-async def test_a_replica_that_crashes_on_every_prompt_is_not_excused_for_ever(start):
-    rig = await start("pools.r.replicas=1", prepare=lambda _, it: setattr(it, "generate", crash))
-    with pytest.raises(FleetError, match="the fleet has stopped"):
-        for prompt in range(5):
-            await rig.generate([[prompt]])
+async def test_one_among_many_is_found_without_trying_each_alone(start):
+    def prepare(name, replica):
+        crashing_on_a_prompt(name, replica)
+        replica.capacity, replica.token_seconds = 256, 30
+
+    rig, began = await start("pools.r.replicas=1", prepare=prepare), now()
+    rollouts = await rig.generate([[20 + index] for index in range(255)] + [CRASHING])
+    assert [rollout.error for rollout in rollouts] == [None] * 255 + ["crashed_engine"]
+    assert (rig.restarts(), now() - began < 60 * 60) == ([4], True)
+
+
+async def test_many_such_prompts_in_a_row_stop_nothing(start):
+    rig = await start("pools.r.replicas=1", prepare=crashing_on_a_prompt)
+    rollouts = await rig.generate([[*CRASHING, index] for index in range(12)])
+    assert {rollout.error for rollout in rollouts} == {"crashed_engine"}
+    assert await tokens(rig) == {("r-0", None, 0, 0)}
+
+
+async def test_a_continued_rollout_that_times_out_costs_its_replica_nothing(start):
+    async def time_out(request):
+        return Rollout(prompt_ids=request.begun.prompt_ids, error=ErrorKind.TIMEOUT)
+
+    rig = await start("max_staleness=1", "pools.r.replicas=1")
+    rig.replicas[0].tokens, generating = 100, asyncio.create_task(rig.generate())
+    await asyncio.sleep(2)
+    rig.replicas[0].generate = time_out
+    await rig.publish()
+    assert ([r.error for r in await generating], rig.events("replica_quarantined")) == (
+        ["timeout"],
+        [],
+    )
 
 
 @pytest.mark.parametrize(("minutes", "state"), [(25, "serving"), (5, "failed")])

@@ -79,7 +79,7 @@ class ScriptedReplica:
         self.unblocked = asyncio.Event()
         self.unblocked.set()
         self.stopped = False
-        self.token_seconds, self.tokens = 0.5, 2
+        self.token_seconds, self.tokens, self.capacity = 0.5, 2, 4
         self._interruptions = {}
 
     def fail(self, how):
@@ -94,7 +94,9 @@ class ScriptedReplica:
         self.lora_rank = lora_rank
         await asyncio.sleep(START_SECONDS)
         ranks = (Rank(self.node, 0),)
-        return EngineInfo(1, ranks, "127.0.0.1", MAX_MODEL_LEN, 4, self.findings, ("q_proj",))
+        return EngineInfo(
+            1, ranks, "127.0.0.1", MAX_MODEL_LEN, self.capacity, self.findings, ("q_proj",)
+        )
 
     async def shares(self):
         return {0: [("w", ((0, 1),))]}
