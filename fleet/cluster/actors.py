@@ -169,9 +169,9 @@ class CoordinatorActor:
 
 
 def collect_garbage_less_often() -> None:
-    """A large batch is many objects that live for a whole step, and scanning them is a waste."""
+    """Requests are many objects that live for long. Scan them seldom, and never many at once."""
     gc.freeze()
-    gc.set_threshold(100_000)
+    gc.set_threshold(10_000, 100, 100)
 
 
 class ReplicaActor:

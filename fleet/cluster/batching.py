@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from fleet.errors import FleetError, describe
 
-RESULTS_AT_ONCE = 128
+RESULTS_AT_ONCE = 64  # their requests all end in one turn of the loop
 
 Q = TypeVar("Q")
 R = TypeVar("R")

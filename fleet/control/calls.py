@@ -15,8 +15,8 @@ from fleet.errors import FleetError, suggest
 from fleet.packed import WIDTH, Packed
 from fleet.types import ErrorKind, Sampling
 
-BEGUN_PER_SLOT = 4  # a call's further samples wait without a task
-AT_ONCE = 256  # samples that begin before the loop does anything else
+BEGUN_PER_SLOT = 2  # a call's further samples wait without a task
+AT_ONCE = 64  # samples that begin before the loop does anything else
 CHUNK_BYTES = 4 << 20  # of rollouts that go to the client together, pickled on the loop
 
 Finished = list[tuple[int, Packed]]

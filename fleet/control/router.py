@@ -23,6 +23,7 @@ OVERLOAD = 1.125
 """How far beyond its fair share, or its capacity, a replica is loaded for the sake of its cache."""
 REMEMBERED_PREFIXES = 1 << 16
 BLOCK = 32
+ADMITTED_AT_ONCE = 128  # they all begin in one turn of the loop
 
 
 def prefix_keys(prompt: bytes) -> list[int]:
@@ -141,8 +142,8 @@ class Router:
     def _dispatch(self) -> None:
         """The oldest request first, among those whose pools have room."""
         self._release_the_unneeded()
-        movable = dict(self._waiting)
-        while movable and (self._open or self._replicas.halted):
+        movable, most = dict(self._waiting), self._in_flight + ADMITTED_AT_ONCE
+        while movable and (self._open or self._replicas.halted) and self._in_flight < most:
             key, queue = min(movable.items(), key=lambda item: item[1][0][0])
             (pools, alone), (_, slot, prefixes, together), replica = key, queue[0], None
             if not (slot.cancelled() or self._replicas.halted):
@@ -160,6 +161,8 @@ class Router:
             if not queue:
                 del self._waiting[key]
         self._dispatch_due = False
+        if self._in_flight == most:
+            self._update(None)
 
     def _choose(
         self, queue: tuple[Pools, object], prefixes: Sequence[int], together: bool
