@@ -263,7 +263,8 @@ class RemoteEngine:
         self.shares, self.progress = awaited(actor.shares.remote), awaited(actor.progress.remote)
         self.score, self.interrupt = awaited(actor.score.remote), awaited(actor.interrupt.remote)
         self.probe = awaited(actor.probe.remote)
-        self._requests = Caller(awaited(actor.submit.remote), awaited(actor.collect.remote))
+        calls = awaited(actor.submit.remote), awaited(actor.collect.remote)
+        self._requests = Caller[Request, Packed](*calls)
 
     async def generate(self, request: Request) -> Packed:
         return await self._requests(request)
@@ -271,7 +272,8 @@ class RemoteEngine:
     async def reload(self, version: int, image: Image | None) -> Findings:
         large = (self._layouts(image.layout), self._sums(image.sums)) if image else (None, None)
         rest = image and replace(image, layout=None, sums=image.sums[:0])
-        return await unwrapped(self.actor.reload.remote(version, rest, *large))
+        loading: ObjectRef[Findings] = self.actor.reload.remote(version, rest, large[0], large[1])
+        return await unwrapped(loading)
 
 
 class WeightStoreActor:

@@ -59,7 +59,8 @@ class Calls:
 
         def start(work: Coroutine[Any, Any, Any], place: int | None) -> None:
             places[task := asyncio.create_task(work)] = place
-            task.add_done_callback(lambda task: (room.release(), ended.put_nowait(task)))
+            task.add_done_callback(lambda _: room.release())
+            task.add_done_callback(ended.put_nowait)
 
         async def begin_all(count: int) -> None:
             async with self._queueing[pools]:

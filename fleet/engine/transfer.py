@@ -63,9 +63,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
 
     @cached_property
     def recording(self) -> Recording:
-        """In the order and the dtypes of a publish. The engine's start asks for it first, since it
-        cannot be made during an update.
-        """
+        """In the order and the dtypes of a publish. It cannot be made during an update."""
         stored = dict(read_headers(Path(self.model_config.model)))
         headers = {
             name: (shape, wire_dtype(dtype, shape))
@@ -76,7 +74,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
             return record(self.model, headers, self._may_skip())
 
     def start_weight_update(self) -> None:
-        self._loading = ExitStack()
+        self._layers, self._loading = [*self.recording.layers], ExitStack()
         self._loading.enter_context(lora.unwrapped(self.model))
         private.start_reload(self.model)
 
@@ -85,7 +83,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         """It never raises for wrong weights: an exception in one rank would cost the engine."""
         if not update_info.part:
             self._ledger, self._factors, self._source = Ledger(), [], self._open(update_info)
-        layers, scrambled = [*self.recording.layers], update_info.scrambled
+        layers, scrambled = self._layers, update_info.scrambled
         part, parts = update_info.part, update_info.parts
         with repairs.recycling(self.device):
             # By count and not by size, since ranks may convert a layer together.
