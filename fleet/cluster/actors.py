@@ -171,7 +171,7 @@ class CoordinatorActor:
 def collect_garbage_less_often() -> None:
     """Requests are many objects that live for long. Scan them seldom, and never many at once."""
     gc.freeze()
-    gc.set_threshold(10_000, 100, 100)
+    gc.set_threshold(2000, 500, 100)
 
 
 class ReplicaActor:

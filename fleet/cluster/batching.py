@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from fleet.errors import FleetError, describe
 
-RESULTS_AT_ONCE = 64  # their requests all end in one turn of the loop
+RESULTS_AT_ONCE = 32  # their requests all end in one turn of the loop
 
 Q = TypeVar("Q")
 R = TypeVar("R")
