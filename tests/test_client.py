@@ -216,11 +216,13 @@ def counted(fleet, model):
     return read_steps(fleet.run_dir)[-1]["rollouts"]
 
 
-def test_ctrl_c_cancels_what_generate_began(fleet, original):
+def test_ctrl_c_cancels_what_generate_began(fleet, original, request):
     def interrupt():
         eventually(lambda: running_requests(fleet))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     counted(fleet, original)
     with ThreadPoolExecutor() as threads, pytest.raises(KeyboardInterrupt):
         threads.submit(interrupt)
