@@ -131,8 +131,13 @@ def _part_name(number: int) -> str:
 
 
 def _open(file: Path) -> pq.ParquetWriter:
-    """Dictionaries would take as long as all the rest, and save nothing that zstd does not."""
-    return pq.ParquetWriter(file, records.ROLLOUT_SCHEMA, compression="zstd", use_dictionary=False)
+    return pq.ParquetWriter(
+        file,
+        records.ROLLOUT_SCHEMA,
+        compression="zstd",
+        use_dictionary=False,  # it takes as long as all the rest, and saves nothing beside zstd
+        write_batch_size=1 << 16,  # values, of which one rollout has thousands
+    )
 
 
 def _finish(writer: pq.ParquetWriter, table: pa.Table, record: Mapping[str, Any]) -> None:
