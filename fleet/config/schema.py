@@ -194,6 +194,8 @@ class Config:
     """`record` logs a failed check but keeps the replica in service. It is for experiments."""
     max_staleness: int = bounded(0, 0, 1000)
     """How many reloads a request may span. Above 0, generation overlaps training."""
+    colocate: bool = False
+    """The trainer takes turns with the replicas on their GPUs, and they sleep while it works."""
     weights: Weights = field(default_factory=Weights)
     lora: Lora | None = None
     """Set it to start with room for a LoRA adapter, which saves a restart later."""
