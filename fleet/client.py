@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import secrets
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing, contextmanager, suppress
@@ -164,6 +165,19 @@ class Fleet:
         score = partial(ask, reference) if reference else None
         weights = tensors_of(weights)
         return self._publish(weights, score, Ranks(sharded=is_sharded(weights)))
+
+    @contextmanager
+    def trainer_turn(self) -> Iterator[None]:
+        """Under `colocate`, the replicas sleep through this block. Otherwise it does nothing.
+
+        They wake at the next publish, or at the first call after the block that needs them.
+        """
+        with ExitStack() as turn:
+            if self._plan.config.colocate:
+                name = secrets.token_hex(8)
+                turn.callback(lambda: self._wait(self._actor.end_turn.remote(name)))
+                self._wait(self._actor.begin_turn.remote(name))
+            yield
 
     def scale(self, replicas: int, *, pool: str | None = None) -> Status:
         """Resize a pool. Returns once new replicas serve, or surplus ones have drained."""

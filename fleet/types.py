@@ -142,6 +142,7 @@ class ReplicaState(StrEnum):
     STALE = "stale"
     RELOADING = "reloading"
     SERVING = "serving"
+    ASLEEP = "asleep"
     QUARANTINED = "quarantined"
     DRAINING = "draining"
     FAILED = "failed"

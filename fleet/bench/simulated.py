@@ -1,6 +1,7 @@
 """The control plane's own speed, over replicas that only sleep. No config can select those."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
@@ -176,6 +177,9 @@ class SleepingReplica:
     async def reload(self, version: int, image: Image | None) -> Findings:
         self._version, self._logprob = version, -2.0 if image and image.scrambled else -1.0
         return Findings()
+
+    async def sleep(self) -> None:
+        self._logprob = math.nan
 
     async def probe(self) -> Probe:
         candidates = {token: self._logprob - token for token in range(MAX_TOP_LOGPROBS)}

@@ -142,6 +142,15 @@ class CoordinatorActor:
         self._coordinator.publisher.scored(publish_id, reply)
 
     @ray.method
+    async def begin_turn(self, trainer: str) -> None:
+        await self._coordinator.turns.begin(trainer)
+        await self._recorded(None)
+
+    @ray.method
+    async def end_turn(self, trainer: str) -> None:
+        self._coordinator.turns.end(trainer)
+
+    @ray.method
     async def scale(self, replicas: int, pool: str | None) -> Status:
         return await self._recorded(await self._coordinator.scale(replicas, pool))
 
@@ -222,6 +231,10 @@ class ReplicaActor:
         )
 
     @ray.method
+    async def sleep(self) -> None:
+        await self._engine.sleep()
+
+    @ray.method
     async def progress(self) -> Progress:
         return self._engine.progress
 
@@ -262,7 +275,7 @@ class RemoteEngine:
         self.start, self.ping = awaited(actor.start.remote), awaited(actor.ping.remote)
         self.shares, self.progress = awaited(actor.shares.remote), awaited(actor.progress.remote)
         self.score, self.interrupt = awaited(actor.score.remote), awaited(actor.interrupt.remote)
-        self.probe = awaited(actor.probe.remote)
+        self.probe, self.sleep = awaited(actor.probe.remote), awaited(actor.sleep.remote)
         calls = awaited(actor.submit.remote), awaited(actor.collect.remote)
         self._requests = Caller[Request, Packed](*calls)
 

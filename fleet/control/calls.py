@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fleet.control.replicas import ReplicaSet
 from fleet.control.requests import Requests, derive_seed
 from fleet.control.router import Pools, Router, prefix_keys
+from fleet.control.turns import Turns
 from fleet.control.versions import Versions
 from fleet.engine.protocol import Request
 from fleet.errors import FleetError, suggest
@@ -38,9 +39,11 @@ class Call(NamedTuple):
 
 
 class Calls:
-    def __init__(self, replicas: ReplicaSet, router: Router, versions: Versions, of: Requests):
+    def __init__(
+        self, replicas: ReplicaSet, router: Router, versions: Versions, turns: Turns, of: Requests
+    ) -> None:
         self._config, self._run, self._replicas = replicas.config, replicas.run, replicas
-        self._router, self._versions, self._requests = router, versions, of
+        self._router, self._versions, self._turns, self._requests = router, versions, turns, of
         self._queueing = defaultdict[Pools, asyncio.Lock](asyncio.Lock)
         """So that calls are served in the order they came."""
 
@@ -76,40 +79,45 @@ class Calls:
                 finally:
                     self._router.coming[pools] = 0
 
-        start(begin_all(left), None)
-        try:
-            while places:
-                chunk, nbytes = Finished(), 0
-                while places and nbytes < CHUNK_BYTES and not (chunk and ended.empty()):
-                    rollout = (task := await ended.get()).result()
-                    if (place := places.pop(task)) is not None:
-                        chunk.append((place, rollout._replace(prompt_ids=b"")))
-                        nbytes += rollout.nbytes
-                await self._let_the_disk_keep_up()
-                if chunk:
-                    yield chunk
-        finally:
-            _cancel(places)
+        with self._turns.serving():
+            start(begin_all(left), None)
+            try:
+                while places:
+                    chunk, nbytes = Finished(), 0
+                    while places and nbytes < CHUNK_BYTES and not (chunk and ended.empty()):
+                        rollout = (task := await ended.get()).result()
+                        if (place := places.pop(task)) is not None:
+                            chunk.append((place, rollout._replace(prompt_ids=b"")))
+                            nbytes += rollout.nbytes
+                    await self._let_the_disk_keep_up()
+                    if chunk:
+                        yield chunk
+            finally:
+                _cancel(places)
 
     async def score(self, sequences: Sequence[bytes], pool: str | None) -> tuple[int, list[bytes]]:
         """The version that scored them all, and their logprobs."""
-        async with self._versions.held() as version:
-            pools, limit, slots = self._choose(pool)
-            for index, sequence in enumerate(sequences):
-                if len(sequence) > WIDTH * limit:
-                    raise ValueError(f"sequence {index} is longer than max_model_len={limit:,}")
-            scores, waiting = [b""] * len(sequences), enumerate(sequences)
+        with self._turns.serving():
+            async with self._versions.held() as version:
+                return version, await self._score(sequences, pool)
 
-            async def work() -> None:
-                for index, sequence in waiting:
-                    scores[index] = await self._requests.score(sequence, pools, index)
+    async def _score(self, sequences: Sequence[bytes], pool: str | None) -> list[bytes]:
+        pools, limit, slots = self._choose(pool)
+        for index, sequence in enumerate(sequences):
+            if len(sequence) > WIDTH * limit:
+                raise ValueError(f"sequence {index} is longer than max_model_len={limit:,}")
+        scores, waiting = [b""] * len(sequences), enumerate(sequences)
 
-            tasks = [asyncio.create_task(work()) for _ in range(min(len(sequences), slots))]
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                _cancel(tasks)
-            return version, scores
+        async def work() -> None:
+            for index, sequence in waiting:
+                scores[index] = await self._requests.score(sequence, pools, index)
+
+        tasks = [asyncio.create_task(work()) for _ in range(min(len(sequences), slots))]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            _cancel(tasks)
+        return scores
 
     def _samples(
         self, call: Call, number: int, pools: Pools, limit: int

@@ -14,6 +14,7 @@ from fleet.control.reload import Reloader
 from fleet.control.replicas import Hardware, Replica, ReplicaSet, Supervisor
 from fleet.control.requests import Requests
 from fleet.control.router import Router
+from fleet.control.turns import Turns
 from fleet.control.verify import Guards
 from fleet.control.versions import Versions
 from fleet.errors import FleetError, describe
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """`calls` generates and scores, and `publisher` takes new weights."""
+    """`calls` generates and scores, `publisher` takes new weights, and `turns` frees the GPUs."""
 
     def __init__(self, config: Config, hardware: Hardware, run: RunWriter, nbytes: int) -> None:
         """`nbytes` is the size of the weights, with which the longest deadline grows."""
@@ -41,8 +42,9 @@ class Coordinator:
         guards, router = Guards(replicas), Router(replicas, run.busy)
         self._supervisor = Supervisor(replicas, hardware, guards.examine)
         self._reloader = reloader = Reloader(replicas, guards, versions, stores)
-        self.calls = Calls(replicas, router, versions, Requests(replicas, router, guards))
-        self.publisher = Publisher(reloader, router)
+        self.turns = turns = Turns(replicas, versions)
+        self.calls = Calls(replicas, router, versions, turns, Requests(replicas, router, guards))
+        self.publisher = Publisher(reloader, router, turns)
         self._scaling = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = False
@@ -79,11 +81,12 @@ class Coordinator:
             minimum = self._config.recovery.min_replicas
             if len(staying) - len(replicas) + count < minimum:
                 raise ValueError(f"that would leave fewer than recovery.min_replicas ({minimum})")
-            self._run.event("scaling", pool=pool, replicas=count)
-            if count > len(replicas):
-                await self._grow(pool, count - len(replicas))
-            else:
-                await self._shrink(replicas, count)
+            with self.turns.serving():
+                self._run.event("scaling", pool=pool, replicas=count)
+                if count > len(replicas):
+                    await self._grow(pool, count - len(replicas))
+                else:
+                    await self._shrink(replicas, count)
         return self.status()
 
     def status(self) -> Status:
@@ -101,7 +104,7 @@ class Coordinator:
         self._replicas.halt("the fleet is closed")
         for task in self._tasks:
             task.cancel()
-        sound = {ReplicaState.SERVING, ReplicaState.STALE}
+        sound = {ReplicaState.SERVING, ReplicaState.STALE, ReplicaState.ASLEEP}
         stops = [self._hardware.release(r.name, gently=r.state in sound) for r in self._replicas]
         stopping = asyncio.gather(*stops)
         try:

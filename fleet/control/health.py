@@ -9,7 +9,7 @@ STRIKES = 3
 """Failed checks between two publishes, after which a reload is no longer expected to help."""
 
 GONE = {State.FAILED, State.REMOVED}
-LOADABLE = {State.STALE, State.SERVING, State.QUARANTINED}
+LOADABLE = {State.STALE, State.SERVING, State.QUARANTINED, State.ASLEEP}
 
 
 class Event(Enum):
@@ -17,7 +17,8 @@ class Event(Enum):
     LOADING = auto()
     VERIFIED = auto()
     OUTDATED = auto()
-    """It holds another version than the one in service, through no fault of its own."""
+    """It does not hold the version in service, through no fault of its own."""
+    SLEEPING = auto()
     STRANDED = auto()
     """Its node cannot get the weights."""
     SUSPECT = auto()
@@ -71,11 +72,15 @@ class Health:
                 return replace(self, state=State.STALE, has_started=True, reconfigured=False)
             case State.SERVING, Event.LOADING:  # it served its whole term, so its record is clean
                 return replace(self, state=State.RELOADING, strikes=0)
-            case ((State.STALE | State.QUARANTINED), Event.LOADING):
+            case State.SERVING, Event.SLEEPING:
+                return replace(self, state=State.ASLEEP, strikes=0)
+            case ((State.STALE | State.QUARANTINED), Event.SLEEPING):
+                return self._to(State.ASLEEP)
+            case ((State.STALE | State.QUARANTINED | State.ASLEEP), Event.LOADING):
                 return self._to(State.RELOADING)
             case State.RELOADING, Event.VERIFIED:
                 return self._to(State.SERVING)
-            case ((State.SERVING | State.RELOADING | State.STALE), Event.OUTDATED):
+            case ((State.SERVING | State.RELOADING | State.STALE | State.ASLEEP), Event.OUTDATED):
                 return self._to(State.STALE)
             case ((State.STALE | State.QUARANTINED | State.RELOADING), Event.STRANDED):
                 return replace(self, state=State.STALE, stranded=True)

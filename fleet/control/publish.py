@@ -11,6 +11,7 @@ from fleet.control.health import LOADABLE, Event
 from fleet.control.reload import Reload, Reloader
 from fleet.control.replicas import Replica, ReplicaSet, needs_of
 from fleet.control.router import Router
+from fleet.control.turns import Turns
 from fleet.control.verify import ScoreReply, ScoreRequest, TrainerScores
 from fleet.control.versions import Version
 from fleet.errors import PublishRejected
@@ -42,8 +43,9 @@ class Publisher:
     bucket, and then `commit` or `reject`.
     """
 
-    def __init__(self, reloader: Reloader, router: Router) -> None:
+    def __init__(self, reloader: Reloader, router: Router, turns: Turns) -> None:
         self._replicas = replicas = reloader.replicas
+        self._turns = turns
         self._config, self._run, self._router = replicas.config, replicas.run, router
         self._versions, self._stores, self._reloader = reloader.versions, reloader.stores, reloader
         self._ids = itertools.count(1)
@@ -84,6 +86,7 @@ class Publisher:
     async def _commit(self, publish_id: int, sums: Sums, sent: list[Sent]) -> PublishReport:
         async with self._versions.changing():
             pending = self._staged(publish_id)
+            self._turns.end_for_a_publish()
             try:
                 pending.weights.sums, pending.sent = sums, sent
                 for transport, reason in {

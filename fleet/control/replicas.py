@@ -25,7 +25,12 @@ SLOWER = (
 OVERDRAFT = 3  # restarts beyond the limit that it takes to find a prompt that crashes engines
 HOUR = 3600
 # A reload is watched in its own way, and a heartbeat would only queue behind it.
-NEED_HEARTBEAT = {ReplicaState.STALE, ReplicaState.SERVING, ReplicaState.DRAINING}
+NEED_HEARTBEAT = {
+    ReplicaState.STALE,
+    ReplicaState.SERVING,
+    ReplicaState.ASLEEP,
+    ReplicaState.DRAINING,
+}
 
 T = TypeVar("T")
 Examine = Callable[["Replica", int, Findings], None]
@@ -145,6 +150,9 @@ class ReplicaSet:
         """Why the fleet does no more work."""
         self.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
         """By pool, the largest adapter that an engine is started with room for. 0 for none."""
+        self.may_start = asyncio.Event()
+        """Clear while a colocated trainer has the GPUs, where a new engine would find no room."""
+        self.may_start.set()
         self.shares = Shares()
         self.on_change: Callable[[Replica | None], None] = lambda _: None
         self.config, self.run = config, run
@@ -306,7 +314,10 @@ class Supervisor:
             replica.changed.clear()
             with suppress(ReplicaLost):  # its health says what comes next
                 if replica.state is ReplicaState.STARTING:
-                    await self._start(replica)
+                    if self._replicas.may_start.is_set():
+                        await self._start(replica)
+                    else:
+                        await self._replicas.may_start.wait()
                     since = clock()
                 elif replica.state is ReplicaState.DRAINING and not replica.in_flight:
                     self._replicas.report(replica, Event.DRAINED, "the pool was scaled down")

@@ -43,8 +43,8 @@ class Guards:
             "check_failed", replica=replica.name, version=version, check=check, detail=detail
         )
         if self.enforced:
-            # A captured graph that reads a stale address is beyond the reach of any reload.
-            broken = check == "audit" or replica.state is ReplicaState.STARTING
+            # No reload mends a captured graph's stale address, or a constant that was lost.
+            broken = check in ("audit", "wake") or replica.state is ReplicaState.STARTING
             reason = f"version {version} failed the {check}: {detail}"
             self.replicas.report(replica, Event.BROKEN if broken else Event.SUSPECT, reason)
 

@@ -71,7 +71,7 @@ class Engine:
         self._layout_has_adapter = False
         self._live = LiveChecks(self._check_weights)
         self._request_ids = map(str, itertools.count())
-        self._version = 0
+        self._version, self._asleep = 0, False
         self._adapter: LoRARequest | None = None
         self._oldest: dict[str, int] = {}
         """For each request in flight, the version of its first token."""
@@ -171,17 +171,34 @@ class Engine:
         positions = [*output.prompt_logprobs, *output.outputs[0].logprobs][1:]
         return [at[token].logprob for at, token in zip(positions, token_ids[1:], strict=True)]
 
+    async def sleep(self) -> None:
+        if not self._asleep:
+            self._asleep = True
+            await self._step("pause", self.llm.pause_generation(mode="abort", clear_cache=True))
+            await self._step("keep", self._call(WorkerExtension.fleet_sleep))
+            await self._step("sleep", self.llm.sleep(level=2))  # the stores have the weights
+
+    async def _wake(self) -> str | None:
+        """What did not survive the sleep, if anything."""
+        await self._step("wake", self.llm.wake_up())
+        self._asleep = False
+        ranks = await self._step("restore", self._call(WorkerExtension.fleet_wake))
+        return next((f"rank {rank}: {lost}" for rank, lost in enumerate(ranks) if lost), None)
+
     async def reload(self, version: int, image: Image | None) -> Findings:
-        if not image:
-            return await self._load(version, {})
-        if not os.path.exists(image.paths[self.ranks[0].node]):  # it would cost the engine
+        if image and not os.path.exists(image.paths[self.ranks[0].node]):  # it would cost an engine
             raise RequestRefused("its node's weight store was lost")
+        lost = await self._wake() if self._asleep else None
+        findings = await self._load(version, self._update_of(image) if image else {})
+        return replace(findings, faults={"wake": lost, **findings.faults}) if lost else findings
+
+    def _update_of(self, image: Image) -> dict[str, Any]:
         update: dict[str, Any] = {"sums": image.sums.tobytes(), "scrambled": image.scrambled}
         update["paths"] = [image.paths[rank.node] for rank in self.ranks]
         if image.layout:
             update["layout"] = pickle.dumps(image.layout)
             self._layout_has_adapter = any(map(adapter.is_factor, image.layout.manifest))
-        return await self._load(version, update)
+        return update
 
     async def _prove_reload(self, pool: Pool) -> Findings | None:
         """Compare a reload with the cold start. Replicas that share a fault would agree on it.

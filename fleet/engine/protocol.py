@@ -190,6 +190,9 @@ class EngineHandle(Protocol):
     async def reload(self, version: int, image: Image | None) -> Findings:
         """Load an image, or else the checkpoint again. It aborts any request in flight."""
 
+    async def sleep(self) -> None:
+        """Give up the weights and the KV cache. The next reload wakes it."""
+
     async def probe(self) -> Probe:
         """Run the canary."""
 

@@ -15,6 +15,8 @@ from vllm.platforms import current_platform
 
 from fleet.engine import lora, plugin, private
 from fleet.engine.audit import Audit
+from fleet.engine.audit.addresses import reachable_tensors
+from fleet.engine.audit.sleep import KeptTensors, discard
 from fleet.engine.audit.weights import LiveWeights
 from fleet.engine.cpu import repairs
 from fleet.engine.protocol import Purpose
@@ -29,6 +31,12 @@ class WorkerExtension:
     device: Any
     model_runner: Any
     weight_transfer_engine: StoreTransferEngine
+    _fleet_kept: KeptTensors | None = None
+    """While it sleeps."""
+    _fleet_left_alone: frozenset[str] = frozenset()
+    """The layers of which the last load carried nothing."""
+    _fleet_woke = False
+    """Whether it has slept since the last load."""
 
     def fleet_watch(self, profile: str, waive_deferral: bool) -> dict[str, Any]:
         """Begin the audit. Call it once the engine has warmed up and captured its graphs."""
@@ -70,7 +78,10 @@ class WorkerExtension:
         transfer.install_adapter()
         violations = self._fleet_audit.after_load()
         tensors = self._fleet_audit.addresses.tensors
-        stale = [*live.unwritten(tensors, transfer.left_alone())]
+        left_alone = frozenset(transfer.left_alone())
+        intact = left_alone & self._fleet_left_alone if self._fleet_woke else left_alone
+        self._fleet_left_alone, self._fleet_woke = left_alone, False
+        stale = [*live.unwritten(tensors, intact)]
         if purpose == Purpose.SURVEY:
             stale += live.after_scrambled_load(tensors)
         live.commit(tensors)
@@ -80,11 +91,29 @@ class WorkerExtension:
         load = {"faults": faults, "received": transfer.received(), "to_pin": transfer.is_to_pin()}
         return self._fleet_report(violations) | load | {"checkpoint": transfer.checkpoint()}
 
+    @torch.inference_mode()
+    def fleet_sleep(self) -> None:
+        """Call it before vLLM's own sleep, while the memory is still there."""
+        tensors = reachable_tensors(self.model_runner.get_model(), self.device)
+        self._fleet_kept = KeptTensors(self._fleet_live.not_loaded(tensors, self._fleet_left_alone))
+        if self.device.type == "cpu":
+            discard(tensors.values())
+
+    @torch.inference_mode()
+    def fleet_wake(self) -> str | None:
+        """Call it after vLLM's own, and then load. Gives what did not survive, if anything."""
+        kept, self._fleet_kept, self._fleet_woke = self._fleet_kept, None, True
+        assert kept
+        kept.restore()
+        return next(kept.lost(reachable_tensors(self.model_runner.get_model(), self.device)), None)
+
     def fleet_pin(self) -> None:
         self.weight_transfer_engine.pin()
 
     def fleet_check(self) -> tuple[str | None, float]:
         """What has changed since the last load, if anything, and the seconds that looking took."""
+        if self._fleet_kept:  # a cancelled request may have left a check behind
+            return None, 0
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # or the step in progress would count as the check's time
         began = time.perf_counter()

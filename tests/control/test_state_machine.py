@@ -3,17 +3,18 @@
 import asyncio
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from fleet import FleetError
 from fleet.bench.virtual_time import VirtualLoop
 from fleet.runs.records import read_events
-from tests.support.scripted import POISON, Rig, crash, hang, settle
+from tests.support.scripted import POISON, Rig, ScriptedReplica, crash, hang, settle
 
 TIMEOUTS = ["timeouts.heartbeat=10", "timeouts.reload=10", "timeouts.rollout=10"]
 PATIENCE = 5000
@@ -32,6 +33,7 @@ class FleetMachine(RuleBasedStateMachine):
     )
     def start(self, replicas, restarts, verify_first, rolling, staleness, two_pools, has_reference):
         self.has_reference, self.staleness = has_reference, staleness
+        self.turns = 0
         self.folder, self.loop = tempfile.TemporaryDirectory(), VirtualLoop()
         self.rig = Rig(
             Path(self.folder.name),
@@ -39,6 +41,7 @@ class FleetMachine(RuleBasedStateMachine):
             f"weights.verify_first={verify_first}",
             f"weights.rolling={rolling and staleness > 0}",
             f"max_staleness={staleness}",
+            f"colocate={not staleness}",
             f"recovery.max_restarts={restarts}",
             *["pools.other.replicas=1"] * two_pools,
             *TIMEOUTS,
@@ -81,6 +84,23 @@ class FleetMachine(RuleBasedStateMachine):
 
         self.call(publish(POISON if bad else self.published))
 
+    @precondition(lambda self: not self.staleness)
+    @rule(seconds=st.sampled_from([0, 2, 50]), patience=st.sampled_from([0.5, None]))
+    def take_a_turn(self, seconds, patience):
+        self.turns += 1
+
+        async def take(name):
+            try:
+                with suppress(TimeoutError):  # as at a Ctrl-C
+                    beginning = asyncio.create_task(self.rig.coordinator.turns.begin(name))
+                    self.calls.append(beginning)
+                    await asyncio.wait_for(asyncio.shield(beginning), patience)
+                    await asyncio.sleep(seconds)
+            finally:
+                self.rig.coordinator.turns.end(name)
+
+        self.call(take(str(self.turns)))
+
     @rule(index=anyone, how=st.sampled_from([crash, hang]), only_reloads=st.booleans())
     def break_a_replica(self, index, how, only_reloads):
         replica = self.pick(self.rig.replicas, index)
@@ -113,6 +133,11 @@ class FleetMachine(RuleBasedStateMachine):
         status = self.rig.coordinator.status()
         assert {r.version for r in status.replicas if r.state == "serving"} <= {status.version}
 
+    @invariant()
+    def in_the_trainers_turn_no_engine_is_awake(self):
+        if not self.rig.coordinator._replicas.may_start.is_set():
+            assert all(replica.asleep or replica.stopped for replica in self.rig.replicas)
+
     def teardown(self):
         if not hasattr(self, "calls"):
             return
@@ -139,7 +164,7 @@ class FleetMachine(RuleBasedStateMachine):
     async def once_the_faults_stop_it_works(self, replicas):
         for replica in self.rig.replicas:
             replica.skips = 0
-            for method in ("generate", "interrupt", "score", "reload", "probe", "ping", "progress"):
+            for method in ScriptedReplica.CALLS:
                 vars(replica).pop(method, None)
         await settle()
         if any(replica.health.may_serve for replica in replicas):

@@ -65,6 +65,8 @@ def sums_of(weights):
 class ScriptedReplica:
     """Replace a method to plant a fault."""
 
+    CALLS = ("generate", "interrupt", "score", "reload", "sleep", "probe", "ping", "progress")
+
     def __init__(self, node):
         self.node = node
         self.version = self.weights = 0
@@ -78,13 +80,12 @@ class ScriptedReplica:
         self.in_flight = self.most_in_flight = 0
         self.unblocked = asyncio.Event()
         self.unblocked.set()
-        self.stopped = False
+        self.stopped = self.asleep = False
         self.token_seconds, self.tokens, self.capacity = 0.5, 2, 4
         self._interruptions = {}
 
     def fail(self, how):
-        self.generate = self.interrupt = self.score = self.reload = self.probe = self.ping = how
-        self.progress = how
+        vars(self).update(dict.fromkeys(self.CALLS, how))
 
     @property
     def logprob(self):
@@ -145,12 +146,16 @@ class ScriptedReplica:
         weights = 200 if image and image.scrambled else weights
         self.loads.append(weights)
         await (crash() if weights == LETHAL else asyncio.sleep(1))
-        self.version, self.damage = version, None
+        self.version, self.damage, self.asleep = version, None, False
         if self.skips:
             self.skips -= 1
         else:
             self.weights = weights
         return self.findings
+
+    async def sleep(self):
+        await asyncio.sleep(1)
+        self.weights, self.asleep = POISON, True
 
     async def probe(self):
         await asyncio.sleep(0.1)

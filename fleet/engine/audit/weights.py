@@ -53,12 +53,12 @@ class LiveWeights:
         kept = (self._cold.keys() & now.keys()) - self._derived
         kept = {place for place in kept if not SCRATCH.search(place[1])}
         stale = [p for p in sorted(kept) if p[0] in layers and _looks_like_weights(tensors[p])]
-        return first_of(list(map(_name, stale)), "looks like weights, but no load writes it")
+        return first_of(list(map(name_of, stale)), "looks like weights, but no load writes it")
 
     def differences_from_cold(self) -> Iterator[str]:
         """After the checkpoint was loaded again."""
         wrong = [p for p, sum in self.sums.items() if p in self._derived and self._cold[p] != sum]
-        return first_of(list(map(_name, wrong)), "differs from what the cold start made of it")
+        return first_of(list(map(name_of, wrong)), "differs from what the cold start made of it")
 
     def poison(self, tensors: Tensors) -> None:
         """That a tensor changed would prove nothing: a step usually leaves a scale as it was."""
@@ -77,7 +77,7 @@ class LiveWeights:
         places = sorted(self._derived & tensors.keys())
         left = [_is_poison(_sample(tensors[place])).any() for place in places]
         flags = torch.stack(left).tolist() if left else []  # one wait for the device
-        names = [_name(place) for place, flag in zip(places, flags, strict=True) if flag]
+        names = [name_of(place) for place, flag in zip(places, flags, strict=True) if flag]
         return first_of(names, "was not written by the load, in whole or in part")
 
     def commit(self, tensors: Tensors) -> None:
@@ -89,21 +89,27 @@ class LiveWeights:
 
     def damage(self) -> Iterator[str]:
         wrong = [place for place, sum in self._table.sums().items() if sum != self.sums[place]]
-        return first_of(list(map(_name, wrong)), "has changed since it was loaded")
+        return first_of(list(map(name_of, wrong)), "has changed since it was loaded")
+
+    def not_loaded(self, tensors: Tensors, left_alone: Container[str]) -> Tensors:
+        """Those that a load does not write. Before any scrambled load, that may be all of them."""
+        own = self._own(tensors).items()
+        return {p: tensor for p, tensor in own if p not in self._derived or p[0] in left_alone}
 
     def summary(self) -> list[tuple[str, str, int]]:
         """Each tensor's name, layout and sum, to compare with those of a like replica."""
         return [
-            (_name(place), f"{tensor.dtype} {[*tensor.shape]}", self.sums[place])
+            (name_of(place), f"{tensor.dtype} {[*tensor.shape]}", self.sums[place])
             for place, tensor in self._live.items()
             if not ADAPTER_SLOT.search(place[1])  # their size depends on when the engine started
         ]
 
     def _sums(self, tensors: Tensors) -> dict[Place, int]:
-        own = {
-            p: t for p, t in tensors.items() if t.untyped_storage().data_ptr() not in self._caches
-        }
-        return Table(own).sums()
+        return Table(self._own(tensors)).sums()
+
+    def _own(self, tensors: Tensors) -> Tensors:
+        caches = self._caches
+        return {p: t for p, t in tensors.items() if t.untyped_storage().data_ptr() not in caches}
 
 
 class Table:
@@ -111,7 +117,7 @@ class Table:
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
-        spans = np.array([(t.data_ptr(), _flat(t).nbytes) for t in tensors.values()], np.int64)
+        spans = np.array([(t.data_ptr(), span_of(t).nbytes) for t in tensors.values()], np.int64)
         self._spans, self._rows = np.unique(spans.reshape(-1, 2), axis=0, return_inverse=True)
 
     def sums(self) -> dict[Place, int]:
@@ -120,7 +126,7 @@ class Table:
         return dict(zip(self._tensors, found[self._rows.ravel()].tolist(), strict=True))
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
     """Its memory, from its first value to its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided([last + 1], [1])
@@ -128,7 +134,7 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     """A view of some of its values, as floats that can be NaN or else as words of eight bytes."""
-    if (flat := _flat(tensor)).numel() != tensor.numel():  # the gaps are not its own
+    if (flat := span_of(tensor)).numel() != tensor.numel():  # the gaps are not its own
         flat = tensor[(0,) * (tensor.ndim - 1)]
         if not (flat.is_floating_point() and flat.itemsize > 1) and not flat.is_contiguous():
             return flat[:0].long()
@@ -147,8 +153,8 @@ def _looks_like_weights(tensor: torch.Tensor) -> bool:
     """Unlike a table of indices, or a workspace of zeros."""
     if tensor.numel() < LEAST_COPY or not (tensor.is_floating_point() or tensor.itemsize == 1):
         return False
-    return len(_flat(tensor).view(torch.uint8)[: 2 * LEAST_COPY].unique()) > 8
+    return len(span_of(tensor).view(torch.uint8)[: 2 * LEAST_COPY].unique()) > 8
 
 
-def _name(place: Place) -> str:
+def name_of(place: Place) -> str:
     return ".".join(filter(None, place))

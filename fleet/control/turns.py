@@ -1,0 +1,89 @@
+"""Colocation: the replicas sleep for the trainer's turn, and wake when they are next needed.
+
+To wake is to reload. So a replica that slept serves again only once it has passed every check.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from fleet.control.health import GONE, LOADABLE, Event
+from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
+from fleet.control.versions import Versions
+from fleet.errors import FleetError
+from fleet.types import ReplicaState
+
+TRAINERS_TURN = "the replicas sleep until the trainer's turn ends, with its block or at a publish"
+
+
+class Turns:
+    def __init__(self, replicas: ReplicaSet, versions: Versions) -> None:
+        self._replicas, self._versions = replicas, versions
+        self._trainers: set[str] = set()
+        """Those that have the turn or wait for it, as each rank of one trainer does."""
+        self._calls, self._idle = 0, asyncio.Event()
+        self._idle.set()
+        self._beginning = asyncio.Lock()
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """For work that needs the replicas. To wait out the turn might deadlock its own trainer."""
+        if self._trainers:
+            raise FleetError(TRAINERS_TURN)
+        if self._replicas.config.colocate:
+            for replica in self._replicas.having(ReplicaState.ASLEEP):
+                self._replicas.report(replica, Event.OUTDATED)
+        self._calls += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._idle.set()
+
+    async def begin(self, trainer: str) -> None:
+        """Returns once the calls in progress have ended, and no replica holds its GPUs' memory."""
+        self._trainers.add(trainer)
+        replicas, began = self._replicas, time.monotonic()
+        async with self._beginning:
+            while trainer in self._trainers and replicas.may_start.is_set():
+                replicas.check()
+                await self._idle.wait()
+                await replicas.until(lambda: all(r.state in LOADABLE for r in self._awake()))
+                async with self._versions.lock:
+                    if self._calls or trainer not in self._trainers:  # someone has given up
+                        continue
+                    if not self._awake():
+                        replicas.may_start.clear()
+                        replicas.run.event("slept", seconds=time.monotonic() - began)
+                    await self._put_to_sleep([r for r in self._awake() if r.state in LOADABLE])
+
+    def end(self, trainer: str) -> None:
+        self._trainers.discard(trainer)
+        if not self._trainers:
+            self._replicas.may_start.set()
+
+    def end_for_a_publish(self) -> None:
+        """So a trainer that died in its turn blocks no other."""
+        if not self._replicas.may_start.is_set():
+            self._trainers.clear()
+            self._replicas.may_start.set()
+
+    def _awake(self) -> list[Replica]:
+        return [r for r in self._replicas if r.state not in (ReplicaState.ASLEEP, *GONE)]
+
+    async def _put_to_sleep(self, replicas: list[Replica]) -> None:
+        """One that cannot sleep is restarted, which frees its memory, and then tries again."""
+        for replica in replicas:
+            self._replicas.report(replica, Event.SLEEPING)
+        await asyncio.gather(*map(self._sleep, replicas))
+
+    async def _sleep(self, replica: Replica) -> None:
+        epoch = replica.epoch
+        await self._replicas.drain(replica, self._versions.current.number)  # of cancelled requests
+        if replica.epoch == epoch:
+            replica.version = None
+            with suppress(ReplicaLost):  # its health says what comes next
+                await self._replicas.call_in_steps(replica, "falling asleep", replica.engine.sleep)
