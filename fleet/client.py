@@ -59,6 +59,7 @@ class Fleet:
         self._publishing = threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
         self._trainer: dict[str, Any] | None = None
+        self._borrowed: list[placement.Gpu] = []
 
     @classmethod
     def start(cls, config: Source, *, overrides: Sequence[str] = ()) -> Self:
@@ -184,8 +185,18 @@ class Fleet:
         return self._wait(self._actor.scale.remote(replicas, pool))
 
     def reserve_trainer(self) -> dict[str, Any]:
-        """Ray options for a task or actor that trains: a GPU, or a share. Held until `close`."""
-        return self._trainer or self._resources.enter_context(placement.reserve_trainer(self._plan))
+        """Ray options for a task or actor that trains: a GPU, or a share. Held until `close`.
+
+        Under `colocate`, each call gives the next of the replicas' GPUs.
+        """
+        gpus = self._wait(self._actor.gpus_to_lend.remote())
+        unused = [gpu for gpu in gpus if gpu not in self._borrowed][:1]
+        if gpus and not unused:
+            raise FleetError(f"each of the replicas' {len(gpus)} GPU(s) already has a trainer")
+        reserving = placement.reserve_trainer(self._plan, unused)
+        options = self._trainer or self._resources.enter_context(reserving)
+        self._borrowed += unused
+        return options
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Add the trainer's numbers to the record of the step in progress."""

@@ -23,12 +23,13 @@ with Fleet.start(sys.argv[1], overrides=sys.argv[2:]) as fleet:
         batch = fleet.generate([PROMPT], Sampling(n=8, max_tokens=32))
         rollouts = [rollout for rollout in batch.rollouts if rollout.error is None]
         baseline = fmean(len(rollout.text) for rollout in rollouts)
-        for rollout in rollouts:
-            ids = torch.tensor([rollout.prompt_ids + rollout.token_ids])
-            labels = torch.tensor([[-100] * len(rollout.prompt_ids) + rollout.token_ids])
-            advantage = (baseline - len(rollout.text)) / len(rollouts)
-            (advantage * model(ids, labels=labels).loss).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        with fleet.trainer_turn():  # under `colocate: true`, the replicas sleep meanwhile
+            for rollout in rollouts:
+                ids = torch.tensor([rollout.prompt_ids + rollout.token_ids])
+                labels = torch.tensor([[-100] * len(rollout.prompt_ids) + rollout.token_ids])
+                advantage = (baseline - len(rollout.text)) / len(rollouts)
+                (advantage * model(ids, labels=labels).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
         fleet.log({"characters": baseline})
         print(f"version {fleet.publish(model).version}: {baseline:.0f} characters")

@@ -19,12 +19,13 @@ def brevity(completions, **_):
 @ray.remote(max_retries=0)
 def train(fleet):
     """A Ray task sees only its own GPU. This script would take the first, which is a replica's."""
+    import torch
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     from fleet import attach_trl
 
-    on_gpu = bool(ray.get_gpu_ids())
+    on_gpu = torch.cuda.is_available()
     settings = GRPOConfig(
         fleet.run_dir / "trl",
         max_steps=3,

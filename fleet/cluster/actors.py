@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import ray
 from ray import ObjectRef
@@ -22,7 +22,6 @@ from fleet.cluster.batching import Callee, Caller
 from fleet.config import dump_config
 from fleet.control.calls import Call, Finished
 from fleet.control.coordinator import Coordinator
-from fleet.control.replicas import Hardware
 from fleet.control.verify import ScoreReply, ScoreRequest
 from fleet.engine import environment
 from fleet.engine.canary import Probe
@@ -42,6 +41,10 @@ from fleet.sync.store import WeightStore
 from fleet.sync.transports import BucketRef
 from fleet.types import PublishReport, Status
 
+if TYPE_CHECKING:
+    from fleet.cluster.hardware import RayHardware
+    from fleet.cluster.placement import Gpu
+
 UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
 # Ray keeps a record of each call for its dashboard, which would grow for the first 100,000.
 UNRECORDED: dict[str, Any] = {"enable_task_events": False}
@@ -59,10 +62,10 @@ logger = logging.getLogger(__name__)
 class CoordinatorActor:
     @ray.method
     async def open(
-        self, plan: Plan, folder: Path, hardware: Hardware, identity: Mapping[str, object]
+        self, plan: Plan, folder: Path, hardware: "RayHardware", identity: Mapping[str, object]
     ) -> None:
         collect_garbage_less_often()
-        self._plan = plan
+        self._plan, self._hardware = plan, hardware
         self._layout: list[ObjectRef[Layout]] = []
         self._laying_out = asyncio.Lock()
         saved = plan.trainer.state_bytes * plan.trainer.workers if plan.trainer else 0
@@ -140,6 +143,10 @@ class CoordinatorActor:
     @ray.method
     async def scored(self, publish_id: int, reply: ScoreReply) -> None:
         self._coordinator.publisher.scored(publish_id, reply)
+
+    @ray.method
+    async def gpus_to_lend(self) -> "list[Gpu]":
+        return self._hardware.gpus()
 
     @ray.method
     async def begin_turn(self, trainer: str) -> None:

@@ -35,6 +35,9 @@ class RayHardware:
     def nodes(self) -> set[str]:
         return {node for reservation in self._reservations.values() for node in reservation.nodes}
 
+    def gpus(self) -> list[placement.Gpu]:
+        return placement.gpus_of(self._reservations.values())
+
     async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
         needs = dict.fromkeys(replicas, self._pools[pool])
         self._reservations |= await asyncio.to_thread(

@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from fleet.cluster import connection
+from fleet.cluster.actors import waiting_for
 from fleet.errors import FleetError, describe
 from fleet.plan import Plan, PoolPlan, installed, sharing
 from fleet.plan.memory import GIB, usable
@@ -26,8 +27,15 @@ Bundle = dict[str, float]
 
 LOCAL_SECONDS = 10  # a cluster of our own will not grow, and nobody else will leave it
 PROBE_SECONDS = 120
+TRAINER = "the trainer"
 
 logger = logging.getLogger(__name__)
+
+
+class Gpu(NamedTuple):
+    node: str
+    id: str
+    """As CUDA_VISIBLE_DEVICES names it."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +45,23 @@ class Reservation:
     bundle: Bundle
     nodes: tuple[str, ...]
     """Its own, and then the others of its group."""
+    gpus: tuple[Gpu, ...] = ()
+    """Only under colocation: all those of a replica, or the one that a trainer's worker borrows."""
 
     def options(self) -> dict[str, Any]:
         """For the actor that fills it."""
-        return {
+        options = {
             "num_cpus": self.bundle["CPU"],
             "num_gpus": self.bundle.get("GPU", 0),
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.index),
         }
+        if self.gpus and not options["num_gpus"]:
+            variables = {
+                "CUDA_VISIBLE_DEVICES": self.gpus[0].id,
+                "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            }
+            options["runtime_env"] = {"env_vars": variables}
+        return options
 
 
 def on_node(node: str) -> dict[str, Any]:
@@ -93,11 +110,37 @@ def _gpu_bytes() -> int:
 
 
 @contextmanager
-def reserve_trainer(plan: Plan) -> Iterator[dict[str, Any]]:
+def reserve_trainer(plan: Plan, borrowed: Sequence[Gpu] = ()) -> Iterator[dict[str, Any]]:
     """The Ray options of one process of an outside trainer."""
-    bundle = {"CPU": CPU_PER_RANK} | ({"GPU": plan.trainer_gpus} if plan.trainer_gpus else {})
-    with reserve({"the trainer": [bundle]}, patience(plan)) as reservations:
-        yield reservations["the trainer"][0].options()
+    gpus = {"GPU": plan.trainer_gpus} if plan.trainer_gpus and not borrowed else {}
+    with reserve_workers(plan, [{"CPU": CPU_PER_RANK} | gpus], borrowed) as (reservation,):
+        yield reservation.options()
+
+
+@contextmanager
+def reserve_workers(
+    plan: Plan, bundles: list[Bundle], borrowed: Sequence[Gpu] = ()
+) -> Iterator[list[Reservation]]:
+    """For a trainer. Colocated workers each go to the node of one `borrowed` GPU of the replicas.
+
+    Ray cannot count a GPU for two, since a replica of several ranks has to hold whole ones.
+    """
+    if not borrowed:
+        with reserve({TRAINER: bundles}, patience(plan)) as reservations:
+            yield reservations[TRAINER]
+        return
+    if len(bundles) > len(borrowed):
+        raise FleetError(f"train.workers: the replicas have only {len(borrowed)} GPU(s) to lend")
+    gpus = borrowed[: len(bundles)]
+    with ExitStack() as held:
+        nodes = [{"ray.io/node-id": gpu.node} for gpu in gpus]
+        placed = _place({TRAINER: bundles}, patience(plan), held, nodes)[TRAINER]
+        yield [replace(one, gpus=(gpu,)) for one, gpu in zip(placed, gpus, strict=True)]
+
+
+def gpus_of(reservations: Iterable[Reservation]) -> list[Gpu]:
+    """Each once, a node's together. Empty unless the replicas are colocated on GPUs."""
+    return sorted({gpu for reservation in reservations for gpu in reservation.gpus})
 
 
 @contextmanager
@@ -112,10 +155,11 @@ def reserve(
 def reserve_replicas(plan: Plan) -> Iterator[dict[str, Reservation]]:
     needs = {name: pool for pool in plan.pools for name in pool.replicas}
     with ExitStack() as meanwhile:
-        if plan.trainer and plan.trainer_gpus == 1 and any(pool.budget for pool in plan.pools):
+        own_gpus = plan.trainer and plan.trainer.resources.get("GPU") == 1
+        if own_gpus and any(pool.budget for pool in plan.pools):
             # Ray spreads fractions over the nodes, and would leave the trainer no whole GPU.
             whole: list[Bundle] = [{"GPU": 1}] * plan.trainer_workers
-            meanwhile.enter_context(reserve({"the trainer": whole}, patience(plan)))
+            meanwhile.enter_context(reserve({TRAINER: whole}, patience(plan)))
         reservations = place_replicas(plan, needs, patience(plan), beside=set())
     try:
         yield reservations
@@ -134,15 +178,36 @@ def place_replicas(
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         nodes = {node for first, *_ in groups.values() for node in first.nodes}
         check_software(nodes | beside & alive, plan)
+        gpus = _find_gpus(groups) if plan.config.colocate and plan.device == "cuda" else {}
         held.pop_all()
-    return {name: groups[name][0] for name in replicas}
+    return {name: replace(groups[name][0], gpus=gpus.get(name, ())) for name in replicas}
+
+
+def _find_gpus(groups: Mapping[str, list[Reservation]]) -> dict[str, tuple[Gpu, ...]]:
+    """Only a task in a bundle can tell which GPUs that holds. It keeps them across restarts."""
+    probe: Any = ray.remote(ray.get_gpu_ids)
+    asked = {
+        name: [(one.nodes[0], probe.options(**one.options()).remote()) for one in group]
+        for name, group in groups.items()
+    }
+    with waiting_for("a replica's node", PROBE_SECONDS):
+        return {
+            name: tuple(
+                Gpu(node, str(id))
+                for node, ids in some
+                for id in ray.get(ids, timeout=PROBE_SECONDS)
+            )
+            for name, some in asked.items()
+        }
 
 
 def _place(
-    needs: Mapping[str, list[Bundle]], deadline: float, held: ExitStack
+    needs: Mapping[str, list[Bundle]], deadline: float, held: ExitStack, labels: Any = None
 ) -> dict[str, list[Reservation]]:
     """One placement group per name. A bundle lies on one node, and a group on as few as can be."""
-    groups = {name: placement_group(needs[name], "PACK") for name in needs}
+    groups = {
+        name: placement_group(needs[name], "PACK", bundle_label_selector=labels) for name in needs
+    }
     for group in groups.values():
         held.callback(remove_placement_group, group)
     ready = {group.ready(): name for name, group in groups.items()}

@@ -1,6 +1,7 @@
 """Lets TRL's GRPOTrainer draw its rollouts from a fleet, and publish to it at each step."""
 
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ def attach_trl(trainer: Any, fleet: Fleet, *, pool: str | None = None) -> None:
     adapter = Adapter(trainer, fleet, pool)
     trainer.add_callback(adapter)
     trainer.rollout_func, trainer._calculate_rewards = adapter.rollouts, adapter.rewards
+    trainer.compute_loss = adapter.compute_loss
     # As with a vLLM of its own, TRL then corrects for the engine's logprobs by importance sampling.
     trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, adapter, -1
 
@@ -44,6 +46,9 @@ class Adapter(TrainerCallback):
     def __init__(self, trainer: Any, fleet: Fleet, pool: str | None) -> None:
         self._trainer, self._fleet, self._pool = trainer, fleet, pool
         self._calculate_rewards = trainer._calculate_rewards
+        self._compute_loss = trainer.compute_loss
+        self._turn: ExitStack | None = None
+        """The trainer's turn on colocated GPUs: from its rollouts, or a loss, to its next call."""
         self._sampling = Sampling(
             max_tokens=trainer.max_completion_length or fleet.status().max_model_len(pool),
             temperature=trainer.temperature,
@@ -66,12 +71,19 @@ class Adapter(TrainerCallback):
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self._totals.pop("eval_", None)
+        self._end_turn()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._published = None  # the best checkpoint may have been loaded
+        self._end_turn()
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        self._take_turn()
+        return self._compute_loss(*args, **kwargs)
 
     def sync_weights(self) -> None:
         trainer = self._trainer
+        self._end_turn()
         if self._published != trainer.state.global_step:
             if trainer.accelerator.is_main_process or is_sharded(tensors_of(trainer.model)):
                 self._fleet.publish(trainer.model)
@@ -98,6 +110,7 @@ class Adapter(TrainerCallback):
         versions = {v for r in rollouts if not r.error for v in r.weight_versions}
         if others := versions - {self._version}:
             raise FleetError(f"another client has published version {max(others)} to this fleet")
+        self._take_turn()
         end = trainer.eos_token_ids[:1]
         return {
             "prompt_ids": [end if r.error else r.prompt_ids for r in rollouts],
@@ -121,6 +134,19 @@ class Adapter(TrainerCallback):
             self._log("" if training else "eval_", counted, int(unscored.sum()))
         rewards[unscored] = earned[unscored]
         return torch.as_tensor(rewards)
+
+    def _take_turn(self) -> None:
+        if not self._turn:
+            self._trainer.accelerator.wait_for_everyone()  # a rank may not have drawn its rollouts
+            self._turn = ExitStack()
+            self._turn.enter_context(self._fleet.trainer_turn())
+
+    def _end_turn(self) -> None:
+        if turn := self._turn:
+            self._turn = None
+            torch.cuda.empty_cache()
+            turn.close()
+            self._trainer.accelerator.wait_for_everyone()
 
     def _encoded(self, prompt: Any, by_trl: list[int]) -> list[int]:
         """TRL would add a second BOS, close an unfinished message, or template text twice."""

@@ -39,7 +39,8 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
         stack.enter_context(connection.connect(plan))
         plan = placement.fit(plan)
         reservations = stack.enter_context(placement.reserve_replicas(plan))
-        trainer = stack.enter_context(start_trainer(plan))  # second, since it fits anywhere
+        borrowed = placement.gpus_of(reservations.values())
+        trainer = stack.enter_context(start_trainer(plan, borrowed))  # second: it fits anywhere
         fleet = Fleet(*stack.enter_context(launch(plan, reservations, show)))
         trainer.attach(fleet)
         saving = Checkpointing(trainer, fleet, settings)

@@ -1,5 +1,6 @@
 """A step of the built-in trainer, alone and on two FSDP2 ranks, and the export of its shards."""
 
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
@@ -37,6 +38,27 @@ def test_a_step_is_that_of_a_cpu_and_favours_the_better_rollout(device, kind):
     assert ours.update(EXAMPLES) == pytest.approx(theirs.update(EXAMPLES), rel=0.1)
     worst, _, best = (ours.logprobs(ROLLOUTS) - before).view(3, 2).sum(1).tolist()
     assert worst < best
+
+
+def test_offloaded_state_trains_alike_and_leaves_the_gpu_between_updates(device):
+    def held():
+        return torch.cuda.memory_allocated() if device == "cuda" else 0
+
+    plain, first = (Policy(tiny_model(), SETTINGS, device, offload=on) for on in (False, True))
+    plain.update(EXAMPLES)
+    before = held()
+    first.update(EXAMPLES)
+    assert held() == before
+    resumed = Policy(tiny_model(), SETTINGS, device, offload=True)
+    resumed.restore(deepcopy(first.state()))
+    for policy in plain, first, resumed:
+        policy.update(EXAMPLES)
+    for policy in first, resumed:
+        state = policy.state()
+        assert {t.device.type for t in (*state["masters"], *state["moments"][0].values())} == {
+            "cpu"
+        }
+        torch.testing.assert_close(state, plain.state(), check_device=False)
 
 
 def rank_of_two(rank, device, folder):

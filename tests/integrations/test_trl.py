@@ -1,5 +1,6 @@
 """TRL's own trainer on a tiny model, over a fleet whose rollouts are scripted."""
 
+from contextlib import contextmanager
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -16,16 +17,23 @@ class Fleet:
 
     def __init__(self, replies):
         self.replies, self.logged, self.prompts = cycle(replies), {}, []
-        self.log = self.logged.update
+        self.log, self.calls = self.logged.update, []
+
+    @contextmanager
+    def trainer_turn(self):
+        self.calls.append("sleep")
+        yield
+        self.calls.append("end")
 
     def status(self):
         return SimpleNamespace(version=0)
 
     def publish(self, model):
-        pass
+        self.calls.append("publish")
 
     def generate(self, prompts, sampling, **_):
         self.prompts += prompts
+        self.calls.append("generate")
         rollouts = [
             Rollout(
                 prompt_ids=prompt,
@@ -41,14 +49,13 @@ class Fleet:
 
 @pytest.fixture
 def attached(tiny_llama, tmp_path):
-    def attached(fleet, worth, prompts=("a", "b")):
+    def attached(fleet, worth, prompts=("a", "b"), **options):
         def reward(completion_ids, **_):
             return [worth.get(ids[0]) for ids in completion_ids]
 
         sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
-        settings = trl.GRPOConfig(
-            tmp_path, max_steps=1, num_generations=4, use_cpu=True, bf16=False, **sizes
-        )
+        options = {"max_steps": 1, **sizes, **options}
+        settings = trl.GRPOConfig(tmp_path, num_generations=4, use_cpu=True, bf16=False, **options)
         rows = Dataset.from_dict({"prompt": list(prompts)})
         attach_trl(trainer := trl.GRPOTrainer(str(tiny_llama), reward, settings, rows, rows), fleet)
         return trainer
@@ -70,6 +77,11 @@ def test_an_evaluation_divides_by_all_the_completions_of_all_its_batches(attache
     for _ in range(2):
         trainer.evaluate()
         assert fleet.logged == {"eval_reward_mean": 3 / 8, "eval_reward_errors": 1}
+
+
+def test_each_step_trains_in_the_trainers_turn_even_on_earlier_rollouts(attached):
+    attached(fleet := Fleet([1, 2]), {1: 1.0, 2: 0.0}, max_steps=2, num_iterations=2).train()
+    assert fleet.calls == ["publish", "generate", *["sleep", "end", "publish"] * 2]
 
 
 def test_an_unfinished_message_is_continued(attached):

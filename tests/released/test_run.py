@@ -136,7 +136,7 @@ def test_the_trainer_takes_up_the_checkpoint_and_trains_on(monkeypatch):
     status = SimpleNamespace(version=3, step=5)
     fleet = SimpleNamespace(run_dir=RUN, status=lambda: status, publish=publish)
     plan = resumed_plan()
-    worker = TrainerWorker(plan.model, plan.config.train, 0)
+    worker = TrainerWorker(plan, 0)
     worker.load()
     worker.attach(fleet)
     trainer = Checkpointing(worker, fleet, plan.config.train)

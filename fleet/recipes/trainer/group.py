@@ -38,7 +38,7 @@ class TrainerGroup:
         self._loading = [submit(TrainerWorker.load) for submit in workers]  # while engines start
 
     def attach(self, fleet: Fleet) -> None:
-        self._log = records.log_path(fleet.run_dir, "trainer")
+        self._fleet, self._log = fleet, records.log_path(fleet.run_dir, "trainer")
         self._wait(self._loading)
         if len(self._workers) > 1:
             host, port = self._wait([self._workers[0](TrainerWorker.listen)])[0]
@@ -46,7 +46,8 @@ class TrainerGroup:
         self._on_all(TrainerWorker.attach, fleet)
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
-        return self._on_all(TrainerWorker.update, examples)
+        with self._fleet.trainer_turn():
+            return self._on_all(TrainerWorker.update, examples)
 
     def publish(self) -> PublishReport:
         return self._on_all(TrainerWorker.publish)
@@ -83,18 +84,21 @@ class TrainerGroup:
 
 
 @contextmanager
-def start_trainer(plan: Plan) -> Iterator[TrainerGroup]:
-    """A single worker is a plain actor, which ends with its reservation. Several use Ray Train."""
+def start_trainer(plan: Plan, borrowed: Sequence[placement.Gpu] = ()) -> Iterator[TrainerGroup]:
+    """Several workers use Ray Train, unless they are colocated, since it cannot place them so.
+
+    Otherwise a worker is a plain actor, which ends with its reservation.
+    """
     assert plan.trainer
-    needs = {"the trainer": [plan.trainer.resources] * plan.trainer.workers}
+    bundles = [plan.trainer.resources] * plan.trainer.workers
     with ExitStack() as stack:
-        reserving = placement.reserve(needs, placement.patience(plan))
-        (reserved,) = stack.enter_context(reserving).values()
+        reserved = stack.enter_context(placement.reserve_workers(plan, bundles, borrowed))
         placement.check_software(set(reserved[0].nodes))
-        if len(reserved) == 1:
-            actor = ray.remote(TrainerWorker).options(**reserved[0].options())
-            worker = actor.remote(plan.model, plan.config.train, 0, plan.trainer.budget)
-            workers: list[Submit] = [worker.run.remote]
+        if len(reserved) == 1 or plan.config.colocate:
+            actors = [ray.remote(TrainerWorker).options(**one.options()) for one in reserved]
+            workers: list[Submit] = [
+                actor.remote(plan, rank).run.remote for rank, actor in enumerate(actors)
+            ]
         else:
             stack.close()  # Ray Train reserves them again, and would not say what is missing
             workers = stack.enter_context(_ray_train(plan))
@@ -142,9 +146,8 @@ def _serve(plan: Plan, queue: ActorProxy[CallQueue]) -> None:
     """A FleetError goes back to the caller. Any other ends the run, and Ray Train reports it."""
     import ray.train
 
-    assert plan.config.train
     rank = ray.train.get_context().get_world_rank()
-    worker = TrainerWorker(plan.model, plan.config.train, rank)
+    worker = TrainerWorker(plan, rank)
     while (calls := ray.get(queue.fetch.remote(rank), timeout=6 * POLL_SECONDS)) is not None:
         for call in calls:
             try:

@@ -1,6 +1,7 @@
 """The model under training: BF16 compute over FP32 master weights."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,10 +36,12 @@ class Policy:
     """Optimizer steps are far below BF16's resolution, so they add up in FP32 master weights.
 
     In a process group, FSDP2 shards the model, and each rank keeps the masters of its shards.
+    With `offload`, the masters and Adam's moments are on the device only during an update.
     """
 
-    def __init__(self, model: Any, settings: "Train", device: str) -> None:
+    def __init__(self, model: Any, settings: "Train", device: str, *, offload: bool = False):
         self.model, self._settings, self._device = model, settings, torch.device(device)
+        self._offload = offload
         sharded = dist.is_initialized() and dist.get_world_size() > 1
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if sharded else (0, 1)
         # Ranks must make the same number of forward passes, and only some might share a prefix.
@@ -55,29 +58,55 @@ class Policy:
         else:
             model.to(device)
         self._trained = [p for p in model.parameters() if p.requires_grad]
-        self._masters = [_local(p).to(torch.float32, copy=True) for p in self._trained]
-        self._gradients = [torch.zeros_like(master) for master in self._masters]
-        for master, gradient in zip(self._masters, self._gradients, strict=True):
-            master.grad = gradient
+        home = "cpu" if offload else device
+        self._masters = [_local(p).to(home, torch.float32, copy=True) for p in self._trained]
         self._optimizer = torch.optim.AdamW(
             self._masters, lr=settings.learning_rate, weight_decay=0, fused=True
         )
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
         """One optimizer step. Every rank is given the whole batch, and takes its share."""
+        with self._state_on_device() if self._offload else nullcontext():
+            try:
+                return self._update(examples)
+            finally:
+                self._optimizer.zero_grad()
+
+    @contextmanager
+    def _state_on_device(self) -> Iterator[None]:
+        """The host's copies are kept meanwhile, since fresh memory is slower to write."""
+
+        def state() -> list[torch.Tensor]:
+            moments = (t for some in self._optimizer.state.values() for t in some.values())
+            return [*self._masters, *moments]
+
+        on_host = {id(tensor): tensor.data for tensor in state()}
+        for tensor in state():
+            tensor.data = tensor.data.to(self._device, copy=True)
+        try:
+            yield
+        finally:
+            for tensor in state():
+                host = on_host.get(id(tensor))
+                tensor.data = tensor.data.cpu() if host is None else host.copy_(tensor)
+            torch.cuda.empty_cache()  # for the replicas
+
+    def _update(self, examples: Sequence[Example]) -> dict[str, float]:
+        gradients = [torch.zeros_like(master) for master in self._masters]
+        for master, gradient in zip(self._masters, gradients, strict=True):
+            master.grad = gradient
         tokens = sum(len(e.rollout.token_ids) - len(e.given) for e in examples)
         totals = torch.zeros(3, device=self._device)
         for together in self._passes(examples):
             share = together[self._rank :: self._ranks]
             totals[:2] += self._accumulate(share or together[:1], bool(share) / tokens)
-        totals[2] = torch.nn.utils.get_total_norm(self._gradients) ** 2
+        totals[2] = torch.nn.utils.get_total_norm(gradients) ** 2
         if self._ranks > 1:
             dist.all_reduce(totals)
         if not (norm := totals[2].sqrt()).isfinite():
             raise FleetError("the trainer's gradient is not finite")
         torch.nn.utils.clip_grads_with_norm_(self._masters, MAX_GRAD_NORM, norm)
         self._optimizer.step()
-        self._optimizer.zero_grad(set_to_none=False)
         self._round_masters()
         kl, truncated, _ = totals.tolist()
         return {"mismatch_kl": kl, "truncated_fraction": truncated, "grad_norm": norm.item()}
@@ -147,9 +176,9 @@ class Policy:
         cap = self._settings.importance_cap
         loss = surrogate_loss(logprobs, sampled, advantages, cap) * weight
         (loss * self._ranks).backward()  # FSDP averages over the ranks, where we want a sum
-        for parameter, gradient in zip(self._trained, self._gradients, strict=True):
-            if parameter.grad is not None:
-                gradient += _local(parameter.grad)
+        for parameter, master in zip(self._trained, self._masters, strict=True):
+            if parameter.grad is not None and master.grad is not None:
+                master.grad += _local(parameter.grad)
                 parameter.grad = None
         log_ratio = logprobs.detach() - sampled
         kl = log_ratio.expm1() - log_ratio  # the k3 estimator of KL(rollout || trainer)

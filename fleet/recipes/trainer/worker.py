@@ -9,8 +9,8 @@ from pathlib import Path
 import ray
 
 from fleet import ConfigError, Fleet, FleetError, PublishReport
-from fleet.config import Train
-from fleet.models.model import Model, fetch
+from fleet.models.model import fetch
+from fleet.plan import Plan
 from fleet.plan.installed import threads_each
 from fleet.plan.memory import CUDA_CONTEXT, GIB
 from fleet.recipes.algorithm import Example
@@ -19,10 +19,11 @@ from fleet.recipes.algorithm import Example
 class TrainerWorker:
     """torch is imported inside the methods, so that the driver never pays for it."""
 
-    def __init__(self, model: Model, settings: Train, rank: int, budget: int | None = None) -> None:
-        """On a GPU that it shares with replicas, it may use `budget` bytes."""
-        self._model, self._settings, self._rank, self._budget = model, settings, rank, budget
-        self._device = "cuda" if ray.get_gpu_ids() else "cpu"
+    def __init__(self, plan: Plan, rank: int) -> None:
+        assert plan.config.train and plan.trainer
+        self._model, self._settings, self._rank = plan.model, plan.config.train, rank
+        self._budget, self._colocated = plan.trainer.budget, plan.config.colocate
+        self._device = "cuda" if plan.trainer_gpus else "cpu"
         self._state_file = f"trainer-{rank}.pt" if rank else "trainer.pt"
 
     @ray.method
@@ -77,7 +78,8 @@ class TrainerWorker:
         if self._budget:  # or torch's cache would grow into the room of a replica that restarts
             total = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction((self._budget - CUDA_CONTEXT) / total)
-        self._fleet, self._policy = fleet, Policy(self._loaded, self._settings, self._device)
+        self._fleet = fleet
+        self._policy = Policy(self._loaded, self._settings, self._device, offload=self._colocated)
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
         return self._policy.update(examples)

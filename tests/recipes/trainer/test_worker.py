@@ -1,20 +1,22 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fleet import FleetError
-from fleet.config import Train
-from fleet.models.model import Model
+from fleet.config import load_config
+from fleet.plan import make_plan
 from fleet.plan.memory import CUDA_CONTEXT, GIB
 from fleet.recipes.trainer import worker
 
 
 @pytest.fixture
 def trainer(tiny_llama, monkeypatch):
-    monkeypatch.setattr(worker.ray, "get_gpu_ids", list)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    trainer = worker.TrainerWorker(Model.find(str(tiny_llama)), Train(), 0, 4 * GIB + CUDA_CONTEXT)
+    plan = make_plan(load_config("configs/local.yaml", [f"model={tiny_llama}"]))
+    shared = replace(plan.trainer, budget=4 * GIB + CUDA_CONTEXT)
+    trainer = worker.TrainerWorker(replace(plan, trainer=shared), 0)
     trainer.run(worker.TrainerWorker.load)
     return trainer
 

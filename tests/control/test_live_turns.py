@@ -1,0 +1,119 @@
+"""Colocation on real replicas of a small MoE: BF16 on two ranks with LoRA, and NVFP4 on one."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from fleet import Fleet, FleetError, PublishRejected, Sampling
+from fleet.sync.checkpoint import read_checkpoint
+from jobs import faults
+from tests.support.live import eventually, in_workers
+from tests.support.models import adapted, distance, logprobs_of, nudged, save
+from tests.support.three_replicas import NOISE, RESTART_SECONDS, version
+
+pytestmark = pytest.mark.engine
+
+SEQUENCE = list(range(10, 300, 3))
+POOLS = {"bf16": {"tensor_parallel": 2}, "nvfp4": {"profile": "nvfp4"}}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("turns")
+    config = {"model": save(version(0), folder / "model"), "run_dir": folder / "run"}
+    config |= {"pools": POOLS, "colocate": True, "lora": {"rank": 8}, "train": None}
+    config["engine"] = {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
+    with Fleet.start(config) as fleet:
+        cold = scores(fleet)
+        with fleet.trainer_turn():
+            pass
+        assert scores(fleet) == cold  # version 0, which no later test could reach
+        yield fleet
+
+
+def scores(fleet):
+    return [fleet.score([SEQUENCE], pool=pool)[0] for pool in POOLS]
+
+
+def test_sleep_destroys_the_weights_and_a_publish_wakes_them_verified(fleet, events):
+    def is_gone(model):
+        return all(p.isnan().all() for p in model.parameters() if p.is_floating_point())
+
+    model = version(1)
+    with fleet.trainer_turn():
+        assert [replica.state for replica in fleet.status().replicas] == ["asleep"] * 2
+        assert in_workers(fleet, "bf16-0", is_gone) == [True, True]
+        with pytest.raises(FleetError, match="until the trainer's turn ends"):
+            fleet.generate([[5]], pool="bf16")
+    report = fleet.publish(model)
+    assert distance(scores(fleet)[0], logprobs_of(model, SEQUENCE)) < NOISE
+    (verified,) = events("verified")
+    assert (verified["version"], [*verified["replicas"]]) == (report.version, report.replicas)
+    assert report.replicas == ["bf16-0", "nvfp4-0"] and not events("check_failed")
+
+
+def test_they_wake_on_the_published_weights_and_adapter_bit_for_bit(fleet, events):
+    peft = pytest.importorskip("peft")
+    fleet.publish(adapted(version(2), peft.LoraConfig(target_modules=["q_proj", "o_proj"])).eval())
+    before = scores(fleet)
+    with fleet.trainer_turn():
+        pass
+    assert scores(fleet) == before and not events("check_failed")
+    with pytest.raises(PublishRejected), fleet.trainer_turn():
+        fleet.publish(faults.overflowing(version(3)))
+    assert scores(fleet) == before
+
+
+def test_a_buffer_that_is_dropped_and_never_restored_is_caught(fleet, events):
+    def plant(worker):
+        from fleet.engine.audit.sleep import KeptTensors
+
+        restore = KeptTensors.restore
+        buffer = worker.get_model().model.layers[0].self_attn.rotary_emb.cos_sin_cache
+        # Far beyond the canary's prompts, and zero as fresh GPU memory is.
+        KeptTensors.restore = lambda kept: restore(kept) or buffer[64:].zero_()
+
+    fleet.publish(version(4))
+    before = scores(fleet)
+    faults.on_workers(fleet, "nvfp4-0", plant)
+    with fleet.trainer_turn():
+        pass
+    eventually(lambda: fleet.score([[5, 6]], pool="bf16") and events("check_failed"))
+    (failure,) = events("check_failed")
+    assert (failure["replica"], failure["check"]) == ("nvfp4-0", "wake")
+    assert "cos_sin_cache is not what it was before the engine slept" in failure["detail"]
+    eventually(lambda: faults.status_of(fleet, "nvfp4-0").state == "serving", RESTART_SECONDS)
+    assert scores(fleet) == before
+
+
+@pytest.mark.parametrize(("after", "checks"), [("wake_up", []), ("fleet_after_load", ["live"])])
+def test_the_checkpoint_read_again_over_published_weights_reaches_no_rollout(
+    fleet, events, after, checks
+):
+    """One optimizer step from the checkpoint, which no canary could tell from it."""
+
+    def plant(worker):
+        from fleet.engine import lora
+
+        def call_and_read(*args, **kwargs):
+            delattr(worker, after)
+            result = getattr(worker, after)(*args, **kwargs)
+            stored = read_checkpoint(Path(worker.model_config.model))
+            with lora.unwrapped(model := worker.get_model()), torch.inference_mode():
+                model.load_weights(pair for pair in stored if "self_attn" in pair[0])
+            return result
+
+        setattr(worker, after, call_and_read)
+
+    def rollout():
+        greedy = Sampling(max_tokens=8, temperature=0)
+        return fleet.generate([SEQUENCE], greedy, pool="nvfp4").rollouts[0]
+
+    fleet.publish(nudged(version(0)))
+    before = rollout()
+    faults.on_workers(fleet, "nvfp4-0", plant)
+    with fleet.trainer_turn():
+        pass
+    assert rollout() == before
+    assert [failure["check"] for failure in events("check_failed")] == checks
