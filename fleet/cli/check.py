@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table
 
-from fleet.plan import Plan, PoolPlan, memory, sharing
+from fleet.plan import Plan, PoolPlan, colocation, demand, memory, sharing
+from fleet.plan.memory import gib
 from fleet.profiles import PROFILES
 from fleet.recipes.data.sources import Shuffled
 from fleet.recipes.task import LoadedTask
@@ -28,8 +29,11 @@ def print_plan(plan: Plan) -> None:
         gpus = resources.get("GPU", 0)
         total_gpus += count * gpus
         total_memory += count * resources["memory"]
-        per_gpu = _gib(held / gpus) if gpus else "-"
-        table.add_row(name, str(count), str(ranks), f"{gpus:g}", per_gpu, _gib(resources["memory"]))
+        per_gpu = gib(held / gpus) if gpus else "-"
+        reserved = f"{gpus:g}"
+        if plan.takes_turns and not gpus:
+            reserved, per_gpu = "in turn", gib(held)
+        table.add_row(name, str(count), str(ranks), reserved, per_gpu, gib(resources["memory"]))
 
     for pool in plan.pools:
         held = pool.weight_bytes + pool.kv_bytes
@@ -41,17 +45,29 @@ def print_plan(plan: Plan) -> None:
     console.print()
     for pool in plan.pools:
         console.print("\n".join(_about(plan, pool)))
+    if plan.takes_turns:
+        console.print("\n".join(_turns(plan, plan.ranks)))
     console.print("\nFigures are estimates for one of each row.")
     if on_gpus:
         console.print("Per GPU counts weights, optimizer state and KV: by default, one sequence's.")
     console.print(
-        f"In all: {total_gpus:g} GPUs and {_gib(total_memory)} of host memory, plus a weight store "
-        f"of {_gib(memory.weight_store(shape))} on each node that has a replica"
+        f"In all: {total_gpus:g} GPUs and {gib(total_memory)} of host memory, plus a weight store "
+        f"of {gib(memory.weight_store(shape))} on each node that has a replica"
         + (", and on the one that publishes." if plan.config.weights.deltas else ".")
     )
     console.print(_growth(plan))
     if (smallest := sharing.smallest_gpu(plan)) and smallest <= max(memory.GPUS.values()):
-        console.print(f"With fewer GPUs they share. One would need {_gib(smallest)}.")
+        console.print(f"With fewer GPUs they share. One would need {gib(smallest)}.")
+
+
+def _turns(plan: Plan, gpus: int) -> Iterator[str]:
+    resting = colocation.resting_bytes(plan, gpus, guessed=not plan.trainer)
+    awake = max(demand.of_replica(plan, pool).least for pool in plan.pools)
+    asleep = colocation.sleeping_bytes(plan, gpus)
+    training = f"needs {gib(demand.of_trainer(plan))}" if plan.trainer else "has the rest"
+    yield "\nThe trainer and the replicas take turns. Of each GPU:"
+    yield f"  Generating, a replica needs {gib(awake)}, and the trainer keeps {gib(resting)}."
+    yield f"  Training, the replicas keep {gib(asleep)}, and the trainer {training}."
 
 
 def _growth(plan: Plan) -> str:
@@ -59,8 +75,8 @@ def _growth(plan: Plan) -> str:
     rate = f"Stored rollouts take about {STORED_BYTES_PER_TOKEN} bytes for each sampled token"
     if train := plan.config.train:
         step = train.prompts * train.samples * train.max_tokens * STORED_BYTES_PER_TOKEN
-        rate += f": up to {step / 2**20:,.1f} MiB a step, and {_gib(step * train.steps)} in all"
-    return f"{rate}. The run directory's disk has {_gib(shutil.disk_usage(folder).free)} free."
+        rate += f": up to {step / 2**20:,.1f} MiB a step, and {gib(step * train.steps)} in all"
+    return f"{rate}. The run directory's disk has {gib(shutil.disk_usage(folder).free)} free."
 
 
 def print_task(task: LoadedTask) -> None:
@@ -91,7 +107,3 @@ def _fit(pool: PoolPlan, gpus: tuple[str, ...]) -> Iterator[str]:
         wording = "fits, {:.0f} GB to spare" if spare > 0 else "does not fit, {:.0f} GB short"
         verdict = wording.format(abs(spare))
         yield f"  {pool.ranks} x {gpu}, at {share:.0%} of {nbytes / 1e9:.0f} GB each: {verdict}"
-
-
-def _gib(nbytes: float) -> str:
-    return f"{nbytes / memory.GIB:,.1f} GiB"

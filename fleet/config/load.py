@@ -184,6 +184,8 @@ def _check_pools(config: Config) -> None:
         _check_ranges(pool, f"pools.{name}.")
     if config.weights.rolling and not config.max_staleness:
         raise ConfigError("weights.rolling: needs max_staleness of 1 or more, to go on serving")
+    if config.colocate and config.max_staleness:
+        raise ConfigError("colocate: needs max_staleness of 0, since replicas sleep in an update")
     if config.recovery.min_replicas > (total := sum(p.replicas for p in config.pools.values())):
         raise ConfigError(f"recovery.min_replicas: the pools have only {total} in all")
     chosen = {"train": config.train and config.train.pool, "serve": config.serve.pool}

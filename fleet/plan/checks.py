@@ -134,6 +134,24 @@ def check_one_export(config: Config) -> None:
             )
 
 
+def check_colocation(config: Config) -> None:
+    """On GPUs."""
+    for name, pool in config.pools.items():
+        if not (config.engine | pool.engine).get("enable_sleep_mode", True):
+            prefix = f"pools.{name}.engine" if "enable_sleep_mode" in pool.engine else "engine"
+            raise ConfigError(f"{prefix}.enable_sleep_mode: colocate needs it, to free the GPUs")
+    if not (train := config.train):
+        return
+    if train.gpus_per_worker == 0:
+        raise ConfigError("train.gpus_per_worker: cannot be 0, since colocate trains on the GPUs")
+    ranks = sum(pool.replicas * pool.tensor_parallel for pool in config.pools.values())
+    if train.workers > ranks:
+        raise ConfigError(
+            f"train.workers: colocate puts each worker on the GPU of a replica's rank, "
+            f"and the pools have {ranks} in all, not {train.workers}"
+        )
+
+
 def check_topology(prefix: str, pool: Pool, shape: Shape) -> None:
     def splits_heads(ranks: int) -> bool:
         kv_heads_split = shape.kv_heads % ranks == 0 or ranks % shape.kv_heads == 0

@@ -22,13 +22,21 @@ GPU_UTILIZATION = 0.92
 CUDA_CONTEXT = GIB
 # What an engine adds: captured graphs, and the attention kernels' workspace.
 CUDA_GRAPHS = GIB // 2
+# What a rank adds if it has peers.
+NCCL_BUFFERS = GIB
 
 # vLLM's batch limits for an engine that is not its server, and the rows of logits that it takes
 # at once to score a prompt.
 BATCH_TOKENS, BATCH_SEQUENCES, SCORED_TOKENS = 2048, 128, 1024
 KV_BLOCK_TOKENS = 256  # the largest block that an attention kernel asks for
 ACTIVE_EXPERTS = 8  # per token, in most MoE models
+BUCKETS = 3  # of a publish: two in flight, and one being made
+CANARY_TOKENS = 256
 PROMPT_TOKENS = 64  # of a short prompt. Longer ones come out of the trainer's share of the spare
+
+
+def gib(nbytes: float) -> str:
+    return f"{nbytes / GIB:,.1f} GiB"
 
 
 def usable(gpu_bytes: int) -> int:
@@ -52,17 +60,30 @@ def engine_processes(ranks: int) -> int:
     return PROCESS * (2 if ranks == 1 else 2 + ranks)
 
 
-def engine_on_gpu(shape: Shape, engine: Mapping[str, Any], lora_rank: int) -> int:
-    """All that an engine of one rank holds, but for its KV cache."""
+def engine_on_gpu(shape: Shape, engine: Mapping[str, Any], lora_rank: int, ranks: int) -> int:
+    """All that each rank of an engine holds, but for its KV cache."""
     tokens = engine.get("max_num_batched_tokens") or BATCH_TOKENS
     sequences = engine.get("max_num_seqs") or BATCH_SEQUENCES
     activations = tokens * _layer_activations(shape)
     # The sampler makes several FP32 copies of its logits, and scoring one beside the BF16 ones.
     logits = shape.vocabulary * max(32 * sequences, 6 * SCORED_TOKENS)
-    layer = 2 * max(shape.vocabulary * shape.hidden, shape.decoder_parameters // shape.layers)
-    reload = 2 * layer  # as it arrives, and converted
-    held = weights(shape) + adapter(shape, lora_rank)
-    return CUDA_CONTEXT + CUDA_GRAPHS + held + activations + logits + reload
+    reload = 2 * _largest_layer(shape)  # as it arrives, and converted
+    divided = weights(shape) + adapter(shape, lora_rank) + reload
+    return engine_asleep(ranks) + divided // ranks + activations + logits
+
+
+def engine_asleep(ranks: int) -> int:
+    """What each rank keeps when it has dropped its weights and its KV cache."""
+    return _context(ranks) + CUDA_GRAPHS
+
+
+def _context(ranks: int) -> int:
+    return CUDA_CONTEXT + (NCCL_BUFFERS if ranks > 1 else 0)
+
+
+def _largest_layer(shape: Shape) -> int:
+    decoder = weights(shape) - 2 * (shape.parameters - shape.decoder_parameters)
+    return max(2 * shape.vocabulary * shape.hidden, decoder // shape.layers)
 
 
 def adapter(shape: Shape, rank: int) -> int:
@@ -95,9 +116,37 @@ def _layer_activations(shape: Shape) -> int:
 
 
 def trainer_state(shape: Shape, layers: int | None) -> int:
-    trained = shape.decoder_parameters * layers // shape.layers if layers else shape.parameters
     # Per trained value: a BF16 gradient, and in FP32 the master, its gradient and two moments.
-    return 2 * shape.parameters + 18 * trained
+    return 2 * shape.parameters + 18 * _trained(shape, layers)
+
+
+def trainer_beside_state(shape: Shape, train: Train, max_model_len: int) -> int:
+    """All that each worker holds in an update, but for its share of the state."""
+    # A layer's whole gradient, in BF16 and again in FP32, before it is scattered.
+    sharding = _gathered(shape) + 3 * _largest_layer(shape) if train.workers > 1 else 0
+    return _context(train.workers) + sharding + trainer_activations(shape, train, max_model_len)
+
+
+def trainer_at_rest(shape: Shape, workers: int, bucket: int) -> int:
+    """What a colocated worker keeps on its GPU outside its turn: its weights, and a publish."""
+    layers = _gathered(shape) if workers > 1 else _largest_layer(shape)
+    canary = CANARY_TOKENS * 16 * shape.vocabulary
+    return _context(workers) + 2 * shape.parameters // workers + BUCKETS * bucket + layers + canary
+
+
+def optimizer_at_rest(shape: Shape, layers: int | None) -> int:
+    """The FP32 masters and Adam's two moments, which colocation keeps in host memory."""
+    return 12 * _trained(shape, layers)
+
+
+def _trained(shape: Shape, layers: int | None) -> int:
+    return shape.decoder_parameters * layers // shape.layers if layers else shape.parameters
+
+
+def _gathered(shape: Shape) -> int:
+    """In a forward pass, FSDP holds the embeddings, one layer, and the next as it arrives."""
+    embeddings = shape.parameters - shape.decoder_parameters
+    return 2 * (embeddings + 2 * shape.decoder_parameters // shape.layers)
 
 
 def weight_store(shape: Shape) -> int:

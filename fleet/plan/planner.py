@@ -40,7 +40,7 @@ class PoolPlan:
     """What Ray reserves for each replica."""
     spans_nodes: bool = False
     budget: int | None = None
-    """Each replica's bytes of a GPU that it shares."""
+    """Each replica's bytes of every GPU that it shares, with other replicas or with a trainer."""
 
     @property
     def bundles(self) -> list[dict[str, float]]:
@@ -58,7 +58,7 @@ class TrainerPlan:
     resources: dict[str, float]
     """What Ray reserves for each worker."""
     budget: int | None = None
-    """Its bytes of a GPU that it shares."""
+    """Each worker's bytes of a GPU that it shares. Under colocation, those of its turn."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,11 @@ class Plan:
     @property
     def ranks(self) -> int:
         return sum(len(pool.replicas) * pool.ranks for pool in self.pools)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the trainer uses the replicas' GPUs, and so reserves none."""
+        return self.config.colocate and self.device == "cuda"
 
     @property
     def trainer_workers(self) -> int:
@@ -104,9 +109,11 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     checks.check_engine_arguments("engine", config.engine, model.shape)
     pools = [_plan_pool(config, name, model.shape, device) for name in config.pools]
     checks.check_one_export(config)
+    if takes_turns := config.colocate and device == "cuda":
+        checks.check_colocation(config)
     asked = config.train.gpus_per_worker if config.train else None
     gpus = int(device == "cuda") if asked is None else asked
-    trainer = _plan_trainer(config.train, model, gpus) if config.train else None
+    trainer = _plan_trainer(config.train, model, gpus, takes_turns) if config.train else None
     return Plan(config, model, device, pools, trainer, gpus)
 
 
@@ -162,6 +169,8 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         # Left unset, vLLM 0.35 takes all of a GPU.
         utilization = engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION
         engine["gpu_memory_utilization"] = utilization
+        if config.colocate:
+            engine["enable_sleep_mode"] = True
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
     return PoolPlan(
@@ -174,7 +183,7 @@ def _merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*map(dict, layers))))
 
 
-def _plan_trainer(train: Train, model: Model, gpus: int) -> TrainerPlan:
+def _plan_trainer(train: Train, model: Model, gpus: int, takes_turns: bool) -> TrainerPlan:
     shape = model.shape
     if shape.quantization and not model.loader:
         raise ConfigError("train: the built-in trainer cannot hold this model. Set train: null")
@@ -182,7 +191,9 @@ def _plan_trainer(train: Train, model: Model, gpus: int) -> TrainerPlan:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")
     state_bytes = memory.trainer_state(shape, train.layers) // train.workers
     resources = {"CPU": CPU_PER_RANK, "memory": memory.PROCESS}
-    if gpus:
+    if takes_turns:
+        resources["memory"] += memory.optimizer_at_rest(shape, train.layers) // train.workers
+    elif gpus:
         resources["GPU"] = gpus
     else:
         resources["memory"] += state_bytes

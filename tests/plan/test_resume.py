@@ -106,6 +106,12 @@ def test_the_rest_may_change_and_each_starts_config_is_kept(monkeypatch):
     assert [yaml.safe_load(Path("run", f).read_text())["train"]["steps"] for f in kept] == [1, 2, 3]
 
 
+def test_a_run_may_take_up_colocation_and_leave_it():
+    start("device=cuda")
+    assert start("device=cuda", "colocate=true").takes_turns
+    assert not start("device=cuda").takes_turns
+
+
 def test_a_run_that_recorded_nothing_is_held_to_nothing(push):
     (stillborn := RunWriter(Path("run"), "model: other")).event("run_opened", revision=SECOND)
     stillborn.close()

@@ -1,29 +1,15 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fleet import FleetError
 from fleet.cli.check import print_plan
-from fleet.config import load_config
 from fleet.models.shape import Shape
-from fleet.plan import make_plan, memory, sharing
+from fleet.plan import memory, sharing
 from fleet.plan.memory import GIB
 from tests.support.models import tiny_model
-from tests.support.sizes import DEFAULT_SIZES
 
 GB = 10**9
-
-
-@pytest.fixture(scope="module")
-def plan(tmp_path_factory):
-    """The default job, of which planning reads only the model's sizes."""
-    folder = tmp_path_factory.mktemp("sizes")
-    (folder / "config.json").write_text(json.dumps(DEFAULT_SIZES))
-    (folder / "model.safetensors").touch()
-    on_gpus = [f"model={folder}", "device=cuda"]
-    return lambda *overrides: make_plan(load_config("configs/local.yaml", [*on_gpus, *overrides]))
 
 
 def fit(plan, gpus=1, gpu_bytes=16 * GB, outside=False):

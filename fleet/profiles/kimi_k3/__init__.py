@@ -110,9 +110,6 @@ class KimiK3(Profile, name="kimi_k3"):
         for argument, most in ("enable_dbo", 0), ("ubatch_size", 1):
             if (arguments.get(argument) or 0) > most:
                 refuse(argument, "K3's tail fusion does not support micro-batching")
-        if arguments.get("enable_sleep_mode"):
-            why = "vLLM 0.32 refuses it with K3's tail fusion, and the fleet's engines never sleep"
-            refuse("enable_sleep_mode", why)
         if arguments.get("enable_expert_parallel") and _is_miniature(shape):
             refuse("enable_expert_parallel", "the miniature's kernel holds every expert")
         if not arguments.get("language_model_only", True):

@@ -53,7 +53,6 @@ def test_check_predicts_deferral_and_names_the_guard(capsys, config, override, o
     [
         (K3, "engine.enable_dbo=true", "engine.enable_dbo: .*micro-batching"),
         (K3, "pools.rollout.engine.ubatch_size=2", "rollout.engine.ubatch_size: .*micro-batching"),
-        (K3, "engine.enable_sleep_mode=true", "engine.enable_sleep_mode: .*0.32 refuses"),
         (K3, "engine.language_model_only=false", "engine.language_model_only: .*vision tower"),
         (K3, "engine.attention_config.backend=FLASHMLA", "attention_config.backend: .*instead"),
         (K3, "engine.kernel_config=null", "engine.kernel_config: expected a mapping"),
@@ -81,3 +80,10 @@ def test_a_gpu_needs_the_newer_vllm(monkeypatch):
     monkeypatch.setattr(installed, "vllm_version", lambda: "0.32.0")
     with pytest.raises(ConfigError, match=r"profile: .*needs vLLM 0\.35, not 0\.32\.0.*constants"):
         plan(K3)
+
+
+def test_it_may_sleep_since_the_vllm_whose_tail_fusion_cannot_is_refused(monkeypatch):
+    assert plan(K3, "colocate=true").pools[0].engine["enable_sleep_mode"]
+    monkeypatch.setattr(installed, "vllm_version", lambda: "0.32.0")
+    with pytest.raises(ConfigError, match="needs vLLM"):
+        plan(K3, "colocate=true")

@@ -1,0 +1,60 @@
+"""What each process of a plan needs of a GPU, in bytes."""
+
+from dataclasses import dataclass, replace
+
+from fleet.config import Train
+from fleet.plan import memory
+from fleet.plan.planner import Plan, PoolPlan
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What each replica of a pool needs of each of its GPUs."""
+
+    pool: PoolPlan
+    beside_kv: int
+    least: int
+    most: int
+    """More would go unused. It equals `least` if the config fixes the size."""
+    utilization: float | None
+    """The config's own `gpu_memory_utilization`."""
+
+    def on_shared_gpu(self, budget: int, fraction: float, gpu_bytes: int) -> PoolPlan:
+        """The pool, with replicas of one rank that keep to `budget` and reserve `fraction`."""
+        pool, kv_bytes = self.pool, budget - self.beside_kv
+        engine = pool.engine | {
+            # Or vLLM would size it from the GPU's free memory, which its neighbours are changing.
+            "kv_cache_memory_bytes": kv_bytes,
+            # vLLM still checks that this much is free, once it has made its context.
+            "gpu_memory_utilization": (budget - memory.CUDA_CONTEXT) / gpu_bytes,
+        }
+        resources = pool.resources | {"GPU": fraction}
+        return replace(pool, engine=engine, kv_bytes=kv_bytes, resources=resources, budget=budget)
+
+
+def of_replica(plan: Plan, pool: PoolPlan, gpu_bytes: int | None = None) -> Demand:
+    """Given `gpu_bytes`, the config's own share of a GPU counts as needed."""
+    config, shape = plan.config, plan.model.shape
+    asked = config.engine | config.pools[pool.name].engine
+    fraction, kv = asked.get("gpu_memory_utilization"), pool.kv_bytes // pool.ranks
+    lora_rank = config.lora.rank if config.lora else 0
+    beside_kv = memory.engine_on_gpu(shape, pool.engine, lora_rank, pool.ranks)
+    if asked.get("kv_cache_memory_bytes"):
+        return Demand(pool, beside_kv, beside_kv + kv, beside_kv + kv, fraction)
+    # A sequence's last block is partly empty, and vLLM keeps one more that no sequence uses.
+    least = beside_kv + kv + memory.kv_per_rank(shape, pool.ranks, 2 * memory.KV_BLOCK_TOKENS)
+    if gpu_bytes and fraction:
+        least = max(least, int(fraction * gpu_bytes))
+        return Demand(pool, beside_kv, least, least, fraction)
+    sequences = pool.engine.get("max_num_seqs") or memory.BATCH_SEQUENCES
+    return Demand(pool, beside_kv, least, least + (sequences - 1) * kv, fraction)
+
+
+def of_trainer(plan: Plan, *, frozen: bool = False) -> int:
+    """Of each worker in an update. With `frozen` weights, it trains only an adapter."""
+    if not plan.trainer_gpus:
+        return 0
+    shape, train = plan.model.shape, plan.config.train or Train()
+    length = max(pool.engine.get("max_model_len", shape.max_positions) for pool in plan.pools)
+    state = memory.weights(shape) if frozen else memory.trainer_state(shape, train.layers)
+    return state // train.workers + memory.trainer_beside_state(shape, train, length)
