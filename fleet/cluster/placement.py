@@ -178,7 +178,7 @@ def place_replicas(
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         nodes = {node for first, *_ in groups.values() for node in first.nodes}
         check_software(nodes | beside & alive, plan)
-        gpus = _find_gpus(groups) if plan.config.colocate and plan.device == "cuda" else {}
+        gpus = _find_gpus(groups) if plan.takes_turns else {}
         held.pop_all()
     return {name: replace(groups[name][0], gpus=gpus.get(name, ())) for name in replicas}
 

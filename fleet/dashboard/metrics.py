@@ -11,6 +11,7 @@ from fleet.dashboard.run import Run
 from fleet.runs.records import EVAL_TAG
 from fleet.types import ErrorKind
 
+IN_SERVICE = ("serving", "reloading", "asleep")
 FAMILIES = {
     "rollouts": ("counter", "Training rollouts returned."),
     "tokens": ("counter", "Tokens in them."),
@@ -65,7 +66,7 @@ def _samples(run: Run) -> Iterator[Sample]:
         yield "replica_rollouts", {"replica": name}, replica.rollouts
         yield "replica_errors", {"replica": name}, replica.errors
         if replica.state != "removed" and run.state != "finished":
-            yield "replica_serving", {"replica": name}, replica.state in ("serving", "reloading")
+            yield "replica_serving", {"replica": name}, replica.state in IN_SERVICE
     yield "weight_version", {}, run.version
     yield "running", {}, run.state != "finished"
     yield "last_report_timestamp_seconds", {}, run.reported
