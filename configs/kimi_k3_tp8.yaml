@@ -1,5 +1,6 @@
 # Kimi K3 on one node of 8 x B300, as a fleet for a trainer of your own. It has never run:
 # docs/serve-quantized-models.md says what to try first.
+#   fleet check configs/kimi_k3_tp8.yaml --hardware 8xB300
 model: moonshotai/Kimi-K3
 device: cuda
 

@@ -1,5 +1,6 @@
 # Qwen3-30B-A3B on two online-NVFP4 replicas at ETP=4: each rank holds a quarter of every expert.
 # It is sized for 8 GPUs of replicas and 8 B200s of trainer, and has never run.
+#   fleet check configs/nvfp4_etp4.yaml --hardware 16xB200
 model: Qwen/Qwen3-30B-A3B
 device: cuda
 

@@ -42,6 +42,10 @@ Runs = Annotated[Path, Argument(metavar="DIR", help="A run's directory, or a fol
 Host = Annotated[
     str, Option(help="Any but loopback needs FLEET_TOKEN. Once set, clients must give it.")
 ]
+Elsewhere = Annotated[
+    str | None,
+    Option(metavar="GPUS", help="Plan for GPUs that are elsewhere: 1xL4, 8xH100, 2x8xB200, ..."),
+]
 Sink = StrEnum("Sink", ["tensorboard", "wandb"])
 Overrides = Annotated[
     list[str] | None,
@@ -59,17 +63,16 @@ def run(config: AnyConfig = None, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
+def check(config: ConfigFile, overrides: Overrides = None, hardware: Elsewhere = None) -> None:
     """Validate a config and its task, and print the plan, starting nothing."""
-    plan = _plan(config, overrides, to_start=False)
-    from fleet.cli.check import print_plan, print_task
-    from fleet.recipes.task import prepare_task
+    loaded = _load(config, overrides)
+    from fleet.cli.check import check_here, check_on
 
-    task = prepare_task(plan)[0] if plan.trainer else None
     with redirect_stdout(io.StringIO()) as text:
-        print_plan(plan)
-        if task:
-            print_task(task)
+        if hardware is None:
+            check_here(loaded)
+        else:
+            check_on(hardware, loaded)
     print(masked(text.getvalue()), end="")
 
 
@@ -171,14 +174,18 @@ def bench(
     run_benchmarks(names or [], json)
 
 
-def _plan(config: str | None, overrides: list[str] | None, *, to_start: bool = True) -> "Plan":
+def _load(config: str | None, overrides: list[str] | None) -> Config:
     overrides = overrides or []
     if config and "=" in config and not Path(config).exists():
         overrides, config = [config, *overrides], None
-    loaded = load_config(config or DEFAULT_CONFIG, overrides)
+    return load_config(config or DEFAULT_CONFIG, overrides)
+
+
+def _plan(config: str | None, overrides: list[str] | None) -> "Plan":
+    loaded = _load(config, overrides)
     from fleet.plan import make_plan
 
-    return make_plan(loaded, to_start=to_start)
+    return make_plan(loaded)
 
 
 def _serve(config: Config, listener: socket.socket) -> None:

@@ -22,7 +22,7 @@ class Model:
     """The hub commit, pinned so that every node starts from the same weights. None off the hub."""
     shape: Shape
     loader: Callable[[str], Path] | None = None
-    """For a model that a profile brings: registers it with transformers, and gives its folder."""
+    """Gives the folder of a model that was found otherwise, such as one that a profile brings."""
 
     @classmethod
     def find(cls, name: str, *, revision: str | None = None) -> "Model":

@@ -10,6 +10,7 @@ from fleet.errors import ConfigError, suggest
 from fleet.models.shape import Shape
 from fleet.plan import installed
 from fleet.profiles import EVERY_PROFILE, PROFILES
+from fleet.profiles.selection import MOE_BACKENDS, as_vllm_reads
 
 ROUTED_EXPERTS = "enable_return_routed_experts"
 
@@ -59,8 +60,11 @@ def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Sha
         if key in _SECTIONS and not isinstance(value, dict):
             raise ConfigError(f"{prefix}.{key}: expected a mapping of keys, not {value!r}")
     for key, holder in ("", arguments), ("kernel_config.", arguments.get("kernel_config", {})):
-        if not isinstance(backend := holder.get("moe_backend", ""), str):
+        if not isinstance(backend := holder.get("moe_backend", "auto"), str):
             raise ConfigError(f"{prefix}.{key}moe_backend: expected a name, not {backend!r}")
+        if (name := as_vllm_reads(backend)) not in MOE_BACKENDS:
+            hint = suggest(name, MOE_BACKENDS) or f" It has {', '.join(MOE_BACKENDS)}."
+            raise ConfigError(f"{prefix}.{key}moe_backend: vLLM has no {backend!r}.{hint}")
     for key, highest in _POSITIVE.items():
         if isinstance(value := arguments.get(key), int | float) and not 0 < value <= highest:
             raise ConfigError(f"{prefix}.{key}: {value} is out of range")

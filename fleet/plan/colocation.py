@@ -80,5 +80,7 @@ def _beside(need: Demand, replicas: int, resting: int, gpu_bytes: int, guessed: 
     budget = (limit - resting) // replicas if need.most > need.least else need.least
     if replicas > 1:  # in equal parts, so that Ray puts no more on a GPU than were planned for
         return need.on_shared_gpu(budget, 10_000 // replicas / 10_000, gpu_bytes)
-    engine = pool.engine | {"gpu_memory_utilization": need.utilization or budget / gpu_bytes}
+    if need.utilization:
+        return replace(pool, budget=int(need.utilization * gpu_bytes))
+    engine = pool.engine | {"gpu_memory_utilization": budget / gpu_bytes}
     return replace(pool, engine=engine, budget=budget)

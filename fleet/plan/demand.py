@@ -37,8 +37,8 @@ def of_replica(plan: Plan, pool: PoolPlan, gpu_bytes: int | None = None) -> Dema
     config, shape = plan.config, plan.model.shape
     asked = config.engine | config.pools[pool.name].engine
     fraction, kv = asked.get("gpu_memory_utilization"), pool.kv_bytes // pool.ranks
-    lora_rank = config.lora.rank if config.lora else 0
-    beside_kv = memory.engine_on_gpu(shape, pool.engine, lora_rank, pool.ranks)
+    held = pool.weight_bytes + memory.adapter(shape, config.lora.rank if config.lora else 0)
+    beside_kv = memory.engine_on_gpu(shape, pool.engine, held, pool.ranks)
     if asked.get("kv_cache_memory_bytes"):
         return Demand(pool, beside_kv, beside_kv + kv, beside_kv + kv, fraction)
     # A sequence's last block is partly empty, and vLLM keeps one more that no sequence uses.

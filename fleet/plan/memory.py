@@ -14,7 +14,6 @@ PROCESS = 3 * GIB // 4
 # A CPU engine has no device to fill, so its KV cache is sized for this many tokens.
 CPU_KV_TOKENS = 16_384
 
-GPUS = {"B300": 288 * 10**9, "B200": 180 * 10**9, "H200": 141 * 10**9}
 # The share of a GPU that is planned for. The rest is for a reload and the weight store's NCCL.
 GPU_UTILIZATION = 0.92
 
@@ -31,7 +30,7 @@ BATCH_TOKENS, BATCH_SEQUENCES, SCORED_TOKENS = 2048, 128, 1024
 KV_BLOCK_TOKENS = 256  # the largest block that an attention kernel asks for
 ACTIVE_EXPERTS = 8  # per token, in most MoE models
 BUCKETS = 3  # of a publish: two in flight, and one being made
-CANARY_TOKENS = 256
+CANARY_TOKENS = 256  # at most, over all its prompts
 PROMPT_TOKENS = 64  # of a short prompt. Longer ones come out of the trainer's share of the spare
 
 
@@ -43,9 +42,11 @@ def usable(gpu_bytes: int) -> int:
     return int(GPU_UTILIZATION * gpu_bytes)
 
 
-def weights(shape: Shape) -> int:
-    packed = shape.expert_parameters if shape.quantization == PACKED_MXFP4 else 0
-    return 2 * (shape.parameters - packed) + packed * 17 // 32  # 16 bytes and a scale per 32
+def weights(shape: Shape, expert_scale: float = 1) -> int:
+    """As the checkpoint has them, unless a kernel pads or quantizes the experts by that scale."""
+    each = 17 / 32 if shape.quantization == PACKED_MXFP4 else 2  # 16 bytes and a scale per 32
+    experts = shape.expert_parameters
+    return 2 * (shape.parameters - experts) + int(experts * each * expert_scale)
 
 
 def kv_per_rank(shape: Shape, ranks: int, tokens: int) -> int:
@@ -55,21 +56,25 @@ def kv_per_rank(shape: Shape, ranks: int, tokens: int) -> int:
     return tokens * shape.layers * heads * shape.head_dim * 2 * 2  # K and V, in BF16
 
 
+def kv_on_gpu(shape: Shape, engine: Mapping[str, Any], ranks: int, tokens: int) -> int:
+    fp8 = str(engine.get("kv_cache_dtype")).startswith("fp8")
+    return kv_per_rank(shape, ranks, tokens) // (2 if fp8 else 1)
+
+
 def engine_processes(ranks: int) -> int:
     """The actor and vLLM's engine core, which is its own worker when there is only one."""
     return PROCESS * (2 if ranks == 1 else 2 + ranks)
 
 
-def engine_on_gpu(shape: Shape, engine: Mapping[str, Any], lora_rank: int, ranks: int) -> int:
-    """All that each rank of an engine holds, but for its KV cache."""
+def engine_on_gpu(shape: Shape, engine: Mapping[str, Any], held: int, ranks: int) -> int:
+    """All that each rank needs beside its KV cache, if the ranks' weights are `held` in all."""
     tokens = engine.get("max_num_batched_tokens") or BATCH_TOKENS
     sequences = engine.get("max_num_seqs") or BATCH_SEQUENCES
     activations = tokens * _layer_activations(shape)
     # The sampler makes several FP32 copies of its logits, and scoring one beside the BF16 ones.
     logits = shape.vocabulary * max(32 * sequences, 6 * SCORED_TOKENS)
     reload = 2 * _largest_layer(shape)  # as it arrives, and converted
-    divided = weights(shape) + adapter(shape, lora_rank) + reload
-    return engine_asleep(ranks) + divided // ranks + activations + logits
+    return engine_asleep(ranks) + (held + reload) // ranks + activations + logits
 
 
 def engine_asleep(ranks: int) -> int:

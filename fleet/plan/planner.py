@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from fleet.config import Config, Train
 from fleet.errors import ConfigError
+from fleet.models import published
 from fleet.models.model import Model
 from fleet.models.shape import Shape
 from fleet.plan import checks, installed, memory
@@ -41,6 +42,8 @@ class PoolPlan:
     spans_nodes: bool = False
     budget: int | None = None
     """Each replica's bytes of every GPU that it shares, with other replicas or with a trainer."""
+    kernels: str | None = None
+    """What vLLM will choose, once the GPUs are known."""
 
     @property
     def bundles(self) -> list[dict[str, float]]:
@@ -121,7 +124,8 @@ def find_model(name: str, *, revision: str | None = None, for_planning: bool = F
     for profile in PROFILES.values():
         if model := profile.find_model(name, for_planning=for_planning):
             return model
-    return Model.find(name, revision=revision)
+    known = published.find(name) if for_planning and not revision else None
+    return known or Model.find(name, revision=revision)
 
 
 def _choose_device(config: Config) -> str:
@@ -163,8 +167,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         resources["memory"] += weight_bytes + kv_bytes
     else:
         length = engine.get("max_model_len", shape.max_positions)
-        kv = memory.kv_per_rank(shape, ranks, length)
-        kv //= 2 if str(engine.get("kv_cache_dtype")).startswith("fp8") else 1
+        kv = memory.kv_on_gpu(shape, engine, ranks, length)
         kv_bytes = ranks * (engine.get("kv_cache_memory_bytes") or kv)
         # Left unset, vLLM 0.35 takes all of a GPU.
         utilization = engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION

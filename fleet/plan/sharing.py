@@ -48,6 +48,14 @@ def smallest_gpu(plan: Plan) -> int | None:
     return math.ceil((needs + demand.of_trainer(plan)) / memory.GPU_UTILIZATION)
 
 
+def fewest_gpus(plan: Plan) -> int:
+    """For the replicas and the built-in trainer, however large the GPUs are."""
+    groups = [pool.ranks for pool in plan.pools for _ in pool.replicas]
+    if plan.trainer and "GPU" in plan.trainer.resources:
+        groups.append(plan.trainer.workers)
+    return sum(size for size in groups if size > 1) + (1 in groups)
+
+
 def _shared_gpus(plan: Plan, gpus: int) -> int:
     """How many can be shared. NCCL needs a whole GPU for each rank of a group."""
     ranks = sum(len(pool.replicas) * pool.ranks for pool in plan.pools if pool.ranks > 1)

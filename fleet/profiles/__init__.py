@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from fleet.models.model import Model
 from fleet.models.shape import Shape
+from fleet.profiles.selection import Kernels, Target
 from fleet.types import DeferralStatus
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class Profile:
     checkpoint: ClassVar[str] = "an unquantized checkpoint, since the trainer sends BF16"
     """What `accepts` asks for, in words."""
     gpus: ClassVar[tuple[str, ...]] = ()
-    """`fleet check` says on which of these a replica fits. They are keys of `memory.GPUS`."""
+    """`fleet check` says on which of these a replica fits. They are keys of `hardware.GPUS`."""
 
     peer_gap: ClassVar[float] = 0.25
     """How far the canary's logprobs may lie from those of the pool's other replicas."""
@@ -134,6 +135,12 @@ class Profile:
     def vllm_objection(self, version: str) -> str | None:
         """Why this build of vLLM cannot serve the profile, if it cannot."""
         return None
+
+    def kernels_on(
+        self, key: str, shape: Shape, engine: Mapping[str, Any], target: Target
+    ) -> Kernels:
+        """What the pool at `key` runs on a known GPU. Raise ConfigError if it cannot run there."""
+        return Kernels(self.kernels)
 
     def describe(self, shape: Shape, engine: Mapping[str, Any], device: str) -> list[str]:
         """Further lines for `fleet check`, given a pool's engine arguments."""

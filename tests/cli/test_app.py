@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -24,6 +25,56 @@ def test_check_prints_placement_and_memory(tiny_llama, capsys):
     task = "train.prompts=512", "train.samples=8", "train.max_tokens=256", "train.steps=1024"
     assert exit_status("check", "configs/local.yaml", f"model={tiny_llama}", *task) == 0
     assert "up to 8.0 MiB a step, and 8.0 GiB in all" in capsys.readouterr().out
+
+
+def test_check_plans_for_hardware_without_the_hub_or_vllm_and_imports_nothing_slow():
+    script = (
+        "import atexit, sys, fleet\n"
+        "from fleet.plan import installed\n"
+        "installed.vllm_version, installed.engine_arguments = lambda: None, dict\n"
+        f"atexit.register(lambda: print('heavy:', sorted({HEAVY} & sys.modules.keys())))\n"
+        "fleet.main(['check', 'configs/qwen3_moe_8xh100.yaml', '--hardware', '8 x h100'])"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    for line in (
+        r"0 +0 to 7 +rollout-0 to rollout-3, trainer-0 to trainer-7",
+        r"8 GPUs generating +rollout +[\d.]+ GiB +[\d.]+ GiB\s+trainer, resting +[\d.]+ GiB",
+        r"8 GPUs training +rollout, asleep +2.5 GiB +-\s+trainer +[\d.]+ GiB +70.3 GiB",
+        r"Kernels of rollout: BF16 experts on flashinfer_cutedsl",
+        r"In all: 8 GPUs",
+        r"never measured on a GPU",
+        r"heavy: \['huggingface_hub'\]",
+    ):
+        assert re.search(line, output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        (["1xL4"], r"1 GPU +trainer .*\n +2 x rollout .*KV cache for [\d,]+ tokens"),
+        (["4xL4"], "2 +trainer-0.*3 +nothing.*In all: 3 GPUs"),
+        (["L4", "train=null"], "your trainer +- +[\\d.]+ GiB"),
+        (["L4", "train=null", "colocate=true"], "your trainer, resting +- +1.7 GiB"),
+        (["L4", "train.gpus_per_worker=0"], "1 GPU +2 x rollout"),
+    ],
+)
+def test_the_default_job_passes_on_a_small_gpu(arguments, shown, capsys):
+    assert exit_status("check", "configs/local.yaml", "--hardware", *arguments) == 0
+    assert re.search(shown, capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("config", "hardware", "cause"),
+    [
+        ("nvfp4_etp4", "1xL4", "it cannot run on 1 x L4: there are too few GPUs"),
+        ("nvfp4_etp4_cpu", "8xH100", "device: is cpu"),
+        ("local", "", "--hardware: write it as"),
+    ],
+)
+def test_what_cannot_run_on_the_hardware_exits_2_with_one_line(config, hardware, cause, capsys):
+    assert exit_status("check", f"configs/{config}.yaml", "--hardware", hardware) == 2
+    output, error = capsys.readouterr()
+    assert (output, error.count("\n")) == ("", 1) and error.startswith(f"error: {cause}")
 
 
 @pytest.mark.parametrize("command", [["run"], ["check", "configs/local.yaml"]])

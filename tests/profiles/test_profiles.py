@@ -16,7 +16,7 @@ import torch
 from fleet import ConfigError
 from fleet.config import load_config
 from fleet.engine import environment, plugin
-from fleet.plan import make_plan
+from fleet.plan import kernels, make_plan
 from fleet.profiles import PROFILES, Profile
 from fleet.sync.export import Exporter
 
@@ -90,6 +90,10 @@ def test_fleet_check_finds_a_new_file_and_imports_nothing_heavy(tiny_llama, tmp_
 def test_the_planner_applies_its_checks(plan, override, message):
     with pytest.raises(ConfigError, match=message):
         plan(override)
+
+
+def test_on_known_gpus_it_is_not_taken_for_another(plan):
+    assert kernels.choose(plan("device=cuda"), 90).pools[0].kernels == "kernels of its own"
 
 
 def test_the_engine_gets_its_arguments_and_plugins(plan, monkeypatch):

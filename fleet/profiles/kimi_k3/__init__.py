@@ -15,14 +15,24 @@ from packaging.version import Version
 from fleet.errors import ConfigError
 from fleet.models.model import Model
 from fleet.models.shape import PACKED_MXFP4, Shape
-from fleet.profiles import Audited, Naming, Profile, Promise
+from fleet.profiles import Audited, Naming, Profile, Promise, selection
 from fleet.profiles.kimi_k3 import deferral
+from fleet.profiles.selection import BLACKWELL, GENERATIONS, HOPPER, Backend, Kernels, Target
 
 if TYPE_CHECKING:
     import torch
 
 BLOCK = 32
 """So many MXFP4 values share a scale."""
+
+BACKENDS = (  # those that have K3's activation, in the order of vLLM's preference
+    Backend("flashinfer_trtllm", (BLACKWELL,)),
+    Backend("deep_gemm", (BLACKWELL, 12)),
+    Backend("marlin"),
+    Backend("humming"),
+)
+ATTENTION = "TOKENSPEED_MLA"
+"""That of vLLM's recipe. Only Blackwell runs it."""
 
 MINIATURE = "kimi-k3-miniature"
 MINIATURE_TYPE = "kimi_k3_miniature"
@@ -63,10 +73,10 @@ class KimiK3(Profile, name="kimi_k3"):
         "load_format": "fastsafetensors",
         "enable_flashinfer_autotune": False,
         "kv_cache_dtype": "fp8",
-        "attention_backend": "TOKENSPEED_MLA",
+        "attention_backend": ATTENTION,
         "attention_config": {
             "use_prefill_query_quantization": True,
-            "mla_prefill_backend": "TOKENSPEED_MLA",
+            "mla_prefill_backend": ATTENTION,
         },
         "enable_prefix_caching": True,
         "prefix_match_unit": 128,
@@ -122,9 +132,26 @@ class KimiK3(Profile, name="kimi_k3"):
         if version.endswith("+cpu") or Version(version).release >= (0, 35):
             return None
         return (
-            f"kimi_k3 on a GPU needs vLLM 0.35, not {version}, whose source appears to drop the "
-            "MXFP4 kernel's constants at a reload while captured graphs still read them"
+            f"kimi_k3 on a GPU needs vLLM 0.35 or later, not {version}, whose source appears to "
+            "drop the MXFP4 kernel's constants at a reload while captured graphs still read them"
         )
+
+    def kernels_on(
+        self, key: str, shape: Shape, engine: Mapping[str, Any], target: Target
+    ) -> Kernels:
+        attention = selection.attention(shape, engine, target)
+        prefill = str(engine["attention_config"]["mla_prefill_backend"]).upper()
+        if target.generation != BLACKWELL and ATTENTION in (attention, prefill):
+            raise ConfigError(
+                f"{key}.profile: kimi_k3's attention kernel, {ATTENTION}, needs "
+                f"{GENERATIONS[BLACKWELL]}, and this GPU is SM{target.capability}. For another, "
+                "set engine.attention_backend and engine.attention_config.mla_prefill_backend"
+            )
+        asked = selection.moe_backend(engine)
+        if asked == "auto" and target.generation == HOPPER:
+            asked = "humming"  # which vLLM prefers to Marlin there
+        backend = selection.choose(key, asked, BACKENDS, "K3's MXFP4 experts", target)
+        return Kernels(f"MXFP4 experts on {backend.name}, and attention on {attention}")
 
     def describe(self, shape: Shape, engine: Mapping[str, Any], device: str) -> list[str]:
         predicted = deferral.predict(shape, engine, miniature=_is_miniature(shape))

@@ -78,7 +78,7 @@ def test_the_profile_refuses_another_model(tiny_moe):
 
 def test_a_gpu_needs_the_newer_vllm(monkeypatch):
     monkeypatch.setattr(installed, "vllm_version", lambda: "0.32.0")
-    with pytest.raises(ConfigError, match=r"profile: .*needs vLLM 0\.35, not 0\.32\.0.*constants"):
+    with pytest.raises(ConfigError, match=r"profile: .*needs vLLM 0\.35 .*not 0\.32\.0.*constants"):
         plan(K3)
 
 

@@ -1,0 +1,122 @@
+"""Which kernels vLLM chooses on a GPU. Contract tests hold these tables to vLLM's own selection."""
+
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+from fleet.errors import ConfigError
+from fleet.models.shape import Shape
+
+HOPPER, BLACKWELL = 9, 10
+GENERATIONS = {HOPPER: "SM90 (H100, H200)", BLACKWELL: "SM100 (B200, B300)", 12: "SM120"}
+
+MOE_BACKENDS = (
+    *("auto", "triton", "batched_triton", "triton_unfused", "cutlass", "marlin", "humming"),
+    *("deep_gemm", "deep_gemm_mega_moe", "b12x", "flydsl", "hpc", "emulation"),
+    *("flashinfer_trtllm", "flashinfer_cutlass", "flashinfer_cutedsl", "flashinfer_b12x"),
+    *("flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
+    *("aiter", "aiter_mega_moe", "aiter_triton_mxfp4_bf16", "aiter_triton_mxfp4_mxfp4"),
+    *("aiter_flydsl_mxfp4_bf16", "aiter_triton_mxfp8_mxfp8"),
+    *("rdna3", "rdna3_int4_int8", "rdna_hybrid"),
+)
+"""Every name that vLLM knows, whatever the hardware and the weights."""
+
+
+class Target(NamedTuple):
+    """What kernels are chosen for."""
+
+    capability: int
+    """The GPU's compute capability, such as 90 for an H100."""
+    vllm: tuple[int, ...]
+
+    @property
+    def generation(self) -> int:
+        return self.capability // 10
+
+
+class Kernels(NamedTuple):
+    text: str
+    """For `fleet check` to print."""
+    expert_scale: float = 1
+    """The bytes that the experts take on the GPUs, for each that they take in the checkpoint."""
+
+
+class Backend(NamedTuple):
+    """A kernel for the experts of an MoE."""
+
+    name: str
+    """Its `moe_backend`."""
+    generations: tuple[int, ...] = ()
+    """Of the GPUs that run it, unless all do."""
+    tile: int = 1
+    """It pads each rank's share of an expert's width to a multiple of this."""
+    since: tuple[int, ...] = ()
+    """The first of the supported versions of vLLM that has it."""
+
+    def needs(self, target: Target) -> str | None:
+        """What the target lacks, if anything."""
+        if self.generations and target.generation not in self.generations:
+            gpus = " or ".join(GENERATIONS[generation] for generation in self.generations)
+            return f"{gpus}, and this GPU is SM{target.capability}"
+        return f"vLLM {'.'.join(map(str, self.since))}" if target.vllm < self.since else None
+
+    def padding(self, shape: Shape, ranks: int) -> float:
+        """By what factor it widens the experts."""
+        width = max(1, shape.expert_width // ranks)
+        return (width + -width % self.tile) / width
+
+
+BF16_BACKENDS = (  # in the order of vLLM's preference
+    Backend("flashinfer_trtllm", (BLACKWELL,), tile=128),
+    Backend("flashinfer_cutedsl", (HOPPER,), tile=32, since=(0, 36)),
+    Backend("triton"),
+    Backend("flashinfer_cutlass", (HOPPER, BLACKWELL, 12)),
+    Backend("batched_triton"),
+)
+
+
+def as_vllm_reads(backend: str) -> str:
+    return backend.lower().replace("-", "_")
+
+
+def moe_backend(engine: Mapping[str, Any]) -> str:
+    """The one that these engine arguments ask for."""
+    asked = as_vllm_reads(engine.get("moe_backend", "auto"))
+    nested = as_vllm_reads(engine.get("kernel_config", {}).get("moe_backend", "auto"))
+    return nested if asked == "auto" else asked
+
+
+def check_among(key: str, asked: str, names: Container[str], experts: str) -> None:
+    if asked != "auto" and asked not in names:
+        known = ", ".join(name for name in MOE_BACKENDS if name in names)
+        raise ConfigError(f"{key}: moe_backend={asked} cannot run {experts}. These can: {known}")
+
+
+def choose(
+    key: str, asked: str, backends: tuple[Backend, ...], experts: str, target: Target
+) -> Backend:
+    """The backend that was asked for, or for `auto` the first that the target runs."""
+    by_name = {backend.name: backend for backend in backends}
+    check_among(key, asked, by_name, experts)
+    runnable = [backend for backend in backends if not backend.needs(target)]
+    backend = by_name.get(asked, runnable[0])
+    if needs := backend.needs(target):
+        others = ", ".join(other.name for other in runnable)
+        raise ConfigError(f"{key}: moe_backend={asked} needs {needs}. Use one of auto, {others}")
+    return backend
+
+
+def bf16_experts(key: str, engine: Mapping[str, Any], target: Target) -> Backend:
+    return choose(key, moe_backend(engine), BF16_BACKENDS, "BF16 experts", target)
+
+
+def attention(shape: Shape, engine: Mapping[str, Any], target: Target) -> str:
+    """vLLM's name for it. For an unusual head size, it may take the next in its order."""
+    if asked := engine.get("attention_backend") or engine.get("attention_config", {}).get(
+        "backend"
+    ):
+        return str(asked).upper()
+    if shape.latent_kv:
+        latent = {HOPPER: "FLASH_ATTN_MLA", BLACKWELL: "FLASHINFER_MLA"}
+        return latent.get(target.generation, "TRITON_MLA")
+    fp8_too_early = target.generation < HOPPER and "fp8" in str(engine.get("kv_cache_dtype"))
+    return "FLASHINFER" if target.generation == BLACKWELL or fp8_too_early else "FLASH_ATTN"
