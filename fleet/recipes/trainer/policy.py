@@ -36,7 +36,7 @@ class Policy:
     """Optimizer steps are far below BF16's resolution, so they add up in FP32 master weights.
 
     In a process group, FSDP2 shards the model, and each rank keeps the masters of its shards.
-    With `offload`, the masters and Adam's moments are on the device only during an update.
+    With `offload`, the masters and Adam's moments lie in host memory between their steps.
     """
 
     def __init__(self, model: Any, settings: "Train", device: str, *, offload: bool = False):
@@ -66,50 +66,42 @@ class Policy:
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
         """One optimizer step. Every rank is given the whole batch, and takes its share."""
-        with self._state_on_device() if self._offload else nullcontext():
-            try:
-                return self._update(examples)
-            finally:
-                self._optimizer.zero_grad()
-
-    @contextmanager
-    def _state_on_device(self) -> Iterator[None]:
-        """The host's copies are kept meanwhile, since fresh memory is slower to write."""
-
-        def state() -> list[torch.Tensor]:
-            moments = (t for some in self._optimizer.state.values() for t in some.values())
-            return [*self._masters, *moments]
-
-        on_host = {id(tensor): tensor.data for tensor in state()}
-        for tensor in state():
-            tensor.data = tensor.data.to(self._device, copy=True)
-        try:
-            yield
-        finally:
-            for tensor in state():
-                host = on_host.get(id(tensor))
-                tensor.data = tensor.data.cpu() if host is None else host.copy_(tensor)
-            torch.cuda.empty_cache()  # for the replicas
-
-    def _update(self, examples: Sequence[Example]) -> dict[str, float]:
-        gradients = [torch.zeros_like(master) for master in self._masters]
-        for master, gradient in zip(self._masters, gradients, strict=True):
-            master.grad = gradient
+        gradients = [torch.zeros_like(master, device=self._device) for master in self._masters]
         tokens = sum(len(e.rollout.token_ids) - len(e.given) for e in examples)
         totals = torch.zeros(3, device=self._device)
         for together in self._passes(examples):
             share = together[self._rank :: self._ranks]
-            totals[:2] += self._accumulate(share or together[:1], bool(share) / tokens)
+            totals[:2] += self._accumulate(gradients, share or together[:1], bool(share) / tokens)
         totals[2] = torch.nn.utils.get_total_norm(gradients) ** 2
         if self._ranks > 1:
             dist.all_reduce(totals)
         if not (norm := totals[2].sqrt()).isfinite():
             raise FleetError("the trainer's gradient is not finite")
-        torch.nn.utils.clip_grads_with_norm_(self._masters, MAX_GRAD_NORM, norm)
-        self._optimizer.step()
-        self._round_masters()
+        torch._foreach_mul_(gradients, (MAX_GRAD_NORM / (norm + 1e-6)).clamp(max=1))
+        self._step(gradients)
         kl, truncated, _ = totals.tolist()
         return {"mismatch_kl": kl, "truncated_fraction": truncated, "grad_norm": norm.item()}
+
+    def _step(self, gradients: list[torch.Tensor]) -> None:
+        """One tensor at a time, so that offloaded state needs hardly any room on the device."""
+        for parameter, master in zip(self._trained[::-1], self._masters[::-1], strict=True):
+            with self._on_device(master) if self._offload else nullcontext():
+                master.grad = gradients.pop()
+                self._optimizer.step()
+                master.grad = None
+                _local(parameter).copy_(master)
+
+    @contextmanager
+    def _on_device(self, master: torch.Tensor) -> Iterator[None]:
+        """With its moments, which the first step makes."""
+        moments = self._optimizer.state[master].values()
+        on_host = {id(tensor): tensor.data for tensor in (master, *moments)}
+        for tensor in master, *moments:
+            tensor.data = tensor.data.to(self._device, copy=True)
+        yield
+        for tensor in master, *moments:
+            host = on_host.get(id(tensor))
+            tensor.data = tensor.data.cpu() if host is None else host.copy_(tensor)
 
     def whole_weights(self) -> dict[str, torch.Tensor]:
         """On rank 0, in host memory. Every rank must call it."""
@@ -126,7 +118,8 @@ class Policy:
             raise ConfigError("train.layers: differs from that of the run being resumed")
         torch._foreach_copy_(self._masters, state["masters"])
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["moments"]})
-        self._round_masters()
+        for parameter, master in zip(self._trained, self._masters, strict=True):
+            _local(parameter).copy_(master)
 
     def logprobs(self, rollouts: Sequence[Rollout]) -> torch.Tensor:
         """Each sampled token's logprob at the sampling temperature, one rollout after another."""
@@ -160,11 +153,9 @@ class Policy:
         cache.batch_repeat_interleave(copies)
         return cache
 
-    def _round_masters(self) -> None:
-        for parameter, master in zip(self._trained, self._masters, strict=True):
-            _local(parameter).copy_(master)
-
-    def _accumulate(self, examples: Sequence[Example], weight: float) -> torch.Tensor:
+    def _accumulate(
+        self, gradients: list[torch.Tensor], examples: Sequence[Example], weight: float
+    ) -> torch.Tensor:
         tokens = [
             (logprob, example.advantage, place not in example.given)
             for example in examples
@@ -176,9 +167,9 @@ class Policy:
         cap = self._settings.importance_cap
         loss = surrogate_loss(logprobs, sampled, advantages, cap) * weight
         (loss * self._ranks).backward()  # FSDP averages over the ranks, where we want a sum
-        for parameter, master in zip(self._trained, self._masters, strict=True):
-            if parameter.grad is not None and master.grad is not None:
-                master.grad += _local(parameter.grad)
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
+            if parameter.grad is not None:
+                gradient += _local(parameter.grad)
                 parameter.grad = None
         log_ratio = logprobs.detach() - sampled
         kl = log_ratio.expm1() - log_ratio  # the k3 estimator of KL(rollout || trainer)

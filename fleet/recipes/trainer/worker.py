@@ -82,7 +82,12 @@ class TrainerWorker:
         self._policy = Policy(self._loaded, self._settings, self._device, offload=self._colocated)
 
     def update(self, examples: Sequence[Example]) -> dict[str, float]:
-        return self._policy.update(examples)
+        import torch
+
+        metrics = self._policy.update(examples)
+        if self._colocated:
+            torch.cuda.empty_cache()  # or the replicas would find no room to wake in
+        return metrics
 
     def publish(self) -> PublishReport:
         return self._fleet.publish(self._policy.model)
