@@ -11,7 +11,7 @@ pools:
     tensor_parallel: 2
 
 engine:
-  max_model_len: 4608
+  max_model_len: 2560
 
 task:
   dataset: reasoning-gym:countdown
@@ -21,7 +21,6 @@ train:
   steps: 200
   prompts: 32
   samples: 8
-  max_tokens: 4096  # the model thinks before it answers
+  max_tokens: 2048  # the trainer keeps every layer's activations: for more, set train.layers
   workers: 8
-  layers: 16  # of 48. Training them all would take 121 GiB of each GPU
-  checkpoint_every: 20
+  checkpoint_every: 50  # each takes 430 GB of disk

@@ -92,7 +92,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, int, int, dict[str, float], int]]:
         held = pool.weight_bytes + pool.kv_bytes
         yield f"{pool.name} ({pool.profile})", len(pool.replicas), pool.ranks, pool.resources, held
     if trainer := plan.trainer:
-        yield "trainer", trainer.workers, 1, trainer.resources, trainer.state_bytes
+        yield "trainer", trainer.workers, 1, trainer.resources, demand.state_in_update(plan)
 
 
 def _reservations(plan: Plan, *, per_gpu: bool) -> Table:

@@ -144,6 +144,12 @@ def optimizer_at_rest(shape: Shape, layers: int | None) -> int:
     return 12 * _trained(shape, layers)
 
 
+def offloaded_state(shape: Shape, layers: int | None) -> int:
+    """What colocation leaves of `trainer_state` in an update, which steps a tensor at a time."""
+    resting = optimizer_at_rest(shape, layers)
+    return trainer_state(shape, layers) - resting + min(resting, 6 * _largest_layer(shape))
+
+
 def _trained(shape: Shape, layers: int | None) -> int:
     return shape.decoder_parameters * layers // shape.layers if layers else shape.parameters
 

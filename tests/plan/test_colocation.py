@@ -29,6 +29,13 @@ def test_engines_can_sleep_and_the_trainer_reserves_host_memory_but_no_gpu(coloc
     assert not sharing.is_needed(plan, 0, outside_trainer=False)
 
 
+def test_most_of_the_optimizer_stays_on_the_host_in_an_update_too(plan, colocated):
+    shape = plan().model.shape
+    stepped = shape.vocabulary * shape.hidden  # the largest tensor
+    saved = demand.of_trainer(plan()) - demand.of_trainer(colocated())
+    assert saved == 12 * (shape.parameters - stepped)
+
+
 def test_on_a_cpu_the_plan_is_the_same(plan):
     on_cpu = "device=cpu", "train.workers=3", "train.gpus_per_worker=0"
     apart, together = plan(*on_cpu), plan(*on_cpu, "colocate=true")
