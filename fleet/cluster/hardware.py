@@ -12,6 +12,7 @@ from ray.util.placement_group import remove_placement_group
 
 from fleet.cluster import actors, placement
 from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, RemoteStore, ReplicaActor, kill
+from fleet.cluster.nodes import on_node
 from fleet.plan import Plan
 from fleet.runs import records
 
@@ -70,7 +71,7 @@ class RayHardware:
 
     def open_store(self, node: str) -> RemoteStore:
         folder = self._plan.config.weights.store_dir
-        return RemoteStore(actors.start_store(folder, **placement.on_node(node)))
+        return RemoteStore(actors.start_store(folder, **on_node(node)))
 
 
 def actor_name(folder: Path, replica: str, restarts: int) -> str:

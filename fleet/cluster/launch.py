@@ -23,6 +23,7 @@ from fleet.cluster.actors import (
     while_responsive,
 )
 from fleet.cluster.hardware import RayHardware
+from fleet.cluster.nodes import on_node
 from fleet.config.environment import TOKEN
 from fleet.errors import FleetError, describe
 from fleet.models.model import fetch
@@ -55,7 +56,7 @@ def launch(
         config = replace(plan.config, run_dir=str(folder), environment=environment)
         plan = replace(plan, config=config)
 
-        here = placement.on_node(ray.get_runtime_context().get_node_id())  # as is the directory
+        here = on_node(ray.get_runtime_context().get_node_id())  # as is the directory
         actor = ray.remote(CoordinatorActor)
         coordinator = actor.options(
             name=_name_for(folder),

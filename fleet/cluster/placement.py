@@ -1,32 +1,30 @@
-"""Reserve the cluster's resources by a deadline, on nodes that run the same software."""
+"""Reserve the cluster's resources by a deadline."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
 
 from fleet.cluster import connection
 from fleet.cluster.actors import waiting_for
-from fleet.errors import FleetError, describe
-from fleet.plan import Plan, PoolPlan, installed, sharing
+from fleet.cluster.nodes import PROBE_SECONDS, check_software, gpus_by_node, kinds_of_gpu
+from fleet.errors import FleetError
+from fleet.plan import Plan, PoolPlan, kernels, sharing
 from fleet.plan.memory import GIB, usable
 from fleet.plan.planner import CPU_PER_RANK
-from fleet.profiles import PROFILES
 
 Bundle = dict[str, float]
 
 LOCAL_SECONDS = 10  # a cluster of our own will not grow, and nobody else will leave it
-PROBE_SECONDS = 120
 TRAINER = "the trainer"
 
 logger = logging.getLogger(__name__)
@@ -64,10 +62,6 @@ class Reservation:
         return options
 
 
-def on_node(node: str) -> dict[str, Any]:
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
-
-
 def patience(plan: Plan) -> float:
     """How long to wait for room. Only the driver knows whose cluster it is."""
     seconds = plan.config.timeouts.placement
@@ -76,37 +70,31 @@ def patience(plan: Plan) -> float:
 
 def fit(plan: Plan, *, outside_trainer: bool = False) -> Plan:
     """The plan for this cluster: as it is if there are enough GPUs, or else sharing them."""
-    gpus = {n["NodeID"]: int(n["Resources"].get("GPU", 0)) for n in ray.nodes() if n["Alive"]}
+    if plan.takes_turns and not gpus_by_node():  # its memory cannot be divided unseen
+        with reserve({"the replicas": [{"GPU": 1}]}, patience(plan)):
+            pass
+    gpus = gpus_by_node()
     total = sum(gpus.values())
     if not sharing.is_needed(plan, total, outside_trainer=outside_trainer):
         return plan
-    nodes = {node for node in gpus if gpus[node]}
-    check_software(nodes, plan)
-    # A worker that has initialized CUDA must not be reused: it could not be confined to one GPU.
-    gpu_bytes: int = min(_ask(nodes, ray.remote(max_calls=1)(_gpu_bytes)).values())
+    check_software(set(gpus), plan)
+    gpu_bytes, capability = map(min, zip(*kinds_of_gpu(set(gpus)), strict=True))
+    share = partial(sharing.share, gpu_bytes=gpu_bytes, outside_trainer=outside_trainer)
+    plan = kernels.choose(plan, capability)
     try:
-        plan = sharing.share(plan, total, gpu_bytes, outside_trainer=outside_trainer)
+        plan = share(plan, total)
     except FleetError as refusal:
         if connection.is_ours():
             raise
+        grown = share(plan, max(total, plan.ranks)) if plan.takes_turns else plan
         logger.warning("waiting for the cluster to grow, since %s", refusal)
-        return plan
+        return grown
     shares = [f"{p.budget / GIB:.1f} for each replica of {p.name}" for p in plan.pools if p.budget]
     if 0 < plan.trainer_gpus < 1:
         shares.append(f"{plan.trainer_gpus * usable(gpu_bytes) / GIB:.1f} for the trainer")
     if shares:
         logger.info("sharing %d GPU(s) of %.1f GiB: %s", total, gpu_bytes / GIB, ", ".join(shares))
     return plan
-
-
-def _gpu_bytes() -> int:
-    """Of the smallest that this node's Ray may use."""
-    import torch
-
-    devices = range(torch.cuda.device_count())
-    if not devices:
-        raise FleetError("Ray counts a GPU there, and torch finds none")
-    return min(int(torch.cuda.get_device_properties(device).total_memory) for device in devices)
 
 
 @contextmanager
@@ -178,9 +166,23 @@ def place_replicas(
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         nodes = {node for first, *_ in groups.values() for node in first.nodes}
         check_software(nodes | beside & alive, plan)
+        if plan.device == "cuda":
+            _check_kernels(plan, groups, replicas)
         gpus = _find_gpus(groups) if plan.takes_turns else {}
         held.pop_all()
     return {name: replace(groups[name][0], gpus=gpus.get(name, ())) for name in replicas}
+
+
+def _check_kernels(
+    plan: Plan, groups: Mapping[str, list[Reservation]], replicas: Mapping[str, PoolPlan]
+) -> None:
+    """Refuse a GPU that cannot run its pool, which vLLM would do only after minutes."""
+    for pool in plan.pools:
+        names = [name for name in replicas if replicas[name].name == pool.name]
+        for _, capability in kinds_of_gpu(
+            {node for name in names for node in groups[name][0].nodes}
+        ):
+            kernels.choose(replace(plan, pools=[pool]), capability)
 
 
 def _find_gpus(groups: Mapping[str, list[Reservation]]) -> dict[str, tuple[Gpu, ...]]:
@@ -251,47 +253,3 @@ def shortfall(unplaced: Mapping[str, list[Bundle]], nodes: list[Bundle], free: B
 
 def _amount(kind: str, amount: float) -> str:
     return f"{amount / GIB:.1f} GiB of memory" if kind == "memory" else f"{amount:g} {kind}"
-
-
-def check_software(nodes: set[str], plan: Plan | None = None) -> None:
-    """Every node needs the driver's fleet. With a plan, all need one vLLM that suits it."""
-    found = _ask(nodes, ray.remote(_versions))
-    profiles = [pool.profile for pool in plan.pools] if plan else []
-    compare_software(found, installed.fleet_version(), plan.device if plan else None, profiles)
-
-
-def _ask(nodes: set[str], probe: Any) -> dict[str, Any]:
-    """Each node's answer, under its name for messages."""
-    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-    probes = {node: probe.options(num_cpus=0, **on_node(node)).remote() for node in nodes}
-    found = {}
-    for node, reference in probes.items():
-        label = f"node {addresses[node]} ({node[:8]})"
-        try:
-            found[label] = ray.get(reference, timeout=PROBE_SECONDS)
-        except RayError as error:
-            cause = describe(getattr(error, "cause", error))
-            raise FleetError(f"{label} cannot run fleet: {cause}") from error
-    return found
-
-
-def _versions() -> tuple[str, str | None]:
-    return installed.fleet_version(), installed.vllm_version()
-
-
-def compare_software(
-    found: Mapping[str, tuple[str, str | None]], ours: str, device: str | None, profiles: list[str]
-) -> None:
-    first, (_, first_vllm) = next(iter(found.items()))
-    for node, (fleet, vllm) in found.items():
-        if fleet != ours:
-            raise FleetError(f"{node} has fleet {fleet}, but the driver has {ours}")
-        if device is None:
-            continue
-        if vllm is None or installed.device_of(vllm) != device:
-            raise FleetError(f"{node} needs a {device} build of vLLM, and has {vllm or 'none'}")
-        if vllm != first_vllm:
-            raise FleetError(f"{node} has vLLM {vllm}, but {first} has {first_vllm}")
-        for profile in profiles:
-            if objection := PROFILES[profile].vllm_objection(vllm):
-                raise FleetError(f"{node}: {objection}")

@@ -11,8 +11,8 @@ from ray.actor import ActorProxy
 from ray.exceptions import RayError
 
 from fleet import FleetError, errors
-from fleet.cluster import placement
 from fleet.cluster.actors import kill
+from fleet.cluster.nodes import on_node
 from fleet.config import Timeouts
 from fleet.recipes.functions import Function, FunctionCall, Outcome, failed
 from fleet.runs.logs import send_output_to
@@ -112,7 +112,7 @@ class Sandbox:
             self._idle.put_nowait(actor)
 
     async def _start(self, kind: type[SerialActor | ConcurrentActor], **options: Any) -> Actor:
-        here = placement.on_node(ray.get_runtime_context().get_node_id())
+        here = on_node(ray.get_runtime_context().get_node_id())
         actor: Actor = ray.remote(kind).options(num_cpus=0, **here, **options).remote()
         self._actors.add(actor)
         try:

@@ -1,4 +1,4 @@
-"""The actors of a colocated job, at full size, on a real Ray cluster whose GPUs are only logical."""
+"""A colocated job's actors, at full size, on a real Ray cluster whose GPUs are only logical."""
 
 import os
 
@@ -61,3 +61,13 @@ def test_each_trainer_worker_lands_on_a_gpu_of_a_replica(monkeypatch, tmp_path):
                 assert ray.get(asked, timeout=120) == DEVICES[-1:]
                 with pytest.raises(FleetError, match=r"8 GPU\(s\) already has a trainer"):
                     fleet.reserve_trainer()
+
+
+def test_replicas_that_wait_for_more_gpus_still_leave_the_trainer_room(monkeypatch):
+    """On a cluster that may grow. One GPU would have to hold all three."""
+    monkeypatch.setattr(placement, "gpus_by_node", lambda: {"node": 1})
+    monkeypatch.setattr(placement, "kinds_of_gpu", lambda _: {(85 * 10**9, 90)})
+    monkeypatch.setattr(placement, "check_software", lambda *_: None)
+    keys = ["colocate=true", "pools.rollout.replicas=3", "train.workers=3"]
+    plan = make_plan(load_config("configs/qwen3_1xh100.yaml", keys), to_start=False)
+    assert placement.fit(plan).pools[0].engine["gpu_memory_utilization"] < 0.9

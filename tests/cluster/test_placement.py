@@ -1,7 +1,8 @@
 import pytest
 
 from fleet import FleetError
-from fleet.cluster.placement import compare_software, shortfall
+from fleet.cluster.nodes import compare_software
+from fleet.cluster.placement import shortfall
 
 NODES = [{"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 4}]
 

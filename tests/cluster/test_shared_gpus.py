@@ -86,3 +86,9 @@ def test_on_two_gpus_the_trainer_keeps_one_to_itself(default_job, monkeypatch):
             places = [room.options() for room in rooms.values()] + [trainer]
             first, second, third = ray.get([ask.options(**p).remote() for p in places], timeout=60)
     assert first == second != third
+
+
+def test_a_gpu_that_cannot_run_the_pool_is_refused_before_any_engine(default_job, monkeypatch):
+    pretend_gpus(monkeypatch, 3, capability=75)
+    with pytest.raises(FleetError, match="BF16 needs a GPU of SM80 or later, not SM75"):
+        job.run_job(default_job(), print)

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from fleet.cluster import placement
+from fleet.cluster import nodes
 from fleet.cluster.connection import private_environment, using
 from fleet.plan import installed
 from tests.support.live import descendants, eventually, running
@@ -22,11 +22,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def pretend_gpus(monkeypatch, count, gpu_bytes=16 * 10**9):
+def pretend_gpus(monkeypatch, count, gpu_bytes=16 * 10**9, capability=90):
     """The next private cluster counts so many GPUs, and its node claims a CUDA build of vLLM."""
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", f'{{"GPU": {count}}}')
-    monkeypatch.setattr(placement, "_gpu_bytes", lambda: gpu_bytes)
-    monkeypatch.setattr(placement, "_versions", lambda: (installed.fleet_version(), "0.35.0"))
+    monkeypatch.setattr(nodes, "_gpus", lambda: [(gpu_bytes, capability)])
+    monkeypatch.setattr(nodes, "_versions", lambda: (installed.fleet_version(), "0.36.0"))
 
 
 class Cluster:

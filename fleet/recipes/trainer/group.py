@@ -14,7 +14,7 @@ import ray
 from ray.actor import ActorProxy
 
 from fleet import Fleet, FleetError, PublishReport
-from fleet.cluster import placement
+from fleet.cluster import nodes, placement
 from fleet.cluster.actors import waiting_for
 from fleet.errors import describe, masked
 from fleet.plan import Plan
@@ -93,7 +93,7 @@ def start_trainer(plan: Plan, borrowed: Sequence[placement.Gpu] = ()) -> Iterato
     bundles = [plan.trainer.resources] * plan.trainer.workers
     with ExitStack() as stack:
         reserved = stack.enter_context(placement.reserve_workers(plan, bundles, borrowed))
-        placement.check_software(set(reserved[0].nodes))
+        nodes.check_software(set(reserved[0].nodes))
         if len(reserved) == 1 or plan.config.colocate:
             actors = [ray.remote(TrainerWorker).options(**one.options()) for one in reserved]
             workers: list[Submit] = [
