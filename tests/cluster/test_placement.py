@@ -36,5 +36,7 @@ def test_nodes_with_different_software_are_refused(other, message):
 
 def test_kimi_k3_refuses_a_gpu_node_with_the_older_vllm():
     compare_software({"node a": ("1", "0.35.0")}, "1", "cuda", ["kimi_k3"])
-    with pytest.raises(FleetError, match=r"node a: .*needs vLLM 0\.35, not 0\.32.*constants"):
+    with pytest.raises(
+        FleetError, match=r"node a: .*needs vLLM 0\.35 or later, not 0\.32.*constants"
+    ):
         compare_software({"node a": ("1", "0.32.0+cu129")}, "1", "cuda", ["kimi_k3"])
