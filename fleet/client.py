@@ -177,6 +177,8 @@ class Fleet:
             if self._plan.config.colocate:
                 name = secrets.token_hex(8)
                 turn.callback(lambda: self._wait(self._actor.end_turn.remote(name)))
+                renew = partial(self._actor.renew_turn.remote, name)
+                turn.enter_context(_repeating(renew, self._plan.config.timeouts.stall / 5))
                 self._wait(self._actor.begin_turn.remote(name))
             yield
 

@@ -150,8 +150,13 @@ class CoordinatorActor:
 
     @ray.method
     async def begin_turn(self, trainer: str) -> None:
+        self._coordinator.turns.renew(trainer)
         await self._coordinator.turns.begin(trainer)
         await self._recorded(None)
+
+    @ray.method
+    async def renew_turn(self, trainer: str) -> None:
+        self._coordinator.turns.renew(trainer)
 
     @ray.method
     async def end_turn(self, trainer: str) -> None:

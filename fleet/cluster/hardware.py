@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -30,6 +31,9 @@ class RayHardware:
         self._pools = {pool.name: pool for pool in plan.pools}
         self._folder = Path(str(plan.config.run_dir))
         self._reservations = dict(reservations)
+        self._lent = [one for one in reservations.values() if one.gpus]
+        """A colocated trainer may be on their GPUs, so they outlast their replicas."""
+        self._vacant = defaultdict[str, list[placement.Reservation]](list)
         self._actors: dict[str, ActorProxy[ReplicaActor]] = {}
         self._shared = actors.Shared(), actors.Shared()
 
@@ -37,13 +41,15 @@ class RayHardware:
         return {node for reservation in self._reservations.values() for node in reservation.nodes}
 
     def gpus(self) -> list[placement.Gpu]:
-        return placement.gpus_of(self._reservations.values())
+        return placement.gpus_of(self._lent)
 
     async def reserve(self, pool: str, replicas: Sequence[str]) -> None:
-        needs = dict.fromkeys(replicas, self._pools[pool])
-        self._reservations |= await asyncio.to_thread(
-            placement.place_replicas, self._plan, needs, self._patience, self.nodes()
-        )
+        reusing = replicas[: len(self._vacant[pool])]
+        if needs := dict.fromkeys(replicas[len(reusing) :], self._pools[pool]):
+            self._reservations |= await asyncio.to_thread(
+                placement.place_replicas, self._plan, needs, self._patience, self.nodes()
+            )
+        self._reservations |= {name: self._vacant[pool].pop() for name in reusing}
 
     def launch(self, pool: str, replica: str, restarts: int) -> RemoteEngine:
         if previous := self._actors.get(replica):
@@ -67,7 +73,10 @@ class RayHardware:
             finally:
                 kill(actor)
         if reservation := self._reservations.pop(replica, None):
-            remove_placement_group(reservation.group)
+            if reservation in self._lent:
+                self._vacant[replica.rpartition("-")[0]].append(reservation)
+            else:
+                remove_placement_group(reservation.group)
 
     def open_store(self, node: str) -> RemoteStore:
         folder = self._plan.config.weights.store_dir

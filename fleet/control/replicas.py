@@ -87,6 +87,8 @@ class Replica:
     """Its requests whose prompts were in flight at an earlier crash."""
     silent: bool = False
     """Whether it last left service without an answer, as when it froze or its node was lost."""
+    released: bool = False
+    """Whether it is gone, and its engine has been stopped."""
     epoch: int = 0
     """Grows whenever it is taken out of service, which voids the calls that it was answering."""
     deadlines: set[asyncio.Timeout] = field(default_factory=set)
@@ -262,6 +264,10 @@ class ReplicaSet:
             self.check()
             await self._changed.wait()
 
+    def note_release(self, replica: Replica) -> None:
+        replica.released = True
+        self._notify()
+
     def halt(self, reason: str) -> None:
         if not self.halted:
             self.halted = reason
@@ -325,6 +331,7 @@ class Supervisor:
                     await self._heartbeat(replica)
         if replica.state in GONE:
             await self._hardware.release(replica.name, gently=False)
+            self._replicas.note_release(replica)
 
     async def _start(self, replica: Replica) -> None:
         ranks, pool = self._replicas.lora_ranks, replica.pool

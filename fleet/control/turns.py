@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from fleet.control.health import GONE, LOADABLE, Event
+from fleet.control.health import LOADABLE, Event
 from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
 from fleet.control.versions import Versions
 from fleet.errors import FleetError
@@ -22,6 +22,7 @@ class Turns:
         self._replicas, self._versions = replicas, versions
         self._trainers: set[str] = set()
         """Those that have the turn or wait for it, as each rank of one trainer does."""
+        self._lapses: dict[str, asyncio.TimerHandle] = {}
         self._calls, self._idle = 0, asyncio.Event()
         self._idle.set()
         self._beginning = asyncio.Lock()
@@ -60,19 +61,27 @@ class Turns:
                         replicas.run.event("slept", seconds=time.monotonic() - began)
                     await self._put_to_sleep([r for r in self._awake() if r.state in LOADABLE])
 
+    def renew(self, trainer: str) -> None:
+        """A sign of life. Without the next, its turn or its wait for one ends."""
+        if lapse := self._lapses.get(trainer):
+            lapse.cancel()
+        seconds = self._replicas.config.timeouts.stall
+        self._lapses[trainer] = asyncio.get_running_loop().call_later(seconds, self.end, trainer)
+
     def end(self, trainer: str) -> None:
+        if lapse := self._lapses.pop(trainer, None):
+            lapse.cancel()
         self._trainers.discard(trainer)
         if not self._trainers:
             self._replicas.may_start.set()
 
     def end_for_a_publish(self) -> None:
-        """So a trainer that died in its turn blocks no other."""
         if not self._replicas.may_start.is_set():
             self._trainers.clear()
             self._replicas.may_start.set()
 
     def _awake(self) -> list[Replica]:
-        return [r for r in self._replicas if r.state not in (ReplicaState.ASLEEP, *GONE)]
+        return [r for r in self._replicas if r.state is not ReplicaState.ASLEEP and not r.released]
 
     async def _put_to_sleep(self, replicas: list[Replica]) -> None:
         """One that cannot sleep is restarted, which frees its memory, and then tries again."""

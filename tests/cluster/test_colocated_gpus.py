@@ -1,5 +1,6 @@
 """A colocated job's actors, at full size, on a real Ray cluster whose GPUs are only logical."""
 
+import asyncio
 import os
 
 import pytest
@@ -52,6 +53,11 @@ def test_each_trainer_worker_lands_on_a_gpu_of_a_replica(monkeypatch, tmp_path):
                         seen = ray.get(engine.actor.__ray_call__.remote(visible), timeout=120)
                         assert sorted(seen) == sorted(gpu.id for gpu in rooms[name].gpus)
                 assert ray.get(trainer._loading, timeout=120) == [[id] for id in DEVICES]
+
+            asyncio.run(hardware.release("rollout-0", gently=False))
+            table = ray.util.placement_group_table(rooms["rollout-0"].group)
+            assert table["state"] == "CREATED"  # or another job could take the trainer's GPUs
+            asyncio.run(hardware.reserve("rollout", ["rollout-4"]))
 
             coordinator = ray.remote(CoordinatorActor).options(num_cpus=0).remote()
             ray.get(coordinator.open.remote(plan, tmp_path, hardware, {}), timeout=120)

@@ -105,3 +105,32 @@ async def test_a_turn_waits_for_a_publish_that_is_waking_them(rig):
     await rig.turns.begin("second")
     await committing
     assert rig.states() == ["asleep"] * 2
+
+
+@pytest.mark.parametrize("busy", [1, 400])
+async def test_the_turn_of_a_trainer_that_died_in_it_or_before_it_lapses(rig, busy):
+    begun = asyncio.create_task(rig.generate(n=busy))
+    await asyncio.sleep(0.1)
+    beginning = asyncio.create_task(rig.turns.begin("trainer"))
+    for _ in range(3):
+        rig.turns.renew("trainer")
+        await asyncio.sleep(10)
+    with pytest.raises(FleetError, match="turn"):
+        await rig.generate()
+    assert beginning.done() == (busy == 1)
+    await settle()
+    await asyncio.gather(begun, beginning)
+    assert await tokens(rig) == {(None, 0, 0)}
+
+
+async def test_the_turn_waits_until_a_replica_that_failed_for_good_is_stopped(start):
+    rig = await start("colocate=true", "recovery.max_restarts=0")
+    release, rig.replicas[0].sleep = rig.hardware.release, crash
+
+    async def slowly(name, gently):
+        await asyncio.sleep(5)
+        await release(name, gently=gently)
+
+    rig.hardware.release = slowly
+    await rig.coordinator.turns.begin("trainer")
+    assert rig.states() == ["failed", "asleep"] and rig.replicas[0].stopped

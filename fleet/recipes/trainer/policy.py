@@ -27,7 +27,7 @@ MAX_GRAD_NORM = 1.0
 
 
 def load_model(folder: Path) -> Any:
-    """Memory-mapped, so that a worker reads only the shards that it keeps."""
+    """Memory-mapped, but for an MoE's experts, which transformers joins in memory."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     return model.eval()  # no dropout: the rollouts had none
 
