@@ -79,7 +79,7 @@ class Timeouts:
     reload: float = bounded(120.0, 0.1, DAY)
     """Seconds for one bucket, and with 10 more per GB, the most for any one step of a publish."""
     stall: float = bounded(20.0, 0.1, DAY)
-    """Seconds in a publish without a sign of progress from a replica, a store or the trainer."""
+    """Seconds that a publish, or a colocated trainer's turn, may go without a sign of progress."""
     heartbeat: float = bounded(300.0, 0.1, DAY)
     """Seconds for a replica to show that it is alive. Allow for the slowest forward pass."""
     train: float = bounded(3600.0, 0.1, DAY)

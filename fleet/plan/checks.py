@@ -10,7 +10,7 @@ from fleet.errors import ConfigError, suggest
 from fleet.models.shape import Shape
 from fleet.plan import installed
 from fleet.profiles import EVERY_PROFILE, PROFILES
-from fleet.profiles.selection import MOE_BACKENDS, as_vllm_reads
+from fleet.profiles.selection import ATTENTION_BACKENDS, MOE_BACKENDS, as_vllm_reads
 
 ROUTED_EXPERTS = "enable_return_routed_experts"
 
@@ -65,6 +65,9 @@ def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Sha
         if (name := as_vllm_reads(backend)) not in MOE_BACKENDS:
             hint = suggest(name, MOE_BACKENDS) or f" It has {', '.join(MOE_BACKENDS)}."
             raise ConfigError(f"{prefix}.{key}moe_backend: vLLM has no {backend!r}.{hint}")
+    _check_attention(f"{prefix}.attention_backend", arguments.get("attention_backend"))
+    nested = arguments.get("attention_config", {}).get("backend")
+    _check_attention(f"{prefix}.attention_config.backend", nested)
     for key, highest in _POSITIVE.items():
         if isinstance(value := arguments.get(key), int | float) and not 0 < value <= highest:
             raise ConfigError(f"{prefix}.{key}: {value} is out of range")
@@ -79,10 +82,27 @@ def check_engine_arguments(prefix: str, arguments: Mapping[str, Any], shape: Sha
         )
 
 
+def _check_attention(key: str, backend: object) -> None:
+    if backend is not None and (name := str(backend).upper()) not in ATTENTION_BACKENDS:
+        hint = suggest(name, ATTENTION_BACKENDS) or f" It has {', '.join(ATTENTION_BACKENDS)}."
+        raise ConfigError(f"{key}: vLLM has no {backend!r}.{hint}")
+
+
 def _matches(value: object, annotation: str) -> bool:
     """Only scalar types are judged here; vLLM judges the rest when it starts."""
     options = annotation.split(" | ")
     return any(option not in _SCALARS or type(value) in _SCALARS[option] for option in options)
+
+
+def check_kv_cache(name: str, config: Config, sequence_bytes: int, length: int) -> None:
+    """On GPUs, where the size is each rank's."""
+    key, own = "kv_cache_memory_bytes", config.pools[name].engine
+    if (asked := (config.engine | own).get(key)) and asked < sequence_bytes:
+        prefix = f"pools.{name}.engine" if key in own else "engine"
+        raise ConfigError(
+            f"{prefix}.{key}: one sequence of {length:,} tokens takes {sequence_bytes:,} bytes on "
+            f"each rank of {name}, and this is {asked:,}. Raise it, or lower engine.max_model_len"
+        )
 
 
 def check_routing(pool: str, engine: Mapping[str, Any], shape: Shape) -> None:

@@ -65,22 +65,32 @@ def _singles(plan: Plan) -> int:
 
 def _beside(need: Demand, replicas: int, resting: int, gpu_bytes: int, guessed: bool) -> PoolPlan:
     """The pool, with so many `replicas` on a GPU beside a resting worker."""
-    pool, limit = need.pool, gpu_bytes if need.utilization else usable(gpu_bytes)
-    spare = limit - replicas * need.least
+    pool, least, context = need.pool, need.least, memory.context(need.pool.ranks)
+    limit = gpu_bytes - memory.CUDA_CONTEXT  # the weight store opens one, for IPC
+    if not need.utilization:
+        limit = min(limit, usable(gpu_bytes))
+    elif replicas == 1:  # vLLM gets the share as it is, and wants it free at every start
+        least = max(least, int(need.utilization * gpu_bytes) + context)
+    spare = limit - replicas * least
     if guessed and resting > spare:  # a guess is no reason to refuse
         resting = max(0, spare // 2)
     if resting > spare:
         key = "gpu_memory_utilization" if need.utilization else "max_model_len"
         trainer = f", beside {gib(resting)} that the trainer keeps" if resting else ""
+        why = (
+            f"vLLM starts only if its share of {need.utilization} is free beside {gib(context)} "
+            "for its context, even with a fixed KV cache. "
+        )
         raise FleetError(
-            f"in their turn the replicas of {pool.name} need {replicas} x {gib(need.least)} of "
-            f"each GPU{trainer}, and a GPU has {gib(limit)} to give. Spread the model over more "
-            f"GPUs with pools.{pool.name}.tensor_parallel and train.workers, or lower engine.{key}"
+            f"in their turn the replicas of {pool.name} need {replicas} x {gib(least)} of each GPU"
+            f"{trainer}, and a GPU has {gib(limit)} to give. {why if least > need.least else ''}"
+            f"Spread the model over more GPUs with pools.{pool.name}.tensor_parallel and "
+            f"train.workers, or lower engine.{key}"
         )
     budget = (limit - resting) // replicas if need.most > need.least else need.least
     if replicas > 1:  # in equal parts, so that Ray puts no more on a GPU than were planned for
         return need.on_shared_gpu(budget, 10_000 // replicas / 10_000, gpu_bytes)
     if need.utilization:
         return replace(pool, budget=int(need.utilization * gpu_bytes))
-    engine = pool.engine | {"gpu_memory_utilization": budget / gpu_bytes}
+    engine = pool.engine | {"gpu_memory_utilization": (budget - context) / gpu_bytes}
     return replace(pool, engine=engine, budget=budget)

@@ -79,10 +79,11 @@ def engine_on_gpu(shape: Shape, engine: Mapping[str, Any], held: int, ranks: int
 
 def engine_asleep(ranks: int) -> int:
     """What each rank keeps when it has dropped its weights and its KV cache."""
-    return _context(ranks) + CUDA_GRAPHS
+    return context(ranks) + CUDA_GRAPHS
 
 
-def _context(ranks: int) -> int:
+def context(ranks: int) -> int:
+    """What each rank holds before it allocates. vLLM's `gpu_memory_utilization` excludes it."""
     return CUDA_CONTEXT + (NCCL_BUFFERS if ranks > 1 else 0)
 
 
@@ -125,18 +126,23 @@ def trainer_state(shape: Shape, layers: int | None) -> int:
     return 2 * shape.parameters + 18 * _trained(shape, layers)
 
 
+def trainer_loading(shape: Shape) -> int:
+    """Each worker's host memory until it shards: transformers copies the experts to fuse them."""
+    return 2 * shape.expert_parameters
+
+
 def trainer_beside_state(shape: Shape, train: Train, max_model_len: int) -> int:
     """All that each worker holds in an update, but for its share of the state."""
     # A layer's whole gradient, in BF16 and again in FP32, before it is scattered.
     sharding = _gathered(shape) + 3 * _largest_layer(shape) if train.workers > 1 else 0
-    return _context(train.workers) + sharding + trainer_activations(shape, train, max_model_len)
+    return context(train.workers) + sharding + trainer_activations(shape, train, max_model_len)
 
 
 def trainer_at_rest(shape: Shape, workers: int, bucket: int) -> int:
     """What a colocated worker keeps on its GPU outside its turn: its weights, and a publish."""
     layers = _gathered(shape) if workers > 1 else _largest_layer(shape)
     canary = CANARY_TOKENS * 16 * shape.vocabulary
-    return _context(workers) + 2 * shape.parameters // workers + BUCKETS * bucket + layers + canary
+    return context(workers) + 2 * shape.parameters // workers + BUCKETS * bucket + layers + canary
 
 
 def optimizer_at_rest(shape: Shape, layers: int | None) -> int:

@@ -168,6 +168,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
     else:
         length = engine.get("max_model_len", shape.max_positions)
         kv = memory.kv_on_gpu(shape, engine, ranks, length)
+        checks.check_kv_cache(name, config, kv, length)
         kv_bytes = ranks * (engine.get("kv_cache_memory_bytes") or kv)
         # Left unset, vLLM 0.35 takes all of a GPU.
         utilization = engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION
@@ -193,11 +194,12 @@ def _plan_trainer(train: Train, model: Model, gpus: int, takes_turns: bool) -> T
     if train.layers is not None and train.layers > shape.layers:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")
     state_bytes = memory.trainer_state(shape, train.layers) // train.workers
-    resources = {"CPU": CPU_PER_RANK, "memory": memory.PROCESS}
+    resources, on_host = {"CPU": CPU_PER_RANK}, 0
     if takes_turns:
-        resources["memory"] += memory.optimizer_at_rest(shape, train.layers) // train.workers
+        on_host = memory.optimizer_at_rest(shape, train.layers) // train.workers
     elif gpus:
         resources["GPU"] = gpus
     else:
-        resources["memory"] += state_bytes
+        on_host = state_bytes
+    resources["memory"] = memory.PROCESS + max(on_host, memory.trainer_loading(shape))
     return TrainerPlan(train.workers, state_bytes, resources)

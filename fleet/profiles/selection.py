@@ -20,6 +20,23 @@ MOE_BACKENDS = (
 )
 """Every name that vLLM knows, whatever the hardware and the weights."""
 
+ATTENTION_BACKENDS = (
+    *("AUTO", "AMX_MLA", "B12X", "CAKE", "CPU_ATTN", "CPU_MLA", "CUSTOM", "CUTLASS_MLA"),
+    *("CUTLASS_MSA", "FLASHINFER", "FLASHINFER_MLA", "FLASHINFER_MLA_SPARSE"),
+    *("FLASHINFER_MLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV41", "FLASHINFER_MLA_SPARSE_SM120"),
+    *("FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_TS", "FLASHMLA", "FLASHMLA_MEGA_ATTN_DSV41"),
+    *("FLASHMLA_SPARSE", "FLASHMLA_SPARSE_DSV4", "FLASHMLA_SPARSE_DSV41", "FLASH_ATTN"),
+    *("FLASH_ATTN_DIFFKV", "FLASH_ATTN_MLA", "FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4"),
+    *("FLEX_ATTENTION", "HPC_ATTN", "KIMI_K3_KV_BALANCED_MLA", "MINIMAX_M3_SPARSE"),
+    *("NEMOTRON_SHORTCUT_SDSA", "NO_ATTENTION", "ROCM_AITER_FA", "ROCM_AITER_MLA"),
+    *("ROCM_AITER_MLA_SPARSE", "ROCM_AITER_TRITON_MLA", "ROCM_AITER_UNIFIED_ATTN", "ROCM_ATTN"),
+    *("ROCM_FLASHMLA_SPARSE_DSV4", "ROCM_FLASHMLA_SPARSE_DSV41", "ROCM_OCTAVE", "ROCM_RDNA_ATTN"),
+    *("ROCM_SEGMENTED_ATTN", "STEP5_DSA", "TOKENSPEED_MLA", "TORCH_SDPA", "TRITON_ATTN"),
+    *("TRITON_ATTN_DIFFKV", "TRITON_FLASHINFER", "TRITON_FLASH_ATTN", "TRITON_MLA", "TRITON_MSA"),
+    *("TURBOQUANT", "ULTRAQUANT", "XPU_ATTN", "XPU_MLA_SPARSE"),
+)
+"""Likewise, for attention."""
+
 
 class Target(NamedTuple):
     """What kernels are chosen for."""
@@ -51,6 +68,8 @@ class Backend(NamedTuple):
     """It pads each rank's share of an expert's width to a multiple of this."""
     since: tuple[int, ...] = ()
     """The first of the supported versions of vLLM that has it."""
+    whole_experts: bool = False
+    """Whether the ranks divide the experts among them, and not each expert's width."""
 
     def needs(self, target: Target) -> str | None:
         """What the target lacks, if anything."""
@@ -61,7 +80,7 @@ class Backend(NamedTuple):
 
     def padding(self, shape: Shape, ranks: int) -> float:
         """By what factor it widens the experts."""
-        width = max(1, shape.expert_width // ranks)
+        width = max(1, shape.expert_width // (1 if self.whole_experts else ranks))
         return (width + -width % self.tile) / width
 
 
@@ -106,14 +125,14 @@ def choose(
 
 
 def bf16_experts(key: str, engine: Mapping[str, Any], target: Target) -> Backend:
-    return choose(key, moe_backend(engine), BF16_BACKENDS, "BF16 experts", target)
+    backend = choose(key, moe_backend(engine), BF16_BACKENDS, "BF16 experts", target)
+    return backend._replace(whole_experts=bool(engine.get("enable_expert_parallel")))
 
 
 def attention(shape: Shape, engine: Mapping[str, Any], target: Target) -> str:
     """vLLM's name for it. For an unusual head size, it may take the next in its order."""
-    if asked := engine.get("attention_backend") or engine.get("attention_config", {}).get(
-        "backend"
-    ):
+    asked = engine.get("attention_backend") or engine.get("attention_config", {}).get("backend")
+    if asked and str(asked).upper() != "AUTO":
         return str(asked).upper()
     if shape.latent_kv:
         latent = {HOPPER: "FLASH_ATTN_MLA", BLACKWELL: "FLASHINFER_MLA"}

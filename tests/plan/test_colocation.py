@@ -98,14 +98,42 @@ def test_an_unknown_trainer_is_taken_to_be_sharded_over_every_gpu(colocated, tra
 def test_a_guess_is_no_reason_to_refuse(colocated):
     plan = colocated("train.micro_batch=512", "train.workers=2")
     least = demand.of_replica(plan, plan.pools[0]).least
-    assert least < fit(plan, 2, 4 * GIB, outside=True).pools[0].budget < usable(4 * GIB)
+    small = least + memory.CUDA_CONTEXT + GIB // 2
+    assert least < fit(plan, 2, small, outside=True).pools[0].budget < usable(small)
     assert fit(plan, 1, outside=True).pools[0].resources["GPU"] == 0.5
 
 
-@pytest.mark.parametrize(("share", "outside"), [(0.4, False), (0.99, True)])
+@pytest.mark.parametrize(("share", "outside"), [(0.4, False), (0.9, True)])
 def test_the_configs_own_share_is_kept(colocated, share, outside):
     plan = fit(colocated(f"engine.gpu_memory_utilization={share}"), 2, outside=outside)
     assert plan.pools[0].engine["gpu_memory_utilization"] == share
+
+
+@pytest.mark.parametrize("size", ["seed=0", f"engine.kv_cache_memory_bytes={GIB}"])
+@pytest.mark.parametrize("share", ["seed=0", "engine.gpu_memory_utilization=0.45"])
+@pytest.mark.parametrize(("ranks", "gpus", "together"), [(1, 1, 2), (1, 2, 1), (3, 6, 1)])
+def test_whatever_passes_can_restart_beside_a_resting_trainer(
+    colocated, size, share, ranks, gpus, together
+):
+    whole = colocated(size, share, f"pools.rollout.tensor_parallel={ranks}")
+    resting = colocation.resting_bytes(whole, gpus, guessed=False)
+    own = memory.CUDA_CONTEXT + memory.NCCL_BUFFERS * (ranks > 1)
+    passed = 0
+    for total in range(4 * GIB, 48 * GIB, GIB // 8):
+        try:
+            (pool,) = fit(whole, gpus, total).pools
+        except FleetError:
+            continue
+        passed += 1
+        store, neighbours = memory.CUDA_CONTEXT, (together - 1) * pool.budget
+        free = total - resting - store - neighbours - own
+        assert pool.engine["gpu_memory_utilization"] * total <= free + 1  # vLLM's check
+    assert passed
+
+
+def test_a_share_that_no_trainer_could_rest_beside_is_refused(colocated):
+    with pytest.raises(FleetError, match=r"lower engine.gpu_memory_utilization"):
+        fit(colocated("engine.gpu_memory_utilization=0.99"), 2, outside=True)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from fleet.models.model import Model, fetch
 from fleet.plan import find_model, installed, kernels, make_plan, sharing
 from fleet.plan.hardware import GPUS, Hardware
 from fleet.plan.layout import lay_out
-from fleet.plan.memory import usable
+from fleet.plan.memory import GIB, PROCESS, usable
 
 GPU_CONFIGS = [f for f in sorted(Path("configs").glob("*")) if load_config(f).device == "cuda"]
 MOE, NVFP4, K3 = "qwen3_moe_8xh100", "nvfp4_etp4", "kimi_k3_tp8"
@@ -99,6 +99,18 @@ def test_whatever_passes_gives_no_gpu_more_than_it_has(gpus, replicas, workers, 
         (MOE, "8xH100", ["train.micro_batch=2"], "in its turn the trainer needs"),
         (MOE, "8xA100", [], "A100-40GB: in their turn the replicas of rollout need"),
         (MOE, "8xH100", ["engine.gpu_memory_utilization=0.3"], "raise engine.gpu_memory_util"),
+        (
+            MOE,
+            "8xH100",
+            ["engine.gpu_memory_utilization=0.82"],
+            "13.4 GiB that the trainer keeps.*context.*lower engine.gpu_memory_utilization",
+        ),
+        (
+            "qwen3_1xh100",
+            "H100",
+            ["colocate=true", "engine.gpu_memory_utilization=0.95"],
+            "5.6 GiB that the trainer keeps.*even with a fixed KV cache.*lower engine.gpu_memory",
+        ),
         (NVFP4, "16xH100", [], "each worker of the trainer needs .* and has 72.8 GiB"),
         (K3, "8xB200", [], "each rank of rollout needs .* and has 164.0 GiB"),
         ("qwen3_1xh100", "L4", [], "too little to share"),
@@ -128,6 +140,8 @@ def test_what_cannot_run_there_is_refused_with_its_cause(name, hardware, overrid
         (MOE, "A100-80GB", [], "experts on triton,"),
         (MOE, "H100", [], "experts on flashinfer_cutedsl,"),
         (MOE, "B200", [TP4], "flashinfer_trtllm, padded by 33%, and attention on FLASHINFER"),
+        (MOE, "B200", [TP4, "engine.enable_expert_parallel=true"], "trtllm, and attention"),
+        (MOE, "H100", ["engine.attention_backend=auto"], "attention on FLASH_ATTN"),
         (NVFP4, "H100", [], "held in BF16 on flashinfer_cutedsl"),
         (NVFP4, "B300", [], "(nvfp4_per_token) on flashinfer_trtllm,"),
         (NVFP4, "B200", ["engine.moe_backend=triton"], "trtllm (here it replaces triton)"),
@@ -145,6 +159,28 @@ def test_they_follow_an_installed_vllm_that_could_run_on_gpus(monkeypatch):
     assert "experts on triton" in layout(MOE, "8xH100").plan.pools[0].kernels
     with pytest.raises(ConfigError, match=r"flashinfer_cutedsl needs vLLM 0\.36"):
         layout(MOE, "8xH100", "engine.moe_backend=flashinfer_cutedsl")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sequence"),
+    [([], 280 << 20), (["engine.kv_cache_dtype=fp8"], 140 << 20), ([TP4], 70 << 20)],
+)
+def test_a_kv_cache_on_gpus_must_hold_one_sequence(overrides, sequence):
+    planned("qwen3_1xh100", *overrides, f"engine.kv_cache_memory_bytes={sequence}")
+    for key in "engine.kv_cache_memory_bytes", "pools.rollout.engine.kv_cache_memory_bytes":
+        with pytest.raises(ConfigError, match=f"^{key}: .*2,560 tokens.* {sequence:,} "):
+            planned("qwen3_1xh100", *overrides, f"{key}={sequence - 1}")
+
+
+@pytest.mark.parametrize("overrides", [[], ["colocate=false"], ["device=cpu"]])
+def test_each_worker_of_an_moe_has_host_memory_to_load_all_the_experts(overrides):
+    trainer = planned(MOE, "train.layers=1", *overrides).trainer
+    assert trainer.resources["memory"] == PROCESS + 54 * GIB
+
+
+def test_loading_adds_nothing_to_a_worker_that_holds_more_later():
+    trainer = planned(MOE, "device=cpu", "train.workers=1", "train.layers=1").trainer
+    assert trainer.resources["memory"] == PROCESS + trainer.state_bytes
 
 
 def test_a_gpu_without_bf16_is_refused():
@@ -169,9 +205,11 @@ def test_the_weights_take_what_their_kernel_makes_of_them():
     [
         ("engine.moe_backend", "trition", "Did you mean 'triton'"),
         ("pools.rollout.engine.kernel_config.moe_backend", "quick", "It has auto, triton"),
+        ("engine.attention_backend", "NOPE", "It has AUTO, .*FLASH_ATTN"),
+        ("engine.attention_config.backend", "flashinfr", "Did you mean 'FLASHINFER'"),
     ],
 )
-def test_an_unknown_moe_backend_is_refused_on_any_device(key, value, hint):
+def test_an_unknown_backend_is_refused_on_any_device(key, value, hint):
     with pytest.raises(ConfigError, match=f"^{key}: vLLM has no '{value}'. {hint}"):
         planned("local", "device=cpu", f"{key}={value}")
 

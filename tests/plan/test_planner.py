@@ -47,6 +47,18 @@ def test_a_cpu_trainer_reserves_its_state_in_host_memory(plan):
     assert whole.resources["memory"] > part.resources["memory"] > part.state_bytes
 
 
+def test_the_nvfp4_job_for_cpus_fits_a_machine_of_24_gib(tmp_path):
+    granite = {"num_hidden_layers": 24, "hidden_size": 1024, "vocab_size": 49_155}
+    granite |= {"num_attention_heads": 16, "num_key_value_heads": 8}
+    granite |= {"num_local_experts": 32, "intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(granite))
+    (tmp_path / "model.safetensors").touch()
+    planned = make_plan(load_config("configs/nvfp4_etp4_cpu.yaml", [f"model={tmp_path}"]))
+    (pool,), trainer = planned.pools, planned.trainer
+    assert trainer.resources["memory"] == memory.PROCESS + trainer.state_bytes
+    assert 2 * pool.resources["memory"] + trainer.resources["memory"] < 19 * memory.GIB
+
+
 def test_a_fleet_for_an_outside_trainer_plans_none(plan):
     assert plan("train=null").trainer is None
 

@@ -107,6 +107,7 @@ def runs(backend, capability):
 def test_we_know_every_name_that_vllm_does():
     assert set(KNOWN) <= set(MOE_BACKENDS)
     assert set(KNOWN) == set(MOE_BACKENDS) or VERSION < (0, 36)
+    assert set(AttentionBackendEnum.__members__) <= set(selection.ATTENTION_BACKENDS)
 
 
 def test_bf16_experts_get_the_same_kernel_and_padding_or_are_refused_by_both(target):
