@@ -30,6 +30,8 @@ class Shape:
     max_positions: int
     quantization: str | None
     fp32: bool
+    full_attention: bool
+    """Whether every layer caches every token. If not, the estimates of KV are too high."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -67,6 +69,8 @@ class Shape:
             max_positions=read("max_position_embeddings", "n_positions", default=2048),
             quantization=quantization.get("format") or quantization.get("quant_method"),
             fp32="float32" in (config.get("dtype"), config.get("torch_dtype")),
+            full_attention=set(config.get("layer_types") or ()) <= {"full_attention"}
+            and not (config.get("sliding_window") and config.get("use_sliding_window", True)),
         )
 
     @property

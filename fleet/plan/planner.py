@@ -168,7 +168,8 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
     else:
         length = engine.get("max_model_len", shape.max_positions)
         kv = memory.kv_on_gpu(shape, engine, ranks, length)
-        checks.check_kv_cache(name, config, kv, length)
+        if shape.full_attention:
+            checks.check_kv_cache(name, config, kv, length)
         kv_bytes = ranks * (engine.get("kv_cache_memory_bytes") or kv)
         # Left unset, vLLM 0.35 takes all of a GPU.
         utilization = engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION

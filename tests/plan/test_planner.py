@@ -11,6 +11,7 @@ from fleet.plan import make_plan, memory
 from fleet.sync.export import Exporter
 from fleet.sync.layout import Layout
 from tests.support.models import save, tiny_model
+from tests.support.sizes import DEFAULT_SIZES
 
 
 @pytest.fixture
@@ -114,3 +115,10 @@ def test_nvfp4_refuses_what_it_cannot_serve(tiny_moe, tmp_path, edit, override, 
     config = {"model": folder, "pools": {"a": {"profile": "nvfp4", "tensor_parallel": 4}}}
     with pytest.raises(ConfigError, match=message):
         make_plan(load_config(config, [override]))
+
+
+@pytest.mark.parametrize("keys", [{"sliding_window": 8}, {"layer_types": ["linear_attention"]}])
+def test_a_small_kv_cache_is_left_to_vllm_if_some_layers_cache_less(plan, tmp_path, keys):
+    (tmp_path / "config.json").write_text(json.dumps(DEFAULT_SIZES | keys))
+    (tmp_path / "model.safetensors").touch()
+    assert plan(f"model={tmp_path}", "engine.kv_cache_memory_bytes=1000000").pools
