@@ -15,7 +15,7 @@ def required_variables(plan: Plan) -> dict[str, str]:
     variables = {
         "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
         "VLLM_RAISE_ON_LOGIT_NANS": "0",  # it would kill the engine, where we want a count
-        "VLLM_RELOAD_MODE": "layerwise",  # 0.35's other mode has no place for our checksums
+        "VLLM_RELOAD_MODE": "layerwise",  # 0.36's other mode has no place for our checksums
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENGINE_READY_TIMEOUT_S": str(int(plan.config.timeouts.start) + 1),
     }

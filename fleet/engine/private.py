@@ -19,12 +19,12 @@ from vllm.platforms import current_platform
 
 _EMBEDDINGS = "enable_lora_embedding_modules"
 LORA_ON_EMBEDDINGS = {_EMBEDDINGS: True} if hasattr(AsyncEngineArgs, _EMBEDDINGS) else {}
-"""Engine arguments. 0.32 always adapts embeddings, and 0.35 has to be asked."""
+"""Engine arguments. 0.32 always adapts embeddings, and 0.36 has to be asked."""
 
 ADAPTS_KV_B_PROJ = hasattr(lora_layers, "MLAKVBProjWithLoRA")
-"""Before 0.35, decoding reads a copy of `kv_b_proj` that leaves the adapter out."""
+"""In 0.32, decoding reads a copy of `kv_b_proj` that leaves the adapter out."""
 
-_HAS_RELOAD_MODES = hasattr(reload, "start_reload")  # 0.35
+_HAS_RELOAD_MODES = hasattr(reload, "start_reload")  # 0.36
 
 
 def start_reload(model: torch.nn.Module) -> None:

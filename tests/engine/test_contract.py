@@ -220,7 +220,7 @@ def test_modules_whose_adapters_vllm_would_misapply_are_not_offered(_process_gro
         model.kv_b_proj = ReplicatedLinear(8, 8)
     offered = set(lora.adaptable(model))
     assert offered & {"q_proj", "k_proj", "v_proj"} == {"v_proj"}
-    assert ("kv_b_proj" in offered) == (Version(vllm.__version__).release >= (0, 35))
+    assert ("kv_b_proj" in offered) == (Version(vllm.__version__).release >= (0, 36))
 
 
 def test_vllm_prepares_for_the_ranks_that_we_ask_for():

@@ -36,7 +36,7 @@ def test_flashinfer_finds_ninja_though_the_environment_is_not_activated(tiny_lla
 
 @pytest.mark.contract
 def test_vllm_takes_the_share_of_a_gpu_that_was_planned(tiny_llama):
-    """With the extensible KV cache, its default on GPUs, 0.35 would otherwise take all of it."""
+    """With the extensible KV cache, its default on GPUs, 0.36 would otherwise take all of it."""
     plan = make_plan(load_config({"model": tiny_llama, "device": "cuda", "pools": {"r": {}}}))
     cache = CacheConfig(**{k: v for k, v in plan.pools[0].engine.items() if "memory" in k})
     cache.enable_extensible_kv_cache = True

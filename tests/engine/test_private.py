@@ -72,14 +72,14 @@ NAMES = {
 """By the module, or the module:class, that has them."""
 
 NAMES_IN_0_32 = {
-    # cpu/repairs.py wraps the first and reads the second. 0.35 no longer has this runner.
+    # cpu/repairs.py wraps the first and reads the second. 0.36 no longer has this runner.
     "vllm.v1.worker.cpu_model_runner:CPUModelRunner": ("sample_tokens", "discard_request_mask"),
 }
 
-NAMES_IN_0_35 = {"vllm.model_executor.model_loader.reload.lifecycle": ("_weight_update_active",)}
+NAMES_IN_0_36 = {"vllm.model_executor.model_loader.reload.lifecycle": ("_weight_update_active",)}
 
 ON_0_32 = vllm.__version__.startswith("0.32")
-NAMES |= NAMES_IN_0_32 if ON_0_32 else NAMES_IN_0_35
+NAMES |= NAMES_IN_0_32 if ON_0_32 else NAMES_IN_0_36
 SOURCES = sorted(
     file for file in Path("fleet").rglob("*.py") if file.parts[1] in ("engine", "profiles")
 )
@@ -131,7 +131,7 @@ def overridden(file):
 
 
 def test_every_private_name_that_we_use_is_listed():
-    listed = {name for names in (NAMES | NAMES_IN_0_35).values() for name in names} | NOT_VLLMS
+    listed = {name for names in (NAMES | NAMES_IN_0_36).values() for name in names} | NOT_VLLMS
     unlisted = {str(file): names for file in SOURCES if (names := foreign_names(file) - listed)}
     assert unlisted == {}
 

@@ -99,7 +99,7 @@ def test_one_tensor_loaded_into_two_layers_is_not_taken_for_a_repeat():
 
 def test_upstream_still_rewinds_generators_by_their_offset():
     """When this fails, upstream is mended, and the spare generators can go."""
-    runner = pytest.importorskip("vllm.v1.worker.cpu_model_runner").CPUModelRunner  # 0.35 has none
+    runner = pytest.importorskip("vllm.v1.worker.cpu_model_runner").CPUModelRunner  # 0.36 has none
     assert "set_offset" in inspect.getsource(runner._bookkeeping_sync)
 
 

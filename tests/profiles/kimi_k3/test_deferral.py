@@ -61,7 +61,7 @@ def blackwell(sm100, experts):
 @pytest.fixture
 def build(worker):
     worker.model_config = SimpleNamespace(
-        enable_sleep_mode=False, dtype=torch.bfloat16, is_moe=True
+        enable_sleep_mode=False, dtype=torch.bfloat16, is_moe=True, quantization_config=None
     )
 
     def build(runner, *, sm100=True, modular=False, latent=LATENT, shared=True, **topology):
@@ -200,7 +200,7 @@ def test_deferral_that_is_on_against_a_guard_cannot_be_waived(build):
 
 
 def test_a_quantized_up_projection_calls_for_no_deferral(build):
-    """vLLM 0.35 has this guard. Under 0.32, which lacks it, the audit objects."""
+    """vLLM 0.36 has this guard. Under 0.32, which lacks it, the audit objects."""
     layer = build(upstream.LatentMoERunner)
     layer.routed_output_transform.up_proj.quant_method = object()
     status, violations = audited(layer)
