@@ -1,15 +1,19 @@
 # CUDA 12.9 and vLLM 0.32:  docker build -t fleet .
-# CUDA 13 and vLLM 0.35:    docker build -t fleet --build-arg VLLM_TAG=v0.35.0 --build-arg EXTRA=cu13 .
+# CUDA 13 and vLLM 0.36:    docker build -t fleet --build-arg VLLM_TAG=v0.36.0 --build-arg EXTRA=cu13 .
 ARG VLLM_TAG=v0.32.0-cu129
 FROM vllm/vllm-openai:${VLLM_TAG}
 
 ARG EXTRA=cu12
 WORKDIR /opt/fleet
 COPY pyproject.toml README.md ./
+COPY pins pins
 COPY fleet fleet
 COPY configs configs
-# The image's vLLM and torch satisfy the extra, so they stay as the makers built them.
-RUN uv pip install --system --no-cache ".[${EXTRA}]"
+# The image's vLLM, torch and CUDA libraries stay as the makers built them. The rest is pinned.
+SHELL ["/bin/bash", "-o", "pipefail", "-c"]
+RUN uv pip list --system --format freeze | cut -d= -f1 \
+      | grep -iE '^(vllm|torch|triton|flashinfer|nvidia|cuda)' > built.txt \
+    && uv pip install --system --no-cache --excludes built.txt --constraints "pins/${EXTRA}.txt" ".[${EXTRA}]"
 COPY jobs jobs
 
 # The base image starts vLLM's own server.

@@ -3,21 +3,22 @@ EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cu13 || echo cpu)
 CLIENTS := $(if $(filter cpu,$(EXTRA)),--group clients) $(if $(shell command -v cc),--extra gym)
 UV := .tools/bin/uv
 BIN := .venv/bin
+INSTALL := $(UV) pip install --quiet --editable . --requirements pyproject.toml --group dev
+# It marks what .venv was last given, so that a second `make run` needs no network.
+INSTALLED := .venv/installed-$(EXTRA)
 
 # A file's tests share their engines, so each file stays on one worker. Engine tests often wait, so
 # it takes three workers to keep two cores busy.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: install install-tests run test test-quick test-long gpu-test contract lint
+.PHONY: install install-tests run test test-quick test-long gpu-test contract lint pins
 
-install: $(UV)
-	$(UV) sync --quiet --inexact --extra $(EXTRA)
+install: $(INSTALLED)
 
 run: install
 	$(BIN)/fleet run configs/local.yaml $(ARGS)
 
-install-tests: $(UV)
-	$(UV) sync --quiet --extra $(EXTRA) $(CLIENTS)
+install-tests: $(INSTALLED)-tests
 	$(BIN)/python -m compileall -q fleet jobs tests  # hundreds of processes import them
 
 test: install-tests
@@ -38,9 +39,9 @@ gpu-test:
 	$(PYTHON) -m pytest --confcutdir tests/gpu -m gpu tests/gpu $(ARGS)
 	$(PYTHON) -c "import pathlib, fleet.bench.suite as s; s.run_benchmarks(['gpu'], pathlib.Path('$(GPU_RESULTS)'))"
 
-# Our use of vLLM, against the makers' 0.35 wheel in a second environment. It needs no GPU.
-contract: $(UV)
-	UV_PROJECT_ENVIRONMENT=.venv-cu13 $(UV) sync --quiet --extra cu13
+# Our use of vLLM, against the makers' 0.36 wheel in a second environment. It needs no GPU.
+contract: | $(UV) .venv-cu13
+	$(INSTALL) --python .venv-cu13 --extra cu13 --constraints pins/cu13.txt --exact
 	VLLM_TARGET_DEVICE=cpu .venv-cu13/bin/pytest -m contract tests/engine tests/profiles tests/server $(ARGS)
 
 lint: install
@@ -49,6 +50,25 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/hadolint Dockerfile
+
+# Each version stays if pyproject.toml still allows it. ARGS=--upgrade takes the newest ones.
+RESOLVE := $(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+	--python-platform x86_64-manylinux_2_36 pyproject.toml --group dev --extra gym --extra trl
+pins: | $(UV)
+	$(RESOLVE) --extra cpu --group clients --output-file pins/cpu.txt $(ARGS)
+	$(RESOLVE) --extra cu13 --output-file pins/cu13.txt $(ARGS)
+# PyPI's vLLM 0.32 gives the bounds of the image's. It is built for CUDA 13, so that part is dropped.
+	echo vllm==0.32.0 | $(RESOLVE) - --extra cu12 --output-file pins/cu12.txt $(ARGS)
+	sed -i -E '/^nvidia-nccl-cu12/b; /^(vllm|torch|triton|cuda-|nvidia-)/d' pins/cu12.txt
+
+$(INSTALLED)-tests: FOR_TESTS := --exact $(CLIENTS)
+$(INSTALLED) $(INSTALLED)-tests: pyproject.toml pins/$(EXTRA).txt | $(UV) .venv
+	rm -f .venv/installed-*
+	$(INSTALL) --python .venv --extra $(EXTRA) --constraints pins/$(EXTRA).txt $(FOR_TESTS)
+	touch $(INSTALLED) $@
+
+.venv .venv-cu13: | $(UV)
+	$(UV) venv --quiet $@
 
 $(UV):
 	python3 -m venv .tools
