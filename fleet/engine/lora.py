@@ -63,7 +63,7 @@ def unwrapped(model: torch.nn.Module) -> Iterator[None]:
 
 def remove_adapter(model: Any) -> None:
     """vLLM leaves its values in place, and on a CPU goes on adding them to the output head."""
-    if hasattr(model, "lora_manager"):
+    if getattr(model, "lora_manager", None):
         model.lora_manager.remove_all_adapters()
         for layer in model.lora_manager.modules.values():
             for slot in range(model.lora_manager.lora_slots):
