@@ -5,6 +5,7 @@ tests/engine/test_private.py also lists the private names that a subclass or the
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from vllm import AsyncEngineArgs
@@ -93,6 +94,16 @@ def convert(layer: torch.nn.Module) -> None:
 
 def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def kv_memory(runner: Any) -> list[torch.Tensor]:
+    """All of a model runner's KV cache that has memory behind it.
+
+    0.36 reserves more addresses than it maps, and in some layouts a layer's view spans them all.
+    """
+    if not (cache := getattr(runner, "extensible_kv_cache", None)):
+        return list(runner.kv_caches)
+    return list(map(cache.buffer.segment_view, range(cache.buffer.num_segments)))
 
 
 class Bf16MoEMethod(UnquantizedFusedMoEMethod):

@@ -15,6 +15,7 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
+from vllm.platforms import current_platform
 
 from fleet.engine import lora, private
 from fleet.engine.audit.ledger import Ledger, first_of
@@ -116,7 +117,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         return [(name, "", total) for name, total in read]
 
     def is_to_pin(self) -> bool:
-        return bool(self._store and not self._store.pinned and self.device.type == "cuda")
+        return bool(self._store and not self._store.pinned and current_platform.is_cuda())
 
     def pin(self) -> None:
         if self._store and self.is_to_pin():

@@ -64,7 +64,7 @@ class WorkerExtension:
     def fleet_before_load(self, purpose: str) -> None:
         # vLLM frees KV blocks and leaves their contents. Attention gives unused slots a weight of
         # zero, so a NaN that bad weights left there would outlive their rollback.
-        for cache in self.model_runner.kv_caches:
+        for cache in private.kv_memory(self.model_runner):
             cache.zero_()
         lora.remove_adapter(self.model_runner.get_model())
         self._fleet_audit.before_load()
@@ -96,7 +96,7 @@ class WorkerExtension:
         """Call it before vLLM's own sleep, while the memory is still there."""
         tensors = reachable_tensors(self.model_runner.get_model(), self.device)
         self._fleet_kept = KeptTensors(self._fleet_live.not_loaded(tensors, self._fleet_left_alone))
-        if self.device.type == "cpu":
+        if current_platform.is_cpu():
             discard(tensors.values())
 
     @torch.inference_mode()
@@ -114,7 +114,7 @@ class WorkerExtension:
         """What has changed since the last load, if anything, and the seconds that looking took."""
         if self._fleet_kept:  # a cancelled request may have left a check behind
             return None, 0
-        if self.device.type == "cuda":
+        if current_platform.is_cuda():
             torch.cuda.synchronize()  # or the step in progress would count as the check's time
         began = time.perf_counter()
         return next(self._fleet_live.damage(), None), time.perf_counter() - began
@@ -132,9 +132,9 @@ class WorkerExtension:
             "kernels": self._fleet_audit.kernels(),
             "deferrals": list(map(vars, own.deferrals)),
             "violations": [*violations, *own.violations],
-            "hardware": torch.cuda.get_device_name()
-            if self.device.type == "cuda"
-            else repairs.isa(),
+            "hardware": repairs.isa()
+            if current_platform.is_cpu()
+            else torch.cuda.get_device_name(),
             "weights": self._fleet_live.summary(),
         }
 
