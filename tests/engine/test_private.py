@@ -86,6 +86,7 @@ SOURCES = sorted(
 NOT_VLLMS = {"_C", "_has_storage", "_len_torch_dispatch_stack", "_parameters", "_buffers"}  # torch
 NOT_VLLMS |= {"_schema"}  # torch
 NOT_VLLMS |= {"_from_config"}  # transformers
+NOT_VLLMS |= {"_replace"}  # named tuples
 
 
 def has(owner, name):
