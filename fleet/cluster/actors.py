@@ -211,7 +211,8 @@ class ReplicaActor:
         self._engine = engine = await Engine.create(plan, pool, lora_rank)
         # Where guards only record, it would go on to serve what a failed proof had spoiled.
         node, prove = ray.get_runtime_context().get_node_id(), plan.config.guards == "enforce"
-        findings = await engine.check_start(plan.config.pools[pool.name], node, prove)
+        settings = plan.config.pools[pool.name]
+        findings = await engine.check_start(settings, node, prove, sleeps=plan.config.colocate)
         limits = engine.max_model_len, pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY
         modules = await engine.adaptable(), engine.whole
         return EngineInfo(os.getpid(), engine.ranks, address, *limits, findings, *modules)

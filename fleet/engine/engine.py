@@ -31,6 +31,7 @@ from fleet.config import Pool
 from fleet.engine import canary, lora
 from fleet.engine.live import LiveChecks
 from fleet.engine.protocol import (
+    DROPPED,
     INTERRUPTED,
     Findings,
     Image,
@@ -41,7 +42,7 @@ from fleet.engine.protocol import (
     WeightsDamaged,
 )
 from fleet.engine.worker import WorkerExtension, on_sm100
-from fleet.errors import RequestRefused, describe
+from fleet.errors import FleetError, RequestRefused, describe
 from fleet.models.model import fetch
 from fleet.packed import Packed, pack, unpack
 from fleet.plan import Plan, PoolPlan
@@ -54,6 +55,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 PART_BYTES = 4 << 30  # that a rank loads between two signs of progress
+NO_ROOM_TO_WAKE = "it could not wake, as when the trainer still holds the GPU's memory"
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 final_only = partial(SamplingParams, output_kind=RequestOutputKind.FINAL_ONLY)
 greedy_ids = partial(final_only, temperature=0, ignore_eos=True, detokenize=False)
@@ -87,7 +89,9 @@ class Engine:
         await llm.update_weight_version("0")
         return cls(llm, 1 + pool.weight_bytes // pool.ranks // PART_BYTES)
 
-    async def check_start(self, pool: Pool, node: str, prove: bool) -> Findings:
+    async def check_start(
+        self, pool: Pool, node: str, prove: bool, *, sleeps: bool = False
+    ) -> Findings:
         """Audit the cold start. With `prove`, also check that a reload gives what that gave."""
         reports = await self._call(WorkerExtension.fleet_watch, pool.profile, pool.waive_deferral)
         ranks = await self._call(WorkerExtension.fleet_rank)
@@ -95,7 +99,7 @@ class Engine:
         self.whole = tuple(sorted({pattern for *_, whole in ranks for pattern in whole}))
         findings = Findings.of_ranks(reports)
         if prove and not (findings.violations or findings.faults):
-            return await self._prove_reload(pool) or findings
+            return await self._prove_reload(pool, sleeps) or findings
         return findings
 
     async def adaptable(self) -> tuple[str, ...]:
@@ -180,7 +184,10 @@ class Engine:
 
     async def _wake(self) -> str | None:
         """What did not survive the sleep, if anything."""
-        await self._step("wake", self.llm.wake_up())
+        try:
+            await self._step("wake", self.llm.wake_up())
+        except Exception as error:  # vLLM passes a worker's on as text
+            raise FleetError(f"{NO_ROOM_TO_WAKE}: {describe(error)}") from error
         self._asleep = False
         ranks = await self._step("restore", self._call(WorkerExtension.fleet_wake))
         return next((f"rank {rank}: {lost}" for rank, lost in enumerate(ranks) if lost), None)
@@ -189,7 +196,10 @@ class Engine:
         if image and not os.path.exists(image.paths[self.ranks[0].node]):  # it would cost an engine
             raise RequestRefused("its node's weight store was lost")
         lost = await self._wake() if self._asleep else None
-        findings = await self._load(version, self._update_of(image) if image else {})
+        findings = await self._load(version, update := self._update_of(image) if image else {})
+        if DROPPED in findings.faults:  # only the checkpoint has it. Later sleeps will keep it
+            await self._load(-1, {})
+            findings = await self._load(version, update)
         return replace(findings, faults={"wake": lost, **findings.faults}) if lost else findings
 
     def _update_of(self, image: Image) -> dict[str, Any]:
@@ -200,7 +210,7 @@ class Engine:
             self._layout_has_adapter = any(map(adapter.is_factor, image.layout.manifest))
         return update
 
-    async def _prove_reload(self, pool: Pool) -> Findings | None:
+    async def _prove_reload(self, pool: Pool, sleeps: bool) -> Findings | None:
         """Compare a reload with the cold start. Replicas that share a fault would agree on it.
 
         Scrambled weights go in first, since loading the same ones would hide what a load leaves
@@ -214,6 +224,8 @@ class Engine:
         if findings.violations or findings.faults:
             return findings
         scrambled = await self.probe()
+        if sleeps and (fault := await self._prove_wake(findings)):
+            return replace(findings, faults={"wake": fault})
         findings = await self._load(0, {}, Purpose.RESTORE)
         fault = canary.reload_fault(cold, scrambled, await self.probe(), pool.canary_slack * noise)
         return (
@@ -221,6 +233,16 @@ class Engine:
             if fault
             else findings
         )
+
+    async def _prove_wake(self, scrambled: Findings) -> str | None:
+        """The same load must give the same bytes after a sleep, and not the checkpoint's."""
+        await self.sleep()
+        if lost := await self._wake():
+            return lost
+        before, after = scrambled.converted, (await self._load(-1, {"scrambled": True})).converted
+        if before and after and before.sums != after.sums:
+            return f"{after.first_difference(before.sums)} is not what was loaded when it woke"
+        return None
 
     async def _load(
         self, version: int, update: dict[str, Any], purpose: Purpose = Purpose.SERVE

@@ -17,6 +17,8 @@ from fleet.types import DeferralStatus, KernelStatus, Sampling
 
 INTERRUPTED = "interrupted"
 """The finish_reason of a rollout that is to be continued. No caller sees it."""
+DROPPED = "dropped"
+"""The fault of a load that does not carry a layer which the engine gave up in its sleep."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from fleet.engine.audit.addresses import reachable_tensors
 from fleet.engine.audit.sleep import KeptTensors, discard
 from fleet.engine.audit.weights import LiveWeights
 from fleet.engine.cpu import repairs
-from fleet.engine.protocol import Purpose
+from fleet.engine.protocol import DROPPED, Purpose
 from fleet.engine.transfer import StoreTransferEngine
 from fleet.profiles import PROFILES
 from fleet.sync.manifest import pattern_of
@@ -86,6 +86,8 @@ class WorkerExtension:
             stale += live.after_scrambled_load(tensors)
         live.commit(tensors)
         faults = transfer.faults() + [("conversion", fault) for fault in stale]
+        if stale and left_alone != intact:
+            faults.append((DROPPED, min(left_alone - intact)))
         if purpose == Purpose.RESTORE:
             faults += (("reload", fault) for fault in live.differences_from_cold())
         load = {"faults": faults, "received": transfer.received(), "to_pin": transfer.is_to_pin()}

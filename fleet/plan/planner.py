@@ -171,7 +171,7 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
         if shape.full_attention:
             checks.check_kv_cache(name, config, kv, length)
         kv_bytes = ranks * (engine.get("kv_cache_memory_bytes") or kv)
-        # Left unset, vLLM 0.35 takes all of a GPU.
+        # Left unset, vLLM 0.36 takes all of a GPU.
         utilization = engine.get("gpu_memory_utilization") or memory.GPU_UTILIZATION
         engine["gpu_memory_utilization"] = utilization
         if config.colocate:

@@ -9,7 +9,7 @@ from fleet import Fleet, FleetError, PublishRejected, Sampling
 from fleet.sync.checkpoint import read_checkpoint
 from jobs import faults
 from tests.support.live import eventually, in_workers
-from tests.support.models import adapted, distance, logprobs_of, nudged, save
+from tests.support.models import adapted, distance, logprobs_of, nudged, save, tiny_model
 from tests.support.three_replicas import NOISE, RESTART_SECONDS, version
 
 pytestmark = pytest.mark.engine
@@ -117,3 +117,39 @@ def test_the_checkpoint_read_again_over_published_weights_reaches_no_rollout(
         pass
     assert rollout() == before
     assert [failure["check"] for failure in events("check_failed")] == checks
+
+
+def one_replica(model, folder, **engine):
+    engine |= {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 24}
+    config = {"model": model, "run_dir": folder, "pools": {"r": {}}, "engine": engine}
+    return Fleet.start(config | {"colocate": True, "train": None})
+
+
+def test_an_engine_whose_every_wake_reads_the_checkpoint_does_not_start(tiny_llama, tmp_path):
+    with pytest.raises(
+        FleetError, match=r"failed the wake: .* is not what was loaded when it woke"
+    ):
+        one_replica(tiny_llama, tmp_path, worker_cls="tests.support.stale_worker.RereadingWorker")
+
+
+def test_a_layer_that_no_publish_carries_outlasts_every_sleep(tiny_llama, tmp_path):
+    """As a vision tower must. Here the worker is told that images lack a norm."""
+
+    def plant(worker):
+        from fleet.engine.replay import FromImage
+
+        begin = FromImage.begin
+
+        def begin_without(store, sums):
+            store.names = store.names - {"model.norm.weight"}
+            begin(store, sums)
+
+        FromImage.begin = begin_without
+
+    with one_replica(tiny_llama, tmp_path) as fleet:
+        faults.on_workers(fleet, "r-0", plant)
+        for seed in 1, 2:
+            with fleet.trainer_turn():
+                model = tiny_model(seed=seed)
+            fleet.publish(model)
+            assert distance(fleet.score([SEQUENCE])[0], logprobs_of(model, SEQUENCE)) < NOISE

@@ -136,7 +136,7 @@ def test_no_tensor_moves(life_of, name):
 def test_the_gpus_kernel_is_chosen_and_every_load_converts_for_it(life_of, name):
     kernel = life_of(name)["woken"]["findings"].kernel
     assert (kernel.method, kernel.experts) == CASES[name].kernel
-    loads = 6  # the cold start, the two of its proof, and three publishes
+    loads = 7  # the cold start, the three of its proof, and three publishes
     assert (kernel.builds, kernel.conversions) == (loads if name == "kimi_k3" else 1, loads)
 
 

@@ -1,6 +1,10 @@
 """vLLM workers whose kernels keep weights that a reload should have replaced."""
 
+from pathlib import Path
+
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+from fleet.sync.checkpoint import read_checkpoint
 
 
 class StaleExpertWorker(CPUWorker):
@@ -33,3 +37,17 @@ class LateExpertsWorker(CPUWorker):
         late, self._next = self._next, self._experts().clone()
         if late is not None:
             self._experts().copy_(late)
+
+
+class RereadingWorker(CPUWorker):
+    """After a wake, it reads the checkpoint again over what was loaded."""
+
+    _woke = False
+
+    def wake_up(self, tags=None):
+        self._woke = True
+
+    def finish_weight_update(self):
+        super().finish_weight_update()
+        if self._woke:
+            self.get_model().load_weights(read_checkpoint(Path(self.model_config.model)))

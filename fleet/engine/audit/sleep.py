@@ -1,7 +1,7 @@
 """What a sleeping worker keeps in host memory: every tensor that no load would write again.
 
-vLLM's own sleep keeps only registered buffers. A kernel's constants, an adapter's slots and any
-parameter that the checkpoint lacks would wake up as whatever the GPU's memory then held.
+vLLM's own sleep keeps no parameter, and in 0.32 nothing but registered buffers. A kernel's
+constants, or a parameter that no load carries, would wake up as whatever the GPU then held.
 """
 
 from collections.abc import Iterable, Iterator

@@ -85,7 +85,7 @@ class Replica:
 
     async def check_start(self, prove):
         (pool,) = self._plan.config.pools.values()
-        findings = await self.engine.check_start(pool, "node", prove)
+        findings = await self.engine.check_start(pool, "node", prove, sleeps=True)
         self._shares = list((await self.engine.shares()).values())
         return findings
 
