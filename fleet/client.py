@@ -179,7 +179,8 @@ class Fleet:
                 turn.callback(lambda: self._wait(self._actor.end_turn.remote(name)))
                 renew = partial(self._actor.renew_turn.remote, name)
                 turn.enter_context(_repeating(renew, self._plan.config.timeouts.stall / 5))
-                self._wait(self._actor.begin_turn.remote(name))
+                if not self._wait(self._actor.begin_turn.remote(name)):
+                    raise FleetError("the trainer was silent for timeouts.stall, and lost its turn")
             yield
 
     def scale(self, replicas: int, *, pool: str | None = None) -> Status:

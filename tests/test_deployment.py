@@ -41,7 +41,7 @@ def test_no_pins_hold_both_builds_of_nccl(extra):
 
 
 def test_the_dockerfile_names_the_vllm_that_cu13_pins():
-    assert f"VLLM_TAG=v{pins('cu13')['vllm']} " in Path("Dockerfile").read_text()
+    assert f"ARG VLLM_TAG=v{pins('cu13')['vllm']}\n" in Path("Dockerfile").read_text()
 
 
 def upper_bounds(lines):

@@ -149,10 +149,9 @@ class CoordinatorActor:
         return self._hardware.gpus()
 
     @ray.method
-    async def begin_turn(self, trainer: str) -> None:
+    async def begin_turn(self, trainer: str) -> bool:
         self._coordinator.turns.renew(trainer)
-        await self._coordinator.turns.begin(trainer)
-        await self._recorded(None)
+        return await self._recorded(await self._coordinator.turns.begin(trainer))
 
     @ray.method
     async def renew_turn(self, trainer: str) -> None:
@@ -212,7 +211,9 @@ class ReplicaActor:
         # Where guards only record, it would go on to serve what a failed proof had spoiled.
         node, prove = ray.get_runtime_context().get_node_id(), plan.config.guards == "enforce"
         settings = plan.config.pools[pool.name]
-        findings = await engine.check_start(settings, node, prove, sleeps=plan.config.colocate)
+        # vLLM's sleep fails if a neighbour on the GPU takes memory meanwhile, as it may in a start.
+        sleeps = plan.config.colocate and pool.resources.get("GPU", 1) >= 1
+        findings = await engine.check_start(settings, node, prove, sleeps=sleeps)
         limits = engine.max_model_len, pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY
         modules = await engine.adaptable(), engine.whole
         return EngineInfo(os.getpid(), engine.ranks, address, *limits, findings, *modules)

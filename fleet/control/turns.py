@@ -44,8 +44,11 @@ class Turns:
             if not self._calls:
                 self._idle.set()
 
-    async def begin(self, trainer: str) -> None:
-        """Returns once the calls in progress have ended, and no replica holds its GPUs' memory."""
+    async def begin(self, trainer: str) -> bool:
+        """Returns once the calls in progress have ended, and no replica holds its GPUs' memory.
+
+        It returns False if the turn has ended meanwhile.
+        """
         self._trainers.add(trainer)
         replicas, began = self._replicas, time.monotonic()
         async with self._beginning:
@@ -60,13 +63,19 @@ class Turns:
                         replicas.may_start.clear()
                         replicas.run.event("slept", seconds=time.monotonic() - began)
                     await self._put_to_sleep([r for r in self._awake() if r.state in LOADABLE])
+        return trainer in self._trainers
 
     def renew(self, trainer: str) -> None:
         """A sign of life. Without the next, its turn or its wait for one ends."""
         if lapse := self._lapses.get(trainer):
             lapse.cancel()
         seconds = self._replicas.config.timeouts.stall
-        self._lapses[trainer] = asyncio.get_running_loop().call_later(seconds, self.end, trainer)
+        self._lapses[trainer] = asyncio.get_running_loop().call_later(seconds, self._lapse, trainer)
+
+    def _lapse(self, trainer: str) -> None:
+        if trainer in self._trainers:
+            self._replicas.run.event("turn_lapsed", reason="the trainer gave no sign of life")
+        self.end(trainer)
 
     def end(self, trainer: str) -> None:
         if lapse := self._lapses.pop(trainer, None):

@@ -25,6 +25,7 @@ INCIDENTS = {
     "publish_rejected": "a publish was rejected: {reason}",
     "store_failed": "a weight store failed: {reason}",
     "transport_failed": "a transport was abandoned: {reason}",
+    "turn_lapsed": "a trainer's turn was ended: {reason}",
     "disk_low": "the disk is nearly full: {reason}",
     "disk_freed": "the disk has room again, and every rollout is stored",
     "halted": "{reason}",

@@ -55,7 +55,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 PART_BYTES = 4 << 30  # that a rank loads between two signs of progress
-NO_ROOM_TO_WAKE = "it could not wake, as when the trainer still holds the GPU's memory"
+NO_ROOM_TO_WAKE = "it could not wake. Does another process, or the trainer, hold the GPU's memory?"
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 final_only = partial(SamplingParams, output_kind=RequestOutputKind.FINAL_ONLY)
 greedy_ids = partial(final_only, temperature=0, ignore_eos=True, detokenize=False)
@@ -187,7 +187,7 @@ class Engine:
         try:
             await self._step("wake", self.llm.wake_up())
         except Exception as error:  # vLLM passes a worker's on as text
-            raise FleetError(f"{NO_ROOM_TO_WAKE}: {describe(error)}") from error
+            raise FleetError(f"{NO_ROOM_TO_WAKE} {describe(error)}") from error
         self._asleep = False
         ranks = await self._step("restore", self._call(WorkerExtension.fleet_wake))
         return next((f"rank {rank}: {lost}" for rank, lost in enumerate(ranks) if lost), None)
@@ -197,9 +197,10 @@ class Engine:
             raise RequestRefused("its node's weight store was lost")
         lost = await self._wake() if self._asleep else None
         findings = await self._load(version, update := self._update_of(image) if image else {})
-        if DROPPED in findings.faults:  # only the checkpoint has it. Later sleeps will keep it
-            await self._load(-1, {})
-            findings = await self._load(version, update)
+        if DROPPED in findings.faults and not findings.violations:  # later sleeps will keep it
+            findings = await self._load(-1, {})  # since only the checkpoint has it
+            if not (findings.violations or findings.faults):
+                findings = await self._load(version, update)
         return replace(findings, faults={"wake": lost, **findings.faults}) if lost else findings
 
     def _update_of(self, image: Image) -> dict[str, Any]:
@@ -224,8 +225,10 @@ class Engine:
         if findings.violations or findings.faults:
             return findings
         scrambled = await self.probe()
-        if sleeps and (fault := await self._prove_wake(findings)):
-            return replace(findings, faults={"wake": fault})
+        if sleeps:
+            findings = await self._prove_wake(findings)
+            if findings.violations or findings.faults:
+                return findings
         findings = await self._load(0, {}, Purpose.RESTORE)
         fault = canary.reload_fault(cold, scrambled, await self.probe(), pool.canary_slack * noise)
         return (
@@ -234,15 +237,14 @@ class Engine:
             else findings
         )
 
-    async def _prove_wake(self, scrambled: Findings) -> str | None:
+    async def _prove_wake(self, scrambled: Findings) -> Findings:
         """The same load must give the same bytes after a sleep, and not the checkpoint's."""
         await self.sleep()
-        if lost := await self._wake():
-            return lost
-        before, after = scrambled.converted, (await self._load(-1, {"scrambled": True})).converted
-        if before and after and before.sums != after.sums:
-            return f"{after.first_difference(before.sums)} is not what was loaded when it woke"
-        return None
+        lost, findings = await self._wake(), await self._load(-1, {"scrambled": True})
+        before, after = scrambled.converted, findings.converted
+        if not lost and before and after and before.sums != after.sums:
+            lost = f"{after.first_difference(before.sums)} is not what was loaded when it woke"
+        return replace(findings, faults={"wake": lost, **findings.faults}) if lost else findings
 
     async def _load(
         self, version: int, update: dict[str, Any], purpose: Purpose = Purpose.SERVE

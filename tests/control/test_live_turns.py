@@ -125,11 +125,13 @@ def one_replica(model, folder, **engine):
     return Fleet.start(config | {"colocate": True, "train": None})
 
 
-def test_an_engine_whose_every_wake_reads_the_checkpoint_does_not_start(tiny_llama, tmp_path):
-    with pytest.raises(
-        FleetError, match=r"failed the wake: .* is not what was loaded when it woke"
-    ):
-        one_replica(tiny_llama, tmp_path, worker_cls="tests.support.stale_worker.RereadingWorker")
+@pytest.mark.parametrize(
+    ("worker", "fault"),
+    [("RereadingWorker", "is not what was loaded when it woke"), ("MovingWorker", "new address")],
+)
+def test_an_engine_that_wakes_wrongly_does_not_start(tiny_llama, tmp_path, worker, fault):
+    with pytest.raises(FleetError, match=fault):
+        one_replica(tiny_llama, tmp_path, worker_cls=f"tests.support.stale_worker.{worker}")
 
 
 def test_a_layer_that_no_publish_carries_outlasts_every_sleep(tiny_llama, tmp_path):

@@ -119,7 +119,8 @@ async def test_the_turn_of_a_trainer_that_died_in_it_or_before_it_lapses(rig, bu
         await rig.generate()
     assert beginning.done() == (busy == 1)
     await settle()
-    await asyncio.gather(begun, beginning)
+    await begun
+    assert (await beginning, len(rig.events("turn_lapsed"))) == (busy == 1, 1)
     assert await tokens(rig) == {(None, 0, 0)}
 
 

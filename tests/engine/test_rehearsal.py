@@ -14,7 +14,7 @@ pytestmark = [
     pytest.mark.contract,
     pytest.mark.engine,
     pytest.mark.skipif(
-        not installed.vllm_version().startswith("0.36"), reason="it needs the cu13 extra"
+        installed.vllm_version().startswith("0.32"), reason="it needs the cu13 extra"
     ),
 ]
 

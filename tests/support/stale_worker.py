@@ -51,3 +51,18 @@ class RereadingWorker(CPUWorker):
         super().finish_weight_update()
         if self._woke:
             self.get_model().load_weights(read_checkpoint(Path(self.model_config.model)))
+
+
+class MovingWorker(CPUWorker):
+    """The first load after a wake leaves a buffer at another address."""
+
+    _woke = False
+
+    def wake_up(self, tags=None):
+        self._woke = True
+
+    def finish_weight_update(self):
+        super().finish_weight_update()
+        if self._woke:
+            self._woke, rotary = False, self.get_model().model.layers[0].self_attn.rotary_emb
+            rotary.cos_sin_cache = rotary.cos_sin_cache.clone()
