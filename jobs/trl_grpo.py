@@ -3,6 +3,7 @@
 ray job submit --working-dir . -- python jobs/trl_grpo.py configs/local.yaml [key=value ...]
 """
 
+import os
 import sys
 
 import ray
@@ -19,13 +20,12 @@ def brevity(completions, **_):
 @ray.remote(max_retries=0)
 def train(fleet):
     """A Ray task sees only its own GPU. This script would take the first, which is a replica's."""
-    import torch
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     from fleet import attach_trl
 
-    on_gpu = torch.cuda.is_available()
+    on_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))  # also set for a colocated GPU
     settings = GRPOConfig(
         fleet.run_dir / "trl",
         max_steps=3,
