@@ -163,7 +163,7 @@ def test_near_the_end_of_the_disk_only_sound_rollouts_are_left_out(tmp_path, mon
     assert stored(tmp_path) == [0, 1, 2, 3, 4, 5, 10, 15, 16, 17, 18, 19]
     counts = [(step["rollouts"], step.get("unstored", 0)) for step in read_steps(tmp_path)]
     assert counts == [(5, 0), (5, 4), (5, 4), (5, 0)]
-    assert caplog.text.count("is nearly full") == 1
+    assert caplog.text.count(f"{tmp_path} is nearly full") == 1  # other tests' writers see it too
     incidents = client.get(f"/api/run?name={tmp_path.name}").json()["incidents"]
     assert [(one["step"], one["kind"]) for one in incidents] == [(2, "disk_low"), (4, "disk_freed")]
 
