@@ -39,13 +39,15 @@ class LateExpertsWorker(CPUWorker):
             self._experts().copy_(late)
 
 
-class RereadingWorker(CPUWorker):
-    """After a wake, it reads the checkpoint again over what was loaded."""
-
+class WakingWorker(CPUWorker):
     _woke = False
 
     def wake_up(self, tags=None):
         self._woke = True
+
+
+class RereadingWorker(WakingWorker):
+    """After a wake, it reads the checkpoint again over what was loaded."""
 
     def finish_weight_update(self):
         super().finish_weight_update()
@@ -53,13 +55,8 @@ class RereadingWorker(CPUWorker):
             self.get_model().load_weights(read_checkpoint(Path(self.model_config.model)))
 
 
-class MovingWorker(CPUWorker):
+class MovingWorker(WakingWorker):
     """The first load after a wake leaves a buffer at another address."""
-
-    _woke = False
-
-    def wake_up(self, tags=None):
-        self._woke = True
 
     def finish_weight_update(self):
         super().finish_weight_update()
