@@ -51,6 +51,7 @@ class Packed(NamedTuple):
     """Pickled, if there are any."""
     routed_experts: Any = None
     id: str = ""
+    images: tuple[bytes, ...] = ()
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Packed":

@@ -123,6 +123,8 @@ class Rollout:
     """Per token, if they were asked for: the likeliest ones that could have been sampled."""
     routed_experts: "NDArray[Any] | None" = field(default=None, compare=False)
     """[position, layer, choice], for the prompt and every sampled token but the last."""
+    images: tuple[bytes, ...] = field(default=(), repr=False)
+    """The prompt's, each as the contents of an image file. `prompt_ids` has their placeholders."""
 
 
 @dataclass(frozen=True, kw_only=True)

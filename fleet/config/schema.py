@@ -21,7 +21,11 @@ class Pool:
     """A group of identical replicas."""
 
     profile: str = "bf16"
-    """How the weights are served: `bf16`, `nvfp4`, `kimi_k3`, or a profile that you add."""
+    """How the weights are served: `bf16`, `fp8`, `nvfp4`, `kimi_k3`, or a profile that you add."""
+    model: str | None = None
+    """A model of the pool's own, such as a judge or a teacher. The pool is then frozen."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template of a frozen pool's model."""
     replicas: int = bounded(1, 1, MAX_REPLICAS)
     """How many vLLM engines the pool starts with."""
     tensor_parallel: int = bounded(1, 1, 256)
@@ -50,12 +54,16 @@ class Weights:
     """Verify each publish on one replica of every pool before the others load it."""
     rolling: bool = False
     """Reload half of each pool at a time. It needs a `max_staleness` of 1 or more."""
+    frozen: list[str] = field(default_factory=list)
+    """Patterns for tensors that the trainer may lack. Those that it lacks stay at version 0."""
 
 
 @dataclass
 class Lora:
     rank: int = bounded(16, 1, 512)
-    """The largest rank of an adapter that you will publish."""
+    """The rank that the built-in trainer trains, and the largest that you will publish."""
+    alpha: float = bounded(32.0, 0.001, 10**6)
+    """The built-in trainer's adapter is scaled by this, divided by its rank."""
 
 
 @dataclass
@@ -113,7 +121,7 @@ class Task:
     """What the built-in loop learns."""
 
     dataset: str | list[str] = "sums"
-    """The problems: one or more files or patterns, a hub name, `reasoning-gym:NAME` or `sums`."""
+    """The problems: files or patterns, a hub name, `reasoning-gym:NAME`, `sums` or `shapes`."""
     options: dict[str, Any] = field(default_factory=dict)
     """Arguments for `datasets.load_dataset` (`name`, `split`, ...) or a reasoning-gym task."""
     prompt_column: str = "prompt"
@@ -152,15 +160,17 @@ class Task:
 class Train:
     """The built-in loop. The toy task has a few defaults of its own: see `load.TOY`."""
 
-    algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"] = "grpo"
-    """The recipe that turns rewards into a loss."""
+    algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "distill"] = "grpo"
+    """The recipe that turns rewards, or a teacher's logprobs, into a loss."""
+    teacher: str | None = None
+    """The frozen pool that `distill` learns from. It is required if there are several."""
     steps: int = bounded(100, 1, 10**7)
     """How many batches to train on. Each is followed by a publish."""
     updates: int = bounded(1, 1, 65_536)
     """How many optimizer steps each batch makes. Its rollouts are divided between them."""
     prompts: int = bounded(32, 1, 65_536)
     """How many prompts each step trains on."""
-    samples: int = bounded(8, 2, 4096)
+    samples: int = bounded(8, 1, 4096)
     """How many rollouts each prompt gets. Their rewards are compared within this group."""
     max_tokens: int = bounded(2048, 1, 1 << 22)
     """The most tokens that the model may write in one turn."""
@@ -230,7 +240,7 @@ class Config:
     """The trainer takes turns with the replicas on their GPUs, and they sleep while it works."""
     weights: Weights = field(default_factory=Weights)
     lora: Lora | None = None
-    """Set it to start with room for a LoRA adapter, which saves a restart later."""
+    """Set it to train a LoRA adapter, or to start with room for your own trainer's."""
     recovery: Recovery = field(default_factory=Recovery)
     timeouts: Timeouts = field(default_factory=Timeouts)
     dashboard: Dashboard = field(default_factory=Dashboard)
@@ -243,3 +253,19 @@ class Config:
     """Which values came from the environment. `load_config` fills this in."""
     given: frozenset[str] = field(default=frozenset(), compare=False, metadata=NOT_A_KEY)
     """Which keys the user set. `load_config` fills this in too."""
+
+    @property
+    def policy_pools(self) -> dict[str, Pool]:
+        """Those that serve `model`, and are published to."""
+        return {name: pool for name, pool in self.pools.items() if pool.model is None}
+
+    @property
+    def frozen_pools(self) -> dict[str, Pool]:
+        return {name: pool for name, pool in self.pools.items() if pool.model is not None}
+
+    @property
+    def teacher(self) -> str | None:
+        """The pool that the built-in trainer distils from, if it does."""
+        if not (self.train and self.train.algorithm == "distill"):
+            return None
+        return self.train.teacher or next(iter(self.frozen_pools), None)

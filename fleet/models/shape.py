@@ -33,6 +33,7 @@ class Shape:
     fp32: bool
     full_attention: bool
     """Whether every layer caches every token. If not, the estimates of KV are too high."""
+    takes_images: bool = False
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -72,6 +73,7 @@ class Shape:
             fp32="float32" in (config.get("dtype"), config.get("torch_dtype")),
             full_attention=set(config.get("layer_types") or ()) <= {"full_attention"}
             and not (config.get("sliding_window") and config.get("use_sliding_window", True)),
+            takes_images="vision_config" in config,
         )
 
     @property

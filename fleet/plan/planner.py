@@ -29,6 +29,9 @@ CPU_ROUTING = {
 @dataclass(frozen=True)
 class PoolPlan:
     name: str
+    model: Model
+    frozen: bool
+    """Whether the model is the pool's own, so that it is never published to."""
     profile: str
     replicas: list[str]
     ranks: int
@@ -93,6 +96,11 @@ class Plan:
         return PROFILES[self.pools[0].profile]
 
     @property
+    def processor_options(self) -> dict[str, Any]:
+        """For the model's image processor, in the client, the engines and the trainer alike."""
+        return dict(self.config.engine.get("mm_processor_kwargs") or {})
+
+    @property
     def trusts_remote_code(self) -> bool:
         return any(pool.engine.get("trust_remote_code") for pool in self.pools)
 
@@ -111,7 +119,11 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     model = find_model(config.model, revision=revision, for_planning=not to_start)
     device = _choose_device(config)
     checks.check_engine_arguments("engine", config.engine, model.shape)
-    pools = [_plan_pool(config, name, model.shape, device) for name in config.pools]
+    models = dict.fromkeys(config.pools, model) | {
+        name: find_model(pool.model or "", for_planning=not to_start)
+        for name, pool in config.frozen_pools.items()
+    }
+    pools = [_plan_pool(config, name, models[name], device) for name in config.pools]
     checks.check_one_export(config)
     if takes_turns := config.colocate and device == "cuda":
         checks.check_colocation(config)
@@ -137,8 +149,9 @@ def _choose_device(config: Config) -> str:
     return installed.device_of(version)
 
 
-def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan:
-    pool, ranks = config.pools[name], config.pools[name].tensor_parallel
+def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan:
+    pool, ranks, shape = config.pools[name], config.pools[name].tensor_parallel, model.shape
+    frozen = pool.model is not None
     checks.check_topology(f"pools.{name}", pool, shape)
     checks.check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
     profile = PROFILES[pool.profile]
@@ -183,9 +196,8 @@ def _plan_pool(config: Config, name: str, shape: Shape, device: str) -> PoolPlan
             engine["enable_sleep_mode"] = True
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
-    return PoolPlan(
-        name, pool.profile, replicas, ranks, engine, weight_bytes, kv_bytes, resources, spans
-    )
+    sizes = weight_bytes, kv_bytes, resources
+    return PoolPlan(name, model, frozen, pool.profile, replicas, ranks, engine, *sizes, spans)
 
 
 def _merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ class Example(NamedTuple):
     advantage: float
     given: Collection[int] = ()
     """The positions of the tokens that the model did not write, which the loss leaves out."""
+    token_advantages: Sequence[float] = ()
+    """One for each of the rollout's tokens, added to `advantage`. Only distillation has them."""
 
     @property
     def written(self) -> int:

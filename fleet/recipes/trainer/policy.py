@@ -136,7 +136,7 @@ class Policy:
         logprobs, entropies = self._written(one)
         sampled = [
             logprob
-            for rollout, _, given in one.examples
+            for rollout, _, given, _ in one.examples
             for place, logprob in enumerate(rollout.logprobs)
             if place not in given
         ]
@@ -162,7 +162,7 @@ class Policy:
     def _written(self, one: Pass) -> tuple[Tensor, Tensor]:
         """The logprobs and entropies at the tokens that the model wrote."""
         logprobs, entropies = self.logprobs([example.rollout for example in one.examples])
-        wrote = [i not in given for r, _, given in one.examples for i in range(len(r.token_ids))]
+        wrote = [i not in e.given for e in one.examples for i in range(len(e.rollout.token_ids))]
         mask = torch.tensor(wrote, device=self._device)
         return logprobs[mask], entropies[mask]
 
