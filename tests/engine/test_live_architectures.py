@@ -5,7 +5,8 @@ from statistics import median
 import pytest
 
 from fleet import Fleet
-from tests.support.models import EXTRA, logprobs_of, save, tiny_model
+from fleet.bench.tiny import TEXT
+from tests.support.models import logprobs_of, save, tiny_model
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
@@ -19,7 +20,7 @@ def typical_gap(served, model):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kind", EXTRA)
+@pytest.mark.parametrize("kind", TEXT)
 def test_it_serves_what_is_published_and_returns_to_its_cold_start(kind, ranks, tmp_path):
     first, second = tiny_model(kind, seed=0), tiny_model(kind, seed=1)
     config = {

@@ -1,60 +1,15 @@
 """Tiny random models, saved as real checkpoints, and transformers as the reference."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
+from fleet.bench.tiny import SIZES, VOCABULARY, save, tiny_model  # noqa: F401
+from fleet.models.architecture import model_class
 from fleet.models.matmul import fast_products
-from fleet.profiles.kimi_k3.miniature import byte_tokenizer
-
-VOCABULARY = 320
-SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.08,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-    "pad_token_id": 0,
-}
-EXTRA = {
-    "llama": {"tie_word_embeddings": True},
-    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "llama4_text": {"num_local_experts": 2, "head_dim": 32, "intermediate_size_mlp": 128},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64},
-    "glm4_moe": {
-        "head_dim": 32,
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 64,
-    },
-    "qwen3_moe": {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 128,
-        "head_dim": 32,
-    },
-}
-
-
-def tiny_model(kind="llama", seed=0, **sizes):
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **{**SIZES, **EXTRA[kind], **sizes})
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-
-def save(model, folder):
-    model.save_pretrained(folder)
-    byte_tokenizer(VOCABULARY).save_pretrained(folder)
-    return folder
 
 
 def load(name, dtype=torch.bfloat16):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return model_class(AutoConfig.from_pretrained(name)).from_pretrained(name, dtype=dtype)
 
 
 @torch.no_grad()
