@@ -31,41 +31,58 @@ class WorkerExtension:
     device: Any
     model_runner: Any
     weight_transfer_engine: StoreTransferEngine
+    _fleet_asleep = False
     _fleet_kept: KeptTensors | None = None
-    """While it sleeps."""
+    """While it sleeps, unless it is frozen."""
     _fleet_left_alone: frozenset[str] = frozenset()
     """The layers of which the last load carried nothing."""
     _fleet_woke = False
     """Whether it has slept since the last load."""
 
-    def fleet_watch(self, profile: str, waive_deferral: bool) -> dict[str, Any]:
-        """Begin the audit. Call it once the engine has warmed up and captured its graphs."""
+    def fleet_watch(
+        self, profile: str, waive_deferral: bool, frozen: bool = False
+    ) -> dict[str, Any]:
+        """Begin the audit. Call it once the engine has warmed up and captured its graphs.
+
+        A `frozen` engine never loads anything, so its loaders are not traced.
+        """
         repairs.spare_generators_in_prefill(self.model_runner)
         model, transfer = self.model_runner.get_model(), self.weight_transfer_engine
         self._fleet_profile, self._fleet_waived = PROFILES[profile], waive_deferral
+        self._fleet_frozen = frozen
         self._fleet_audit = audit = Audit(model, self.device, self._fleet_profile)
         audit.addresses.before_load()
-        skipped = transfer.recording.skipped
+        skipped = [] if frozen else transfer.recording.skipped
         moved = [(*place, problem) for place, problem in audit.addresses.after_load()]
         self._fleet_live = LiveWeights(model, audit.addresses.tensors, self.model_runner.kv_caches)
         return self._fleet_report(moved) | {"elsewhere": [*filter(transfer.is_shared_out, skipped)]}
 
     def fleet_rank(self) -> tuple[str | None, int, list[str]]:
         """Its node if it is a Ray actor, the id of its share, and what it takes whole."""
-        ray, recording = sys.modules.get("ray"), self.weight_transfer_engine.recording
+        ray = sys.modules.get("ray")
         node = ray.get_runtime_context().get_node_id() if ray and ray.is_initialized() else None
+        if self._fleet_frozen:
+            return node, 0, []
+        recording = self.weight_transfer_engine.recording
         share = xxhash.xxh3_64_intdigest(repr(recording.share()).encode())
         return node, share, sorted(set(map(pattern_of, recording.whole)))
 
     def fleet_share(self) -> bytes:
-        return pickle.dumps(self.weight_transfer_engine.recording.share())
+        transfer = self.weight_transfer_engine
+        return pickle.dumps([] if self._fleet_frozen else transfer.recording.share())
 
     @torch.inference_mode()
-    def fleet_before_load(self, purpose: str) -> None:
+    def fleet_renew(self) -> None:
+        """Zero the KV cache. For a frozen engine that woke, this takes the place of a load."""
         # vLLM frees KV blocks and leaves their contents. Attention gives unused slots a weight of
         # zero, so a NaN that bad weights left there would outlive their rollback.
         for cache in private.kv_memory(self.model_runner):
             cache.zero_()
+        self._fleet_asleep = False
+
+    @torch.inference_mode()
+    def fleet_before_load(self, purpose: str) -> None:
+        self.fleet_renew()
         lora.remove_adapter(self.model_runner.get_model())
         self._fleet_audit.before_load()
         if purpose == Purpose.SURVEY:
@@ -96,6 +113,9 @@ class WorkerExtension:
     @torch.inference_mode()
     def fleet_sleep(self) -> None:
         """Call it before vLLM's own sleep, while the memory is still there."""
+        self._fleet_asleep = True
+        if self._fleet_frozen:  # vLLM keeps its weights in host memory
+            return
         tensors = reachable_tensors(self.model_runner.get_model(), self.device)
         self._fleet_kept = KeptTensors(self._fleet_live.not_loaded(tensors, self._fleet_left_alone))
         if current_platform.is_cpu():
@@ -113,8 +133,8 @@ class WorkerExtension:
         self.weight_transfer_engine.pin()
 
     def fleet_check(self) -> tuple[str | None, float]:
-        """What has changed since the last load, if anything, and the seconds that looking took."""
-        if self._fleet_kept:  # a cancelled request may have left a check behind
+        """Of all the weights, what has changed since the last load, and the seconds it took."""
+        if self._fleet_asleep:  # a cancelled request may have left a check behind
             return None, 0
         if current_platform.is_cuda():
             torch.cuda.synchronize()  # or the step in progress would count as the check's time
