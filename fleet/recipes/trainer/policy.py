@@ -1,8 +1,9 @@
 """The model under training, and its updates on a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,16 @@ class Pass:
     """Empty if the rank has no share, and runs another's example only to keep in step."""
     old: Tensor | None = None
     reference: Tensor | None = None
+
+    @cached_property
+    def wrote(self) -> list[bool]:
+        """For each token, one rollout after another, whether the model wrote it."""
+        return [i not in e.given for e in self.examples for i in range(len(e.rollout.token_ids))]
+
+    def written(self, values: Callable[[Example], Iterable[float]]) -> list[float]:
+        """Of each example's values, one for each token, those at the tokens that it wrote."""
+        pairs = zip(chain(*map(values, self.examples)), self.wrote, strict=True)
+        return [value for value, wrote in pairs if wrote]
 
 
 class Policy:
@@ -134,17 +145,12 @@ class Policy:
 
     def _backward(self, one: Pass) -> Tensor:
         logprobs, entropies = self._written(one)
-        sampled = [
-            logprob
-            for rollout, _, given, _ in one.examples
-            for place, logprob in enumerate(rollout.logprobs)
-            if place not in given
-        ]
+        sampled = logprobs.new_tensor(one.written(lambda example: example.rollout.logprobs))
+        advantages = logprobs.new_tensor(one.written(_advantages))
         counts = torch.tensor([example.written for example in one.examples], device=self._device)
         of = torch.repeat_interleave(counts)  # each token's example
-        advantages = logprobs.new_tensor([example.advantage for example in one.examples])[of]
         old = logprobs.detach() if one.old is None else one.old
-        tokens = Tokens(logprobs, old, logprobs.new_tensor(sampled), advantages, of)
+        tokens = Tokens(logprobs, old, sampled, advantages, of)
 
         cap = self._settings.importance_cap
         losses, is_clipped = self._algorithm.losses(tokens, cap)
@@ -162,8 +168,7 @@ class Policy:
     def _written(self, one: Pass) -> tuple[Tensor, Tensor]:
         """The logprobs and entropies at the tokens that the model wrote."""
         logprobs, entropies = self.logprobs([example.rollout for example in one.examples])
-        wrote = [i not in e.given for e in one.examples for i in range(len(e.rollout.token_ids))]
-        mask = torch.tensor(wrote, device=self._device)
+        mask = torch.tensor(one.wrote, device=self._device)
         return logprobs[mask], entropies[mask]
 
     def _load(self, shards: Sequence[Tensor]) -> None:
@@ -192,6 +197,11 @@ def _packed(lengths: Sequence[int], settings: "Train", ranks: int) -> Iterator[l
             together, longest = [], lengths[index]
         together.append(index)
     yield together
+
+
+def _advantages(example: Example) -> list[float]:
+    own = example.token_advantages or [0.0] * len(example.rollout.token_ids)
+    return [example.advantage + advantage for advantage in own]
 
 
 def _length(example: Example) -> int:

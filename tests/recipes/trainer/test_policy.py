@@ -152,3 +152,15 @@ def test_tokens_that_the_model_did_not_write_add_nothing(tiny_llama):
     assert masked == pytest.approx(update([9, 10], [-5.0, -5.0], ()), rel=0.02)
     between = [update([9, 10, 11], [-5.0, filler, -5.0], {1}) for filler in (0.0, -20.0)]
     assert between[0] == between[1]
+
+
+def test_a_tokens_own_advantage_is_added_to_its_rollouts(tiny_llama):
+    def masters(advantage, own):
+        rollout = Rollout(prompt_ids=[5], token_ids=[9, 10, 11], logprobs=[-5.0] * 3)
+        policy = Policy(load_model(tiny_llama), Train(learning_rate=1e-3), "cpu")
+        policy.update([Example(rollout, advantage, {1}, own)], 1)
+        return torch.cat([master.flatten() for master in policy.optimizer.masters])
+
+    mixed = masters(0.0, [1.0, 0.0, -1.0])
+    assert mixed.equal(masters(2.0, [-1.0, 50.0, -3.0]))  # the second token was given
+    assert not mixed.equal(masters(0.0, [-1.0, 0.0, 1.0]))
