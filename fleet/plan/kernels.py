@@ -29,6 +29,6 @@ def choose(plan: Plan, capability: int) -> Plan:
     for pool in plan.pools:
         profile = PROFILES[pool.profile]
         kernels = profile.kernels_on(f"pools.{pool.name}", shape, pool.engine, target)
-        weight_bytes = memory.weights(shape, kernels.expert_scale)
+        weight_bytes = memory.weights(shape, kernels.expert_scale, kernels.dense_scale)
         pools.append(replace(pool, kernels=kernels.text, weight_bytes=weight_bytes))
     return replace(plan, pools=pools)

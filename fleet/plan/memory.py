@@ -42,11 +42,13 @@ def usable(gpu_bytes: int) -> int:
     return int(GPU_UTILIZATION * gpu_bytes)
 
 
-def weights(shape: Shape, expert_scale: float = 1) -> int:
-    """As the checkpoint has them, unless a kernel pads or quantizes the experts by that scale."""
+def weights(shape: Shape, expert_scale: float = 1, dense_scale: float = 1) -> int:
+    """As the checkpoint has them, unless kernels pad or quantize the layers by those scales."""
     each = 17 / 32 if shape.quantization == PACKED_MXFP4 else 2  # 16 bytes and a scale per 32
     experts = shape.expert_parameters
-    return 2 * (shape.parameters - experts) + int(experts * each * expert_scale)
+    embeddings = shape.parameters - shape.decoder_parameters
+    dense = shape.decoder_parameters - experts
+    return int(2 * (embeddings + dense * dense_scale) + experts * each * expert_scale)
 
 
 def kv_per_rank(shape: Shape, ranks: int, tokens: int) -> int:

@@ -55,6 +55,8 @@ class Kernels(NamedTuple):
     """For `fleet check` to print."""
     expert_scale: float = 1
     """The bytes that the experts take on the GPUs, for each that they take in the checkpoint."""
+    dense_scale: float = 1
+    """Likewise for the decoder's other layers."""
 
 
 class Backend(NamedTuple):
