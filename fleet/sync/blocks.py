@@ -119,7 +119,11 @@ class Tally:
             source = self._tied[alias]
             cells = [cell for cell, _ in self._layout.cells(source)]
             if counts[row] and sums[row] != sums[cells].sum():
-                raise PublishRejected(f"{alias} differs from {source}, but the model ties them")
+                raise PublishRejected(
+                    f"{alias} differs from {source}, but the checkpoint ties them, and so do the "
+                    "replicas. If PEFT untied them, set ensure_weight_tying=True in its config. To "
+                    "train them apart, start from a checkpoint with tie_word_embeddings: false"
+                )
         return np.array(sums[: len(sizes)])
 
 

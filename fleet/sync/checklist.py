@@ -1,16 +1,30 @@
 """Holds a publish to its manifest in both directions: every tensor, once, and no other."""
 
+from collections.abc import Callable
+
 import torch
 
 from fleet.errors import PublishRejected, suggest
 from fleet.sync.manifest import Manifest
 
 MAX_SUGGESTIONS = 2000  # names to compare with; K3 has half a million
+RESIZED = (
+    ". The vocabulary was resized, and an engine's is fixed when it starts. Save the resized model "
+    "with its tokenizer, and start the fleet on that folder"
+)
 
 
 class Checklist:
-    def __init__(self, manifest: Manifest, tied: dict[str, str]) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        tied: dict[str, str],
+        vocabulary: int | None = None,
+        excused: Callable[[list[str]], set[str]] = lambda _: set(),
+    ) -> None:
+        """`excused` gives those of the missing tensors that a trainer may lack."""
         self._manifest, self._tied = manifest, tied
+        self._vocabulary, self._excused = vocabulary, excused
         self._seen: set[str] = set()
 
     def tick(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -21,17 +35,24 @@ class Checklist:
             expected = self._missing()[:MAX_SUGGESTIONS]
             raise PublishRejected(f"the model has no {name}.{suggest(name, expected)}")
         if shape != entry.shape:
-            raise PublishRejected(f"{name} has shape {list(shape)}, not {list(entry.shape)}")
+            wrong = f"{name} has shape {list(shape)}, not {list(entry.shape)}"
+            raise PublishRejected(wrong + RESIZED * (entry.shape == (self._vocabulary, *shape[1:])))
         wanted: torch.dtype = getattr(torch, entry.dtype)
         if dtype != wanted and not (is_plain_float(dtype) and is_plain_float(wanted)):
             raise PublishRejected(f"{name} has dtype {dtype}, not {wanted}")
 
-    def finish(self) -> None:
-        if missing := self._missing():
+    def finish(self) -> list[str]:
+        """Returns the tensors that are missing and excused."""
+        lacking = self._missing()
+        held = {source for alias, source in self._tied.items() if alias in self._seen}
+        excused = self._excused(lacking) - held
+        if missing := [name for name in lacking if name not in excused]:
             raise PublishRejected(
                 f"{len(missing):,} of {len(self._manifest):,} tensors are missing: "
                 + ", ".join(missing[:3] + ["..."] * (len(missing) > 3))
+                + ". To keep tensors at version 0, name them in weights.frozen"
             )
+        return lacking
 
     def _missing(self) -> list[str]:
         return [name for name in self._manifest if name not in self._seen]

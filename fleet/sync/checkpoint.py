@@ -1,7 +1,7 @@
 """Read a safetensors checkpoint directory."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -28,12 +28,15 @@ def _dtype(name: str) -> torch.dtype:
     return load(len(header).to_bytes(8, "little") + header)["x"].dtype
 
 
-def read_checkpoint(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its tensors, memory-mapped."""
+def read_checkpoint(
+    folder: Path, names: Container[str] | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its tensors, or those that are named, memory-mapped."""
     for file in shards(folder):
         with safe_open(file, framework="pt") as shard:
             for name in shard.offset_keys():
-                yield name, shard.get_tensor(name)
+                if names is None or name in names:
+                    yield name, shard.get_tensor(name)
 
 
 def shards(folder: Path) -> list[Path]:

@@ -1,7 +1,8 @@
 """Turn whatever a trainer publishes into exactly the manifest's tensors, or refuse it."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fleet.errors import FleetError, PublishRejected, describe
+from fleet.models.frozen import frozen_among
 from fleet.profiles import PROFILES, Naming, Profile
 from fleet.sync.adapter import is_factor
 from fleet.sync.checklist import Checklist, wire_dtype
 from fleet.sync.checkpoint import NamedTensors, read_checkpoint, read_headers
+from fleet.sync.lacking import Lacking
 from fleet.sync.manifest import Box, Entry, Manifest, layer_order, whole
 from fleet.sync.modules import WRAPPERS, Adapted, tensors_of
 
@@ -37,7 +40,10 @@ class Part(NamedTuple):
 
 
 class Exporter:
-    def __init__(self, folder: Path, profile: Profile = PROFILES["bf16"]) -> None:
+    def __init__(
+        self, folder: Path, profile: Profile = PROFILES["bf16"], frozen: Sequence[str] = ()
+    ) -> None:
+        """`frozen` has the patterns of `weights.frozen`."""
         stored = dict(read_headers(folder))
         self._naming = naming = profile.naming(folder, stored.keys()) or _default_naming(folder)
         self.tied = naming.tied
@@ -49,6 +55,10 @@ class Exporter:
                 wire = torch.float32 if name in naming.fp32 else wire_dtype(dtype, shape)
                 entry = Entry(str(wire).removeprefix("torch."), wire.itemsize, shape)
                 self.manifest[name] = entries.setdefault(entry, entry)
+        named = frozen_among(stored, frozen)
+        is_optional = getattr(naming, "is_optional", lambda _: False)
+        self._lacking = Lacking(folder, self.manifest, named, is_optional)
+        self._vocabulary = _vocabulary_of(folder)
 
     def export(self, weights: Weights, manifest: Manifest) -> Iterator[Part]:
         """Of weights that one process holds. They are whole only if this ends normally.
@@ -60,7 +70,7 @@ class Exporter:
             given = dict(read_checkpoint(Path(given).expanduser()))
         borrowed = not isinstance(given, dict | Adapted)  # others may refill their tensors
         parts = (Part.all_of(*item) for item in self.renamed(named_tensors(given), borrowed))
-        yield from self.untied(self.checked(self.packed(parts), manifest), borrowed)
+        yield from self.untied(self._completed(self.packed(parts), manifest), borrowed)
 
     def renamed(self, tensors: NamedTensors, borrowed: bool) -> Iterator[tuple[str, torch.Tensor]]:
         """The base weights under the checkpoint's names, and an adapter's under their own."""
@@ -82,12 +92,15 @@ class Exporter:
                 box = (*part.box[:-1], (part.box[-1][0] // ratio, part.box[-1][1] // ratio))
                 yield Part(name, (*part.shape[:-1], part.shape[-1] // ratio), box, tensor)
 
-    def checked(self, parts: Iterable[Part], manifest: Manifest) -> Iterator[Part]:
-        checklist = Checklist(manifest, self.tied)
-        for part in parts:
+    def ticked(self, renamed: NamedTensors, manifest: Manifest) -> Checklist:
+        """Checks names, shapes and dtypes, and reads no values."""
+        checklist = self._checklist(manifest)
+        for part in self.packed(_without_rows(*item) for item in renamed):
             checklist.tick(part.name, part.shape, part.tensor.dtype)
-            yield part
-        checklist.finish()
+        return checklist
+
+    def from_checkpoint(self, names: Sequence[str]) -> Iterator[Part]:
+        return (Part.all_of(*item) for item in self._lacking.read(names))
 
     def untied(self, parts: Iterable[Part], borrowed: bool) -> Iterator[Part]:
         """Of tensors that are tied, the first is sent, and the others are compared with it.
@@ -103,6 +116,16 @@ class Exporter:
             elif borrowed or not _is_same_memory(first.tensor, part.tensor):
                 alias = first.name if part.name == source else part.name
                 yield part._replace(name=source, alias=alias)
+
+    def _completed(self, parts: Iterable[Part], manifest: Manifest) -> Iterator[Part]:
+        checklist = self._checklist(manifest)
+        for part in parts:
+            checklist.tick(part.name, part.shape, part.tensor.dtype)
+            yield part
+        yield from self.from_checkpoint(checklist.finish())
+
+    def _checklist(self, manifest: Manifest) -> Checklist:
+        return Checklist(manifest, self.tied, self._vocabulary, self._lacking.excused)
 
 
 def named_tensors(given: Any, *, sharded: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
@@ -134,6 +157,19 @@ def _default_naming(folder: Path) -> Naming:
     from fleet.sync.naming import TransformersNaming  # slow to import
 
     return TransformersNaming(folder)
+
+
+def _vocabulary_of(folder: Path) -> int | None:
+    file = folder / "config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    size: int | None = (config.get("text_config") or config).get("vocab_size")
+    return size
+
+
+def _without_rows(name: str, tensor: torch.Tensor) -> Part:
+    """Enough to learn the names, shapes and dtypes that packing would give."""
+    shape = (0, *tensor.shape[1:]) if tensor.ndim > 1 else tensor.shape
+    return Part(name, tuple(tensor.shape), whole(shape), torch.zeros(shape, dtype=tensor.dtype))
 
 
 def _is_same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ tensor that a conversion computes on is gathered.
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,8 @@ class ShardedExporter:
         """The trainer's names of the tensors that have to be gathered."""
         self._exporter, self._signature = exporter, 0
         self._cuts: list[Cut] = []
+        self._lacking: list[str] = []
+        """This rank's part of the tensors that come from the checkpoint."""
 
     def prepare(self, tensors: Mapping[str, torch.Tensor], manifest: Manifest) -> int:
         """Checks the names and shapes. Returns a number that changes if this rank's parts do."""
@@ -68,14 +70,14 @@ class ShardedExporter:
 
     def export(self, tensors: Mapping[str, torch.Tensor]) -> "Exported":
         named = dict(named_tensors(tensors, sharded=True))
-        return Exported(self._exporter, self._gather(named), self._own_parts(named))
+        return Exported(self._exporter, self._gather(named), self._own_parts(named), self._lacking)
 
     def _plan(self, shards: dict[str, Shard], manifest: Manifest) -> None:
         with Tracer() as tracer:
             stand_ins = [(n, tracer.stand_in(n, s.shape, s.dtype)) for n, s in shards.items()]
             outputs = list(self._exporter.renamed(stand_ins, borrowed=False))
-        empty = (_without_rows(name, tensor) for name, tensor in outputs)
-        list(self._exporter.checked(self._exporter.packed(empty), manifest))
+        lacking = self._exporter.ticked(outputs, manifest).finish()
+        self._lacking = lacking[dist.get_rank() :: dist.get_world_size()]
         views = [tracer.view_of(tensor) if tensor.numel() else None for _, tensor in outputs]
         gathered = tracer.computed | {name for name, shard in shards.items() if shard.held is None}
         self.gathered = [name for name in shards if name in gathered]
@@ -103,12 +105,18 @@ class Exported:
     """A rank's parts. If it stops early, leaving the block joins the others' last gathers."""
 
     def __init__(
-        self, exporter: Exporter, layers: Iterator[dict[str, torch.Tensor]], own: Iterator[Part]
+        self,
+        exporter: Exporter,
+        layers: Iterator[dict[str, torch.Tensor]],
+        own: Iterator[Part],
+        lacking: list[str],
     ) -> None:
-        self._exporter, self._layers, self._own = exporter, layers, own
+        self._exporter, self._layers, self._own, self._lacking = exporter, layers, own, lacking
 
     def __enter__(self) -> Iterator[Part]:
-        return self._exporter.untied(self._exporter.packed(self._parts()), borrowed=False)
+        exporter = self._exporter
+        parts = chain(exporter.packed(self._parts()), exporter.from_checkpoint(self._lacking))
+        return exporter.untied(parts, borrowed=False)
 
     def __exit__(self, *_: object) -> None:
         for _layer in self._layers:
@@ -164,9 +172,3 @@ def _cut(name: str, shape: tuple[int, ...], view: View, shard: Shard) -> Cut | N
     box = tuple((0, 1) if size == 1 else ((side := next(sides)).start, side.stop) for size in shape)
     order = (*view.dims, *(dim for dim in range(len(part)) if dim not in view.dims))
     return Cut(name, shape, box, view.name, within(part, shard.held), order)
-
-
-def _without_rows(name: str, tensor: torch.Tensor) -> Part:
-    """Enough to learn the names, shapes and dtypes that packing would give."""
-    shape = (0, *tensor.shape[1:]) if tensor.ndim > 1 else tensor.shape
-    return Part(name, tuple(tensor.shape), whole(shape), torch.zeros(shape, dtype=tensor.dtype))

@@ -33,7 +33,8 @@ class WeightSource:
     def __init__(
         self, plan: Plan, run_dir: Path, node: str, lay_out: Callable[[Manifest], Layout]
     ) -> None:
-        self._exporter = Exporter(fetch(plan.model), plan.export_profile)
+        frozen = plan.config.weights.frozen
+        self._exporter = Exporter(fetch(plan.model), plan.export_profile, frozen)
         self._sharded = ShardedExporter(self._exporter)
         self._layout = lay_out(self._exporter.manifest)
         if self._layout.manifest != self._exporter.manifest:

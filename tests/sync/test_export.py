@@ -144,3 +144,11 @@ def test_a_tied_head_is_read_only_if_it_is_other_memory(exporter):
     weights["lm_head.weight"] = weights["lm_head.weight"].clone()
     assert aliases(weights) == ["lm_head.weight"]
     assert_same(received(exporter, weights)["model.embed_tokens.weight"], weights["lm_head.weight"])
+
+
+def test_a_resized_vocabulary_is_refused_with_the_remedy(exporter):
+    (model := tiny_model()).resize_token_embeddings(328, mean_resizing=False)
+    with pytest.raises(PublishRejected, match=r"\[328, 128\].*was resized.*start the fleet on"):
+        received(exporter, model)
+    with pytest.raises(PublishRejected, match=r"not \[128, 128\]$"):
+        received(exporter, tiny_model().state_dict() | {K_PROJ: torch.zeros(64, 128)})

@@ -101,3 +101,20 @@ def test_disabled_adapters_are_left_out_and_merged_ones_count_once(exporter):
 def test_what_replicas_cannot_serve_is_refused_by_name(exporter, config, cause):
     with pytest.raises(PublishRejected, match=cause):
         received(exporter, adapted(moe(), config))
+
+
+@pytest.mark.parametrize("saved", [["lm_head"], ["embed_tokens"]])
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_a_head_that_peft_unties_is_refused_and_the_remedy_works(tiny_llama, saved):
+    exporter, options = (
+        Exporter(tiny_llama),
+        {"target_modules": ["q_proj"], "modules_to_save": saved},
+    )
+    with pytest.raises(PublishRejected, match=r"lm_head\.weight differs .* ensure_weight_tying"):
+        received(exporter, adapted(tiny_model(), peft.LoraConfig(**options)))
+    model = adapted(tiny_model(), peft.LoraConfig(**options, ensure_weight_tying=True))
+    served = received(exporter, model)["model.embed_tokens.weight"]
+    assert not served.equal(tiny_model().lm_head.weight)
+    with torch.no_grad():
+        assert served.equal(model.get_input_embeddings()(torch.arange(len(served))))
+        assert served.T.equal(model.get_output_embeddings()(torch.eye(128).bfloat16()))

@@ -79,6 +79,13 @@ def one_of_the_ranks(rank, folder):
         model = adapted(tiny_model(seed=5).float(), LoraConfig(target_modules=["q_proj"]))
         compare(Exporter(folder / "llama"), model, fully_shard)
 
+    def without_a_layer(model):
+        return {n: t for n, t in by_columns(model).items() if ".layers.1." not in n}
+
+    lenient, model = Exporter(folder / kind, frozen=["*.layers.1.*"]), tiny_model(kind, 8)
+    model.model.layers[1] = tiny_model(kind).model.layers[1]
+    compare(lenient, model, without_a_layer, 0.4)
+
     def with_a_partial_sum(model):
         tensors, mesh = by_columns(model), init_device_mesh("cpu", [RANKS])
         tensors[NORM] = DTensor.from_local(model.model.norm.weight * (rank == 2), mesh, [Partial()])

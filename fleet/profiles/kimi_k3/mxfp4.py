@@ -66,6 +66,9 @@ class KimiK3Naming:
         """Rollouts are text, so a replica holds the language model alone."""
         return not name.startswith(VISION)
 
+    def is_optional(self, name: str) -> bool:
+        return False
+
     def to_checkpoint(
         self, tensors: Iterable[tuple[str, torch.Tensor]], *, borrowed: bool
     ) -> Iterator[tuple[str, torch.Tensor]]:
