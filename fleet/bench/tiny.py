@@ -1,12 +1,14 @@
 """Tiny random models of many families, saved as real checkpoints without the hub."""
 
 import copy
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers.models import BPE
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
@@ -29,6 +31,25 @@ SIZES = {
     "eos_token_id": 0,
     "pad_token_id": 0,
 }
+_GEMMA = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 64,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_DELTA_NET = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
 TEXT: dict[str, dict[str, Any]] = {
     "llama": {"tie_word_embeddings": True},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -47,6 +68,49 @@ TEXT: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 128,
         "head_dim": 32,
     },
+    "gpt2": {},
+    "gpt_neox": {},
+    "gemma3_text": _GEMMA,
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 131_072,  # as its scaling of RoPE has it
+    },
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "q_lora_rank": 32,  # vLLM's kernels for latent attention take only the real head's sizes
+    },
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS,
+    "granitemoehybrid": _MAMBA
+    | {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "shared_intermediate_size": 128,
+    },
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 256, "head_dim": 32},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "attention", "mlp"],
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 32,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "jamba": {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 4,
+    },
 }
 """What each family's config needs besides `SIZES`."""
 
@@ -64,13 +128,19 @@ _QWEN_TOWER = _TOWER | {
     "out_hidden_size": SIZES["hidden_size"],
     "num_position_embeddings": 16,
 }
-_QWEN_MARKERS = {
+_QWEN = {
+    "vision_config": _QWEN_TOWER,
     "image_token_id": FIRST_MARKER,
     "video_token_id": FIRST_MARKER + 1,
     "vision_start_token_id": FIRST_MARKER + 2,
     "vision_end_token_id": FIRST_MARKER + 3,
 }
 _MROPE = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_interleaved": True}
+_QWEN3_VL = _QWEN | {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}}
+_QWEN3_VL_TEXT = {"head_dim": 32, "rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}
+_QWEN3_5_TEXT = _DELTA_NET | {
+    "rope_parameters": _MROPE | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
+}
 VISION: dict[str, dict[str, Any]] = {
     "idefics3": {
         "text_config": {"model_type": "llama"},
@@ -79,23 +149,17 @@ VISION: dict[str, dict[str, Any]] = {
         "pad_token_id": 0,
     },
     "gemma3": {
-        "text_config": {
-            "head_dim": 32,
-            "query_pre_attn_scalar": 32,
-            "sliding_window": 64,
-            "layer_types": ["sliding_attention", "full_attention"],
-        },
+        "text_config": _GEMMA,
         "vision_config": _SIGLIP | {"vision_use_head": False},
         "mm_tokens_per_image": 4,
         "image_token_index": FIRST_MARKER,
         "boi_token_index": FIRST_MARKER + 1,
         "eoi_token_index": FIRST_MARKER + 2,
     },
-    "qwen3_vl": {
-        "text_config": {"head_dim": 32, "rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}},
-        "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
-        **_QWEN_MARKERS,
-    },
+    "qwen3_vl": _QWEN3_VL | {"text_config": _QWEN3_VL_TEXT},
+    "qwen3_vl_moe": _QWEN3_VL | {"text_config": _QWEN3_VL_TEXT | _QWEN_EXPERTS},
+    "qwen3_5": _QWEN | {"text_config": _QWEN3_5_TEXT},
+    "qwen3_5_moe": _QWEN | {"text_config": _QWEN3_5_TEXT | _QWEN_EXPERTS},
 }
 """`SIZES` go in the `text_config`. An image of `PIXELS` by `PIXELS` becomes 4 image tokens."""
 
@@ -120,6 +184,46 @@ def save(model: Any, folder: Path) -> Path:
     kind = model.config.model_type
     (_PROCESSORS[kind]() if kind in VISION else byte_tokenizer(VOCABULARY)).save_pretrained(folder)
     return folder
+
+
+def save_as_released(model: Any, folder: Path) -> Path:
+    """With what its makers' checkpoints have, and transformers does not save."""
+    file, config = save(model, folder) / "model.safetensors", model.config.get_text_config()
+    tensors, layers = load_file(file), config.num_hidden_layers
+
+    def last_layer_as(prefix: str) -> dict[str, torch.Tensor]:
+        split = ((name.partition(f"layers.{layers - 1}.")[2], t) for name, t in tensors.items())
+        return {prefix + rest: tensor.clone() for rest, tensor in split if rest}
+
+    match model.config.model_type:
+        case "qwen3_next" | "qwen3_5" | "qwen3_5_moe":
+            tensors |= last_layer_as("mtp.layers.0.")
+        case "deepseek_v3" | "glm4_moe":
+            tensors |= last_layer_as(f"model.layers.{layers}.")
+            tensors[f"model.layers.{layers}.enorm.weight"] = torch.ones(config.hidden_size)
+            keys = json.loads((folder / "config.json").read_bytes())
+            (folder / "config.json").write_text(json.dumps(keys | {"num_nextn_predict_layers": 1}))
+        case "gemma3":
+            old = "vision_tower.", "vision_tower.vision_model."
+            tensors = {name.replace(*old): tensor for name, tensor in tensors.items()}
+        case "gpt2":
+            tensors = {name.removeprefix("transformer."): t for name, t in tensors.items()}
+            tensors |= {f"h.{n}.attn.bias": torch.ones(1, 1, 8, 8).tril() for n in range(layers)}
+        case "qwen3_vl_moe":
+            tensors |= {n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n}
+    save_file(tensors, file, {"format": "pt"})
+    return folder
+
+
+def language_model_of(model: Any) -> Any:
+    """What a text-only trainer holds of a vision model. None if transformers has no such class."""
+    config = model.config.text_config
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    text = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()
+    text.get_decoder().load_state_dict(model.get_decoder().state_dict())
+    text.get_output_embeddings().load_state_dict(model.get_output_embeddings().state_dict())
+    return text
 
 
 def _idefics3_processor() -> Any:
@@ -165,7 +269,7 @@ def _qwen_processor() -> Any:
 _PROCESSORS = {
     "idefics3": _idefics3_processor,
     "gemma3": _gemma3_processor,
-    "qwen3_vl": _qwen_processor,
+    **{kind: _qwen_processor for kind in VISION if kind.startswith("qwen")},
 }
 
 

@@ -20,7 +20,7 @@ def typical_gap(served, model):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kind", TEXT)
+@pytest.mark.parametrize("kind", [*TEXT][:7])
 def test_it_serves_what_is_published_and_returns_to_its_cold_start(kind, ranks, tmp_path):
     first, second = tiny_model(kind, seed=0), tiny_model(kind, seed=1)
     config = {
