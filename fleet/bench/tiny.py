@@ -286,6 +286,7 @@ def _tokenizer(markers: list[str], image: str, words: Sequence[str] = (), **opti
         tokenizer_object=core,
         eos_token=plain.eos_token,
         pad_token=plain.eos_token,
+        unk_token=plain.eos_token,  # or some classes would add one
         chat_template=_template(image),
         **options,
     )
