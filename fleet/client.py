@@ -5,10 +5,18 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import ExitStack, aclosing, contextmanager, suppress
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, TypeVar
 
@@ -22,10 +30,10 @@ from fleet.cluster.launch import find, launch
 from fleet.cluster.rollouts import PendingBatch as PendingBatch
 from fleet.cluster.waiting import while_responsive
 from fleet.config.load import Source, load_config
-from fleet.control.calls import Call
+from fleet.control.calls import Call, known_pool
 from fleet.errors import FleetError, PublishRejected, describe
 from fleet.models.prompts import Prompt, PromptEncoder
-from fleet.packed import pack, unpack
+from fleet.packed import unpack
 from fleet.plan import Plan, make_plan
 from fleet.runs.records import TRAIN_TAG, reward_lines
 from fleet.sync.staging import Staging
@@ -64,12 +72,8 @@ class Fleet:
         self.run_dir, self.model = run_dir, plan.config.model
         self._plan = plan
         self._coordinator: ActorProxy[CoordinatorActor] | None = coordinator
-        self._encoder = PromptEncoder(
-            plan.model,
-            trust_remote_code=plan.trusts_remote_code,
-            context=self._context,
-            options=plan.config.chat_template_kwargs,
-        )
+        pools = None, *plan.config.frozen_pools
+        self._encoders = {pool: plan.encoder(self._context, pool) for pool in pools}
         self._publishing = threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
         self._trainer: dict[str, Any] | None = None
@@ -109,15 +113,17 @@ class Fleet:
         sampling: Sampling | None = None,
         *,
         pool: str | None = None,
-        tag: str = TRAIN_TAG,
+        tag: str | None = None,
         labels: Sequence[str] | None = None,
+        images: Sequence[Collection[Any]] | None = None,
     ) -> Batch:
         """Sample each prompt: token ids, a string or chat messages. A failure is in its rollout.
 
         `labels` has a text for each prompt, such as its row, to be stored with its rollouts.
+        `images` has a list for each prompt, where prompts are token ids that have image tokens.
         """
-        call, given = self._call(prompts, sampling, pool, tag, labels)
-        return rollouts.generate(lambda: self._actor, call, [*map(self._encoder.encode, given)])
+        call, given = self._call(prompts, sampling, pool, tag, labels, images)
+        return rollouts.generate(lambda: self._actor, call, [encode() for encode in given])
 
     def submit(
         self,
@@ -125,12 +131,13 @@ class Fleet:
         sampling: Sampling | None = None,
         *,
         pool: str | None = None,
-        tag: str = TRAIN_TAG,
+        tag: str | None = None,
         labels: Sequence[str] | None = None,
+        images: Sequence[Collection[Any]] | None = None,
     ) -> PendingBatch:
         """Like `generate`, but it returns at once, so that the caller can train meanwhile."""
-        call, given = self._call(prompts, sampling, pool, tag, labels)
-        return PendingBatch(lambda: self._actor, call, [*map(self._encoder.encode, given)])
+        call, given = self._call(prompts, sampling, pool, tag, labels, images)
+        return PendingBatch(lambda: self._actor, call, [encode() for encode in given])
 
     async def stream(
         self,
@@ -138,25 +145,32 @@ class Fleet:
         sampling: Sampling | None = None,
         *,
         pool: str | None = None,
-        tag: str = TRAIN_TAG,
+        tag: str | None = None,
         labels: Sequence[str] | None = None,
+        images: Sequence[Collection[Any]] | None = None,
     ) -> AsyncGenerator[tuple[int, Rollout]]:
         """Like `generate`, giving each rollout as it finishes, with its place in the batch.
 
         Closing the generator, or cancelling its task, frees the requests that are unfinished.
         """
-        call, given = await asyncio.to_thread(self._call, prompts, sampling, pool, tag, labels)
-        stream = rollouts.stream(self._actor, call, given, self._encoder.encode)
+        arguments = prompts, sampling, pool, tag, labels, images
+        stream = rollouts.stream(self._actor, *await asyncio.to_thread(self._call, *arguments))
         async with aclosing(stream):
             async for pair in stream:
                 yield pair
 
-    def score(self, sequences: Iterable[Sequence[int]], *, pool: str | None = None) -> Scores:
+    def score(
+        self,
+        sequences: Iterable[Sequence[int]],
+        *,
+        pool: str | None = None,
+        images: Sequence[Collection[Any]] | None = None,
+    ) -> Scores:
         """For each list of token ids, the raw logprob of every token after the first."""
-        checked = []
-        for index, sequence in enumerate(_at_most(MAX_ROLLOUTS, sequences)):
+        checked, encoder = [], self._encoder_of(pool)
+        for index, pair in enumerate(_paired(_at_most(MAX_ROLLOUTS, sequences), images)):
             try:
-                checked.append(pack(self._encoder.token_ids(sequence)))
+                checked.append(rollouts.packed(encoder.token_ids(*pair)))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"sequence {index}: {error}") from None
         version, logprobs = self._wait(self._actor.score.remote(checked, pool))
@@ -182,7 +196,8 @@ class Fleet:
 
         if not (reference is None or reference is False or callable(reference)):
             raise TypeError(f"reference must be a function or False, not {reference!r}")
-        reference = of_weights(weights) if reference is None else reference
+        if reference is None:
+            reference = of_weights(weights, self._encoders[None].vision)
         score = partial(ask, reference) if reference else None
         weights = tensors_of(weights)
         return self._publish(weights, score, Ranks(sharded=is_sharded(weights)))
@@ -242,7 +257,11 @@ class Fleet:
     @property
     def tokenizer(self) -> Any:
         """The model's, from transformers."""
-        return self._encoder.tokenizer
+        return self.tokenizer_of(None)
+
+    def tokenizer_of(self, pool: str | None) -> Any:
+        """That of a pool's model."""
+        return self._encoder_of(pool).tokenizer
 
     def __enter__(self) -> Self:
         return self
@@ -268,6 +287,11 @@ class Fleet:
         node = ray.get_runtime_context().get_node_id()
         return WeightSource(self._plan, self.run_dir, node, lay_out)
 
+    def _encoder_of(self, pool: str | None) -> PromptEncoder:
+        if pool is not None:
+            known_pool(pool, self._plan.config.pools)
+        return self._encoders.get(pool, self._encoders[None])
+
     def _context(self) -> int:
         """The longest sequence that any replica takes."""
         return max(replica.max_model_len or 0 for replica in self.status().replicas)
@@ -277,10 +301,17 @@ class Fleet:
         prompts: Iterable[Prompt],
         sampling: Sampling | None,
         pool: str | None,
-        tag: str,
+        tag: str | None,
         labels: Sequence[str] | None,
-    ) -> tuple[Call, list[Prompt]]:
-        sampling = Sampling() if sampling is None else sampling
+        images: Sequence[Collection[Any]] | None,
+    ) -> tuple[Call, list[Callable[[], rollouts.Encoded]]]:
+        """The call, and for each prompt a function that encodes it."""
+        sampling, encode = (
+            Sampling() if sampling is None else sampling,
+            self._encoder_of(pool).encode,
+        )
+        if tag is None:  # a judge's rollouts are not what the policy trains on
+            tag = pool if pool in self._plan.config.frozen_pools else TRAIN_TAG
         if isinstance(prompts, str | Mapping):
             raise TypeError("prompts must be a list of prompts; wrap a single one in a list")
         if not isinstance(sampling, Sampling):
@@ -289,7 +320,8 @@ class Fleet:
             raise ValueError(f"tag must be 1 to 64 printable characters, not {tag!r}")
         given = _at_most(MAX_ROLLOUTS // sampling.n, prompts)
         texts = () if labels is None else _labels(labels, len(given))
-        return Call((), sampling, pool, tag, labels=texts), given
+        encodings: list[Any] = [partial(encode, *pair) for pair in _paired(given, images)]
+        return Call((), sampling, pool, tag, labels=texts), encodings
 
     def _publish(self, weights: "Weights", score: "Scorer | None", ranks: "Ranks") -> PublishReport:
         """Every rank sends its own shards. The first begins the publish, and commits it."""
@@ -335,7 +367,7 @@ class Fleet:
         while request := self._wait(self._actor.next_to_score.remote(publish_id)):
             try:
                 with _repeating(lambda: answer(None), self._plan.config.timeouts.stall / 5):
-                    scores = score(request.sequences, request.jittered)
+                    scores = score(request.sequences, request.jittered, request.with_image)
             except BaseException as error:  # the fleet must not wait for an answer
                 self._wait(answer(describe(error)))
                 raise
@@ -368,14 +400,24 @@ def _labels(labels: Sequence[str], count: int) -> list[str]:
     return [label.encode(errors="replace").decode() for label in labels]  # as of an odd file name
 
 
+def _paired(
+    prompts: list[Any], images: Sequence[Collection[Any]] | None
+) -> Iterable[tuple[Any, Collection[Any]]]:
+    if images is None:
+        return zip(prompts, repeat(()))
+    if len(images) != len(prompts) or not all(isinstance(own, list | tuple) for own in images):
+        raise ValueError("images must have a list of images for each prompt")
+    return zip(prompts, images, strict=True)
+
+
 @contextmanager
 def _repeating(work: Callable[[], object], seconds: float) -> Iterator[None]:
-    def repeat() -> None:
+    def keep_working() -> None:
         while not done.wait(seconds):
             work()
 
     done = threading.Event()
-    threading.Thread(target=repeat, daemon=True).start()
+    threading.Thread(target=keep_working, daemon=True).start()
     try:
         yield
     finally:

@@ -187,8 +187,8 @@ class SleepingReplica:
         candidates = {token: self._logprob - token for token in range(MAX_TOP_LOGPROBS)}
         return [Sample([1], [0] * TOKENS, [candidates] * TOKENS, [self._version] * TOKENS)] * 8
 
-    async def score(self, token_ids: bytes) -> bytes:
-        return pack([-1.0] * (len(token_ids) // WIDTH - 1), "f")
+    async def score(self, sequence: Packed) -> bytes:
+        return pack([-1.0] * (len(sequence.prompt_ids) // WIDTH - 1), "f")
 
     async def progress(self) -> Progress:
         return Progress()

@@ -99,7 +99,7 @@ class CoordinatorActor:
         await self._recorded(None)
 
     @ray.method
-    async def score(self, sequences: list[bytes], pool: str | None) -> tuple[int, list[bytes]]:
+    async def score(self, sequences: list[Packed], pool: str | None) -> tuple[int, list[bytes]]:
         return await self._recorded(await self._coordinator.calls.score(sequences, pool))
 
     @ray.method
@@ -230,8 +230,8 @@ class ReplicaActor:
         return await self._requests.collect()
 
     @ray.method
-    async def score(self, token_ids: bytes) -> bytes:
-        return await self._engine.score(token_ids)
+    async def score(self, sequence: Packed) -> bytes:
+        return await self._engine.score(sequence)
 
     @ray.method
     async def interrupt(self, oldest: int) -> None:

@@ -1,6 +1,7 @@
 """A client's side of generating: its prompts go out packed, and come back as Rollouts."""
 
 import asyncio
+import operator
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from ray.actor import ActorProxy
 from fleet.cluster.actors import CoordinatorActor
 from fleet.cluster.waiting import items_while_responsive, stream_while_responsive, while_responsive
 from fleet.control.calls import Call, Finished
+from fleet.models.prompts import images_of
 from fleet.packed import Packed, pack
 from fleet.types import Batch, ErrorKind, Rollout
 
@@ -67,7 +69,7 @@ def generate(coordinator: Callable[[], Coordinator], call: Call, prompts: list[E
 
 
 async def stream(
-    coordinator: Coordinator, call: Call, prompts: Sequence[Any], encode: Callable[[Any], Encoded]
+    coordinator: Coordinator, call: Call, prompts: Sequence[Callable[[], Encoded]]
 ) -> AsyncGenerator[tuple[int, Rollout]]:
     """No more is begun than would fill the replicas twice, beyond what has been read."""
     n, size = call.sampling.n, max(1, len(prompts))
@@ -88,7 +90,7 @@ async def stream(
     try:
         while firsts or parts:
             if firsts and unread <= (PARTS_AHEAD - 1) * size * n:
-                some = map(encode, prompts[(first := firsts.popleft()) : first + size])
+                some = map(operator.call, prompts[(first := firsts.popleft()) : first + size])
                 encoded = await asyncio.to_thread(list, some)
                 parts.add(task := asyncio.create_task(receive(call._replace(first=first), encoded)))
                 task.add_done_callback(arrived.put_nowait)
@@ -106,9 +108,15 @@ async def stream(
         await asyncio.gather(*parts, return_exceptions=True)  # the first error is on its way
 
 
+def packed(prompt: Encoded) -> Packed:
+    if isinstance(prompt, Rollout):
+        return Packed.of(prompt)
+    return Packed(pack(prompt), images=images_of(prompt))
+
+
 def _with(call: Call, prompts: list[Encoded]) -> Call:
-    packed = [Packed.of(one) if isinstance(one, Rollout) else Packed(pack(one)) for one in prompts]
-    return call._replace(prompts=packed, labels=call.labels[call.first : call.first + len(packed)])
+    labels = call.labels[call.first : call.first + len(prompts)]
+    return call._replace(prompts=[*map(packed, prompts)], labels=labels)
 
 
 def _unpacked(
@@ -118,4 +126,6 @@ def _unpacked(
     for place, rollout in finished:
         prompt = prompts[place // call.sampling.n - call.first]
         ids = [] if isinstance(prompt, Rollout) else prompt
+        if images := images_of(prompt):
+            rollout = rollout._replace(images=images)
         yield place, rollout.unpack(ids if rollout.error is ErrorKind.PROMPT_TOO_LONG else [*ids])

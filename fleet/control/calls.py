@@ -89,7 +89,7 @@ class Calls:
                     while places and nbytes < CHUNK_BYTES and not (chunk and ended.empty()):
                         rollout = (task := await ended.get()).result()
                         if (place := places.pop(task)) is not None:
-                            chunk.append((place, rollout._replace(prompt_ids=b"")))
+                            chunk.append((place, rollout._replace(prompt_ids=b"", images=())))
                             nbytes += rollout.nbytes
                     await self._let_the_disk_keep_up()
                     if chunk:
@@ -97,16 +97,16 @@ class Calls:
             finally:
                 _cancel(places)
 
-    async def score(self, sequences: Sequence[bytes], pool: str | None) -> tuple[int, list[bytes]]:
+    async def score(self, sequences: Sequence[Packed], pool: str | None) -> tuple[int, list[bytes]]:
         """The version that scored them all, and their logprobs."""
         with self._turns.serving():
             async with self._versions.held() as version:
                 return version, await self._score(sequences, pool)
 
-    async def _score(self, sequences: Sequence[bytes], pool: str | None) -> list[bytes]:
+    async def _score(self, sequences: Sequence[Packed], pool: str | None) -> list[bytes]:
         pools, limit, slots = self._choose(pool)
         for index, sequence in enumerate(sequences):
-            if len(sequence) > WIDTH * limit:
+            if len(sequence.prompt_ids) > WIDTH * limit:
                 raise ValueError(f"sequence {index} is longer than max_model_len={limit:,}")
         scores, waiting = [b""] * len(sequences), enumerate(sequences)
 
@@ -141,7 +141,7 @@ class Calls:
             if (length := len(begun.prompt_ids) // WIDTH) >= limit:
                 detail = f"{length:,} tokens leave no room within max_model_len={limit:,}"
                 begun = begun._replace(error=ErrorKind.PROMPT_TOO_LONG, error_detail=detail)
-            prefixes = [] if begun.error else prefix_keys(begun.prompt_ids)
+            prefixes = [] if begun.error else prefix_keys(begun.prompt_ids, begun.images)
             for index in range(sampling.n):
                 yield sample(begun, prefixes, prompt, index)
 

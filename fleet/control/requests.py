@@ -49,7 +49,7 @@ class Requests:
     ) -> Packed:
         """Each attempt is on one replica and one version. One that a reload interrupts goes on."""
         request, left, prompt = fresh, ATTEMPTS, fresh.begun.prompt_ids
-        with self._suspects.following(prompt) as suspect:
+        with self._suspects.following(fresh.begun) as suspect:
             while not suspect.is_guilty:
                 known = suspect.crashes
                 async with self._admit(pools, suspect, prefixes, request is not fresh) as replica:
@@ -63,7 +63,8 @@ class Requests:
                         # The same seed would draw the same noise again.
                         sampled = rollout.tokens
                         seed = derive_seed(fresh.seed, sampled) if sampled else fresh.seed
-                        request = replace(fresh, begun=rollout, seed=seed)
+                        begun = rollout._replace(images=fresh.begun.images)
+                        request = replace(fresh, begun=begun, seed=seed)
                         continue
                     left -= suspect.crashes == known
                     if not (replica and rollout.error in RETRIED and left):
@@ -72,8 +73,8 @@ class Requests:
                         self._run.retry(replica.name, str(rollout.error), tag=tag)
             return record(_failed(prompt, ErrorKind.CRASHED_ENGINE, CRASHES))
 
-    async def score(self, sequence: bytes, pools: Pools, index: int) -> bytes:
-        if len(sequence) == WIDTH:
+    async def score(self, sequence: Packed, pools: Pools, index: int) -> bytes:
+        if len(sequence.prompt_ids) == WIDTH:
             return b""
         left = ATTEMPTS
         with self._suspects.following(sequence) as suspect:
@@ -147,7 +148,7 @@ class Requests:
         return result, replica.epoch == epoch
 
     def _inspect(self, replica: Replica, version: int, begun: Packed, rollout: Packed) -> Packed:
-        self._count_non_finite(replica, version, rollout)
+        self._count_non_finite(replica, version, rollout._replace(images=begun.images))
         if rollout.error and not rollout.tokens:  # not even those that it began with
             return rollout
         added = Counter[int]()
@@ -170,7 +171,7 @@ class Requests:
         if rollout.error is not ErrorKind.NON_FINITE:
             return
         replica.non_finite += 1
-        replica.failing_prompts.add(hash(rollout.prompt_ids))
+        replica.failing_prompts.add(hash((rollout.prompt_ids, rollout.images)))
         limit = self._config.recovery.max_non_finite
         if not self._guards.enforced or replica.non_finite <= limit:
             return

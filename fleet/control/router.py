@@ -26,13 +26,15 @@ BLOCK = 32
 ADMITTED_AT_ONCE = 64  # they all begin in one turn of the loop
 
 
-def prefix_keys(prompt: bytes) -> list[int]:
+def prefix_keys(prompt: bytes, images: Sequence[bytes] = ()) -> list[int]:
     """A hash for each run of whole blocks from the start of a prompt, the longest first.
 
     The router remembers only a prompt's longest. So a conversation's next turn finds the last, and
     prompts that merely share a system message do not crowd together.
     """
     state, keys, size = xxhash.xxh3_64(), [], WIDTH * BLOCK
+    for image in images:  # whose tokens are the same for any other of its size
+        state.update(image)
     for start in range(0, max(1, len(prompt) - size + 1), size):
         state.update(prompt[start : start + size])
         keys.append(state.intdigest())

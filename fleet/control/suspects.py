@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from fleet.control.health import Event
 from fleet.control.replicas import Replica, ReplicaSet
+from fleet.packed import Packed
 
 GROUP = 16  # trying hundreds of prompts one by one would take longer than a further crash
 
@@ -33,14 +34,15 @@ class Suspect:
 class Suspects:
     def __init__(self, replicas: ReplicaSet) -> None:
         self._replicas = replicas
-        self._open: dict[bytes, Suspect] = {}
+        self._open: dict[tuple[bytes, ...], Suspect] = {}
         self._found: set[int] = set()
         """Hashes. If such a prompt comes again it begins alone, since other weights may bear it."""
         self._dealt: dict[Replica, tuple[Crash, int]] = {}
         """Each one's last crash, and how many prompts have been set apart for that."""
 
     @contextmanager
-    def following(self, prompt: bytes) -> Iterator[Suspect]:
+    def following(self, given: Packed) -> Iterator[Suspect]:
+        prompt = given.prompt_ids, *given.images
         if not (suspect := self._open.get(prompt)):
             suspect = self._open[prompt] = Suspect()
             if hash(prompt) in self._found:

@@ -106,6 +106,8 @@ class ScoreRequest(NamedTuple):
     sequences: list[tuple[int, ...]]
     jittered: bool
     """Whether the trainer should disturb its rounding while it scores them."""
+    with_image: Sequence[int] = ()
+    """The indices of those that have the canary's image."""
 
 
 ScoreReply = Sequence[Sequence[float]] | str | None
@@ -125,8 +127,10 @@ class TrainerScores:
 
     async def score(self, probes: Iterable[Probe], *, jittered: bool = False) -> Scores:
         known = self._jittered if jittered else self.known
-        if unknown := sorted({s.sequence for probe in probes for s in probe} - known.keys()):
-            self.requests.put_nowait(ScoreRequest(unknown, jittered))
+        has_image = {sample.sequence: sample.has_image for probe in probes for sample in probe}
+        if unknown := sorted(has_image.keys() - known.keys()):
+            with_image = [index for index, sequence in enumerate(unknown) if has_image[sequence]]
+            self.requests.put_nowait(ScoreRequest(unknown, jittered, with_image))
             try:
                 reply = await asyncio.wait_for(self._reply(), self._deadline)
             except TimeoutError:

@@ -3,7 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import median
+
+from PIL import Image, ImageDraw
+
+from fleet.models.images import read_image
 
 # Open-ended, so that the likeliest tokens are not certain ones, which any weights would agree on.
 PROMPTS = (
@@ -16,6 +21,8 @@ PROMPTS = (
     "In 1969, the",
     "Ingredients: flour,",
 )
+IMAGE_PROMPTS = ("The picture shows", " On the left, a", "\nColours:")
+"""Each follows the same image, for a model that takes one."""
 TOKENS = 4  # one from the prefill, and the rest from decoding
 COMPARED = 5
 USUAL_NOISE = 0.1
@@ -27,7 +34,10 @@ SAME = 0.01
 UNMOVED = "loading other weights did not change its output"
 
 Scores = Mapping[tuple[int, ...], Sequence[float]]
-"""The trainer's logprobs for each sequence, as `Fleet.score` gives them."""
+"""The trainer's logprobs for each sequence, as `Fleet.score` gives them.
+
+They are empty for a sequence with the image, if the trainer cannot see it.
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Sample:
     versions: list[int]
     flagged: bool = False
     """Whether the engine ended it in an error."""
+    has_image: bool = False
 
     @property
     def sequence(self) -> tuple[int, ...]:
@@ -50,6 +61,17 @@ class Sample:
 
 
 Probe = Sequence[Sample]
+
+
+@cache
+def image() -> bytes:
+    """The same at every version, so that features which outlived a reload would show."""
+    picture = Image.new("RGB", (224, 224), "skyblue")
+    draw = ImageDraw.Draw(picture)
+    draw.rectangle((0, 150, 224, 224), fill="green")
+    draw.rectangle((30, 90, 100, 170), fill="red")
+    draw.rectangle((150, 20, 200, 70), fill="yellow")
+    return read_image(picture)
 
 
 def defect(probe: Probe, version: int) -> str | None:
@@ -64,19 +86,22 @@ def defect(probe: Probe, version: int) -> str | None:
 def gap_to_trainer(probe: Probe, scores: Scores) -> float:
     """A sequence that the trainer has not scored counts as infinitely far."""
     unknown = [math.inf] * TOKENS
-    return _typical(_differences(s.logprobs, scores.get(s.sequence, unknown)) for s in probe)
+    scored = ((sample, scores.get(sample.sequence, unknown)) for sample in probe)
+    return _typical((s, _differences(s.logprobs, theirs)) for s, theirs in scored if theirs)
 
 
 def trainer_noise(probe: Probe, scores: Scores, jittered: Scores) -> float:
     """How far the trainer lies from itself on these tokens, when it rounds differently."""
     return _typical(
-        _differences(scores[s.sequence][-len(s.token_ids) :], jittered[s.sequence]) for s in probe
+        (s, _differences(scores[s.sequence][-len(s.token_ids) :], jittered[s.sequence]))
+        for s in probe
+        if scores[s.sequence]
     )
 
 
 def gap_between(first: Probe, second: Probe) -> float:
-    pairs = zip(first, second, strict=True)  # a very short max_model_len cuts some prompts
-    return _typical(_gaps(a, b) for a, b in pairs if a.prompt_ids == b.prompt_ids)
+    pairs = zip(first, second, strict=False)  # a very short max_model_len cuts or drops some
+    return _typical((a, _gaps(a, b)) for a, b in pairs if a.prompt_ids == b.prompt_ids)
 
 
 def identical(first: Probe, second: Probe) -> bool:
@@ -116,11 +141,16 @@ def _gaps(first: Sample, second: Sample) -> list[float]:
     return gaps
 
 
-def _typical(gaps: Iterable[list[float]]) -> float:
-    """The worse of the gaps in prefill and in decode, which run different kernels.
+def _typical(gaps: Iterable[tuple[Sample, list[float]]]) -> float:
+    """The worst of the gaps in prefill and in decode, which run different kernels, and on images.
 
     Each is a median, since rounding alone can send a token to another expert.
     """
-    samples = list(gaps)
-    phases = [sample[0] for sample in samples], [gap for sample in samples for gap in sample[1:]]
+    prefill, decode, on_images = phases = list[float](), list[float](), list[float]()
+    for sample, own in gaps:
+        if sample.has_image:
+            on_images += own
+        else:
+            prefill += own[:1]
+            decode += own[1:]
     return max((median(phase) for phase in phases if phase), default=0.0)

@@ -9,7 +9,7 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -20,13 +20,13 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateRequest,
 )
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
-from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from fleet.config import Pool
 from fleet.engine import canary, lora
+from fleet.engine.images import BadImage, ImageInputs
 from fleet.engine.live import LiveChecks
 from fleet.engine.outputs import mend_text, to_rollout, to_sample
 from fleet.engine.protocol import (
@@ -69,6 +69,7 @@ class Engine:
         self.ranks: tuple[Rank, ...] = ()
         self.whole: tuple[str, ...] = ()
         self._layout_has_adapter = False
+        self._images = ImageInputs(llm)
         self._live = LiveChecks(self._check_weights)
         self._request_ids = map(str, itertools.count())
         self._version, self._asleep = 0, False
@@ -111,8 +112,9 @@ class Engine:
         """Without its prompt, which the caller has."""
         return await self._checked(self._generate(request), _without_prompt)
 
-    async def score(self, token_ids: bytes) -> bytes:
-        return await self._checked(self._score(unpack(token_ids)), partial(pack, kind="f"))
+    async def score(self, sequence: Packed) -> bytes:
+        scoring = self._score(unpack(sequence.prompt_ids), sequence.images)
+        return await self._checked(scoring, partial(pack, kind="f"))
 
     async def _checked(self, work: Awaitable[Any], packed: Callable[[Any], R]) -> R:
         with self._live.requests.one():
@@ -133,7 +135,7 @@ class Engine:
             async with asyncio.timeout(request.timeout):  # vLLM aborts a cancelled request
                 output = await self._run(
                     name,
-                    begun.prompt_ids + begun.token_ids,
+                    await self._images.prompt(begun.prompt_ids + begun.token_ids, begun.images),
                     max_tokens=int(sampling.max_tokens) - len(begun.token_ids),
                     temperature=float(sampling.temperature),
                     top_p=float(sampling.top_p),
@@ -146,6 +148,8 @@ class Engine:
                 )
         except TimeoutError:
             error, detail = ErrorKind.TIMEOUT, f"unfinished after {request.timeout:g} s"
+        except BadImage as refusal:
+            error, detail = ErrorKind.INVALID_PROMPT, str(refusal)
         except REFUSALS as refusal:
             error, detail = ErrorKind.ENGINE_ERROR, describe(refusal)
         else:
@@ -161,14 +165,15 @@ class Engine:
         self._interrupted.update(names)
         await self.llm.abort(names)
 
-    async def _score(self, token_ids: list[int]) -> list[float]:
+    async def _score(self, token_ids: list[int], images: Sequence[bytes]) -> list[float]:
         # vLLM takes no prompt of the full length, so the last token is scored as a candidate
         # for the next one. Greedy sampling leaves its logprob raw.
-        *prompt, last = token_ids
+        *before, last = token_ids
         scoring = {"max_tokens": 1, "prompt_logprobs": 0, "logprob_token_ids": [last]}
         try:
+            prompt = await self._images.prompt(before, images)
             output = await self._run(next(self._request_ids), prompt, temperature=0, **scoring)
-        except REFUSALS as refusal:
+        except (*REFUSALS, BadImage) as refusal:
             raise RequestRefused(f"the engine refused a sequence: {describe(refusal)}") from None
         positions = [*output.prompt_logprobs, *output.outputs[0].logprobs][1:]
         return [at[token].logprob for at, token in zip(positions, token_ids[1:], strict=True)]
@@ -283,10 +288,16 @@ class Engine:
     async def _probe(self) -> canary.Probe:
         """Run the canary as one batch, so that the replicas of a pool round alike."""
         room = max(1, self.max_model_len - canary.TOKENS)
-        prompts = [self.llm.get_tokenizer().encode(text)[:room] for text in canary.PROMPTS]
+        encode = self.llm.get_tokenizer().encode
+        prompts = [await self._images.prompt(encode(text)[:room], ()) for text in canary.PROMPTS]
+        if self._images.limit:
+            tokens = (await self._images.process(image := canary.image())).tokens
+            for text in canary.IMAGE_PROMPTS:
+                if len(ids := encode("") + tokens + encode(text, add_special_tokens=False)) <= room:
+                    prompts.append(await self._images.prompt(ids, [image]))
         await self.llm.pause_generation(mode="keep", clear_cache=False)
         add = partial(self.llm.add_request, params=CANARY, lora_request=self._adapter)
-        queues = [await add(next(self._request_ids), tokens_input(prompt)) for prompt in prompts]
+        queues = [await add(next(self._request_ids), prompt) for prompt in prompts]
         await self.llm.resume_generation()
         return [to_sample(p, await queue.get()) for p, queue in zip(prompts, queues, strict=True)]
 
@@ -307,9 +318,9 @@ class Engine:
     def _decode(self, token_ids: list[int]) -> str:
         return str(self.llm.get_tokenizer().decode(token_ids, skip_special_tokens=True))
 
-    async def _run(self, name: str, prompt: list[int], **sampling: Any) -> RequestOutput:
+    async def _run(self, name: str, prompt: Any, **sampling: Any) -> RequestOutput:
         params = final_only(**sampling)
-        stream = self.llm.generate(tokens_input(prompt), params, name, lora_request=self._adapter)
+        stream = self.llm.generate(prompt, params, name, lora_request=self._adapter)
         return [output async for output in stream][-1]
 
 

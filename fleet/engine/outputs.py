@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -92,10 +92,10 @@ def mend_text(
     )
 
 
-def to_sample(prompt_ids: list[int], output: RequestOutput) -> canary.Sample:
-    rollout = to_rollout(Rollout(prompt_ids=prompt_ids), output, Sampling())
+def to_sample(prompt: Mapping[str, Any], output: RequestOutput) -> canary.Sample:
+    """`prompt` is as the engine took it."""
+    rollout = to_rollout(Rollout(prompt_ids=prompt["prompt_token_ids"]), output, Sampling())
     positions = output.outputs[0].logprobs
     candidates = [{token: entry.logprob for token, entry in at.items()} for at in positions]
-    return canary.Sample(
-        prompt_ids, rollout.token_ids, candidates, rollout.weight_versions, bool(rollout.error)
-    )
+    said = rollout.prompt_ids, rollout.token_ids, candidates, rollout.weight_versions
+    return canary.Sample(*said, flagged=bool(rollout.error), has_image="mm_kwargs" in prompt)

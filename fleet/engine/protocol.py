@@ -184,7 +184,7 @@ class EngineHandle(Protocol):
     async def generate(self, request: Request) -> Packed:
         """Like `score`, it returns only after a check of the weights that began after its end."""
 
-    async def score(self, token_ids: bytes) -> bytes: ...
+    async def score(self, sequence: Packed) -> bytes: ...
 
     async def interrupt(self, oldest: int) -> None:
         """End the requests in flight that have no token from a version before this one."""

@@ -2,14 +2,23 @@
 
 import operator
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from fleet.errors import ConfigError, describe
-from fleet.models.messages import normalize, text_of, with_json_arguments
+from fleet.models.images import MAX_IMAGES, Images, read_image
+from fleet.models.messages import (
+    TOO_MANY_IMAGES,
+    images_in,
+    is_image,
+    normalize,
+    text_of,
+    with_json_arguments,
+)
 from fleet.models.model import Model, fetch
+from fleet.models.vision import Vision
 from fleet.types import MAX_PROMPT_CHARS, MAX_TOKENS, ErrorKind, Rollout
 
 Chat = Sequence[Mapping[str, Any]]
@@ -20,10 +29,23 @@ TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 THINK = "<think>"
 SHORT_CHARS = 1 << 16  # text that is tokenized without asking whether it can fit
 CUT_TOKENS = 256  # far more than cutting a text can add
+BLIND = "it has an image, and the model takes none"
 
 
 class _TooLong(ValueError):
     pass
+
+
+class WithImages(list[int]):
+    """Expanded token ids, and the images that fill their image tokens."""
+
+    def __init__(self, ids: Iterable[int], images: Images) -> None:
+        super().__init__(ids)
+        self.images = images
+
+
+def images_of(ids: object) -> Images:
+    return ids.images if isinstance(ids, WithImages) else ()
 
 
 class PromptEncoder:
@@ -34,9 +56,10 @@ class PromptEncoder:
         trust_remote_code: bool = False,
         context: Callable[[], int] = lambda: MAX_TOKENS,
         options: Mapping[str, Any] | None = None,
+        processor_options: Mapping[str, Any] | None = None,
     ) -> None:
         """`context` gives the longest sequence that is served. `options` go to the template."""
-        self._options = options or {}
+        self._options, self._processor_options = options or {}, processor_options or {}
         self._model, self._trust_remote_code, self._context = model, trust_remote_code, context
 
     @cached_property
@@ -47,23 +70,35 @@ class PromptEncoder:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
 
     @cached_property
-    def template(self) -> "Template":
-        return Template(self.tokenizer, self._context, **self._options)
+    def vision(self) -> Vision | None:
+        if not self._model.shape.takes_images:
+            return None
+        folder = fetch(self._model, weights=False)
+        return Vision(folder, self._processor_options, self._trust_remote_code)
 
-    def encode(self, prompt: Prompt) -> list[int] | Rollout:
-        """Its token ids, or the failed rollout that stands for each of its samples."""
+    @cached_property
+    def template(self) -> "Template":
+        return Template(self.tokenizer, self._context, self.vision, **self._options)
+
+    def encode(self, prompt: Prompt, images: Collection[Any] = ()) -> list[int] | Rollout:
+        """Its token ids, or the failed rollout that stands for each of its samples.
+
+        `images` are those of a prompt that is token ids already.
+        """
         is_chat = isinstance(prompt, Collection) and isinstance(_first(prompt), Mapping)
         # Loaded outside the `try`: a missing tokenizer is not this prompt's fault.
         template: Any = self.template if is_chat or isinstance(prompt, str) else None
         try:
-            return self.token_ids(template.encode(prompt) if template else prompt)
+            if template and len(images):
+                raise ValueError("images= is for token ids. A chat has its images in its messages")
+            return self.token_ids(template.encode(prompt) if template else prompt, images)
         except Exception as error:  # a chat template can raise anything
             too_long = isinstance(error, _TooLong)
             kind = ErrorKind.PROMPT_TOO_LONG if too_long else ErrorKind.INVALID_PROMPT
             detail = str(error) if too_long else describe(error)
             return Rollout(prompt_ids=[], error=kind, error_detail=ascii(detail)[1:-1])
 
-    def token_ids(self, values: Any) -> list[int]:
+    def token_ids(self, values: Any, images: Collection[Any] = ()) -> list[int]:
         no_list = isinstance(values, str | bytes | bytearray | Mapping | Set)
         if no_list or not hasattr(values, "__len__"):
             raise TypeError(f"expected a list of token ids, not {type(values).__name__}")
@@ -74,7 +109,13 @@ class PromptEncoder:
             raise ValueError("it has no tokens")
         if min(ids) < 0 or max(ids) >= self._model.shape.vocabulary:
             raise ValueError(f"token ids must be from 0 to {self._model.shape.vocabulary - 1}")
-        return ids
+        if not len(images := images_of(values) or images):
+            return ids
+        if not self._model.shape.takes_images:
+            raise ValueError(BLIND)
+        if len(images) > MAX_IMAGES:
+            raise ValueError(TOO_MANY_IMAGES)
+        return WithImages(ids, tuple(map(read_image, images)))
 
 
 def _first(items: Collection[Any]) -> Any:
@@ -85,6 +126,13 @@ def _first(items: Collection[Any]) -> Any:
 def is_unfinished(chat: Chat) -> bool:
     """Whether it ends in the beginning of the reply, which the model is to continue."""
     return chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
+
+
+def _parts(content: Any) -> list[Mapping[str, Any]]:
+    """A template needs only to know where an image is."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [{"type": "image"} if is_image(part) else part for part in content]
 
 
 class _Markup(NamedTuple):
@@ -106,9 +154,15 @@ class Template:
     """Tokenizes text and chats. What a prompt already has, it is not given again."""
 
     def __init__(
-        self, tokenizer: Any, context: Callable[[], int] = lambda: MAX_TOKENS, /, **options: Any
+        self,
+        tokenizer: Any,
+        context: Callable[[], int] = lambda: MAX_TOKENS,
+        vision: Vision | None = None,
+        /,
+        **options: Any,
     ) -> None:
         self.tokenizer, self._context, self._options = tokenizer, context, options
+        self._vision = vision
         self._check_options()
         self._needs_parts = False
         if len(self._around("user")) < 2:  # a vision model's template may drop plain text
@@ -125,6 +179,8 @@ class Template:
             has_bos = prompt.lstrip().startswith(self._added)
             return self._tokenize(prompt, add_special_tokens=not (as_chat or has_bos))
         chat = list(map(normalize, prompt))
+        if images := images_in(chat):
+            return self._with_images(chat, images, options)
         if len(chat) == 1 and not options and (text := self.applied_in(chat)):
             return self.encode(text)
         self.refuse_applied(chat)
@@ -133,8 +189,8 @@ class Template:
     def apply(self, chat: Chat, /, **options: Any) -> str:
         """The chat template's text for normalized messages."""
         render = partial(self.tokenizer.apply_chat_template, **self._options | options)
-        if self._needs_parts:
-            chat = [{**one, "content": [{"type": "text", "text": one["content"]}]} for one in chat]
+        if self._needs_parts or images_in(chat):
+            chat = [{**one, "content": _parts(one["content"])} for one in chat]
         try:
             return str(render([*chat], tokenize=False))
         except TypeError:  # DeepSeek's joins a call's arguments to text
@@ -167,6 +223,17 @@ class Template:
         handover = self._markup.handover
         return text.rpartition(handover)[2] if handover and handover in text else None
 
+    def _with_images(self, chat: Chat, images: Images, options: dict[str, Any]) -> WithImages:
+        if not self._vision:
+            raise ValueError(BLIND)
+        if len(images) > MAX_IMAGES:
+            raise ValueError(TOO_MANY_IMAGES)
+        if own := self._vision.processor.chat_template:  # the tokenizer's may know no images
+            options = {"chat_template": own} | options
+        text = self._render(chat, **options)
+        self._tokenize(text, add_special_tokens=False)  # for its limits
+        return WithImages(self._vision.expand(text, images), images)
+
     def _render(self, chat: Chat, **options: Any) -> str:
         chat = list(map(self._without_bos, chat))
         if not is_unfinished(chat):
@@ -178,7 +245,9 @@ class Template:
         return re.sub(r"(<think>\s*)?(</think>\s*)?\Z", "", before) + begun.lstrip()
 
     def _without_bos(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {**message, "content": message["content"].removeprefix(self._markup.bos)}
+        if not isinstance(content := message["content"], str):
+            return message
+        return {**message, "content": content.removeprefix(self._markup.bos)}
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_PROMPT_CHARS:

@@ -13,6 +13,7 @@ from fleet.profiles import EVERY_PROFILE, PROFILES
 from fleet.profiles.selection import ATTENTION_BACKENDS, MOE_BACKENDS, as_vllm_reads
 
 ROUTED_EXPERTS = "enable_return_routed_experts"
+PROCESSOR_OPTIONS = "mm_processor_kwargs"
 
 _OWNED = "the fleet depends on its own value"
 _NOT_RELOADED = "a reload would not reach all of the weights in use"

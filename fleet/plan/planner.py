@@ -1,6 +1,6 @@
 """Combine a config with its model's shape into engine arguments and resource requests."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,8 +10,9 @@ from fleet.config import Config, Train
 from fleet.errors import ConfigError
 from fleet.models import published
 from fleet.models.model import Model
-from fleet.models.shape import Shape
+from fleet.models.prompts import PromptEncoder
 from fleet.plan import checks, installed, memory
+from fleet.plan.checks import PROCESSOR_OPTIONS
 from fleet.plan.resume import resumed
 from fleet.profiles import EVERY_PROFILE, PROFILES, Profile
 
@@ -98,11 +99,27 @@ class Plan:
     @property
     def processor_options(self) -> dict[str, Any]:
         """For the model's image processor, in the client, the engines and the trainer alike."""
-        return dict(self.config.engine.get("mm_processor_kwargs") or {})
+        return dict(self.config.engine.get(PROCESSOR_OPTIONS) or {})
 
     @property
     def trusts_remote_code(self) -> bool:
         return any(pool.engine.get("trust_remote_code") for pool in self.pools)
+
+    def encoder(self, context: Callable[[], int], pool: str | None = None) -> PromptEncoder:
+        """For the model of this pool, or else the policy. `context` is the longest sequence."""
+        model, settings = self.model, self.config.frozen_pools.get(pool or "")
+        options, for_images = self.config.chat_template_kwargs, self.processor_options
+        if settings:
+            (frozen,) = (one for one in self.pools if one.name == pool)
+            model, options = frozen.model, settings.chat_template_kwargs
+            for_images = frozen.engine.get(PROCESSOR_OPTIONS) or {}
+        return PromptEncoder(
+            model,
+            trust_remote_code=self.trusts_remote_code,
+            context=context,
+            options=options,
+            processor_options=for_images,
+        )
 
     @property
     def cpus(self) -> float:
@@ -172,6 +189,10 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
             raise ConfigError("train.replay_routing: the model has no experts")
         engine[checks.ROUTED_EXPERTS] = True
     checks.check_routing(name, engine, shape)
+    if shape.takes_images:
+        engine.setdefault("mm_processor_cache_gb", 0)  # engine/images.py goes around it
+        if device == "cpu":  # which sizes nothing by that run
+            engine.setdefault("skip_mm_profiling", True)
     weight_bytes = memory.weights(shape)
     resources = {"CPU": round(CPU_PER_RANK * ranks, 1), "memory": memory.engine_processes(ranks)}
     if device == "cpu":

@@ -185,8 +185,8 @@ class RunWriter:
         place = (origin.get(name, 0) for name in ("call", "prompt_index", "sample_index"))
         rollout = rollout._replace(id=records.rollout_id(self.step, *place))
         about = {"tag": tag, "label": masked(label) if label else None, **origin}
-        # Neither is stored, and the experts would pin Ray's object store.
-        stored = rollout._replace(top_logprobs=b"", routed_experts=None)
+        # None of these is stored, and the experts would pin Ray's object store.
+        stored = rollout._replace(top_logprobs=b"", routed_experts=None, images=())
         if rollout.error_detail:
             stored = stored._replace(error_detail=masked(rollout.error_detail))
         with self._gathering:

@@ -87,7 +87,7 @@ def llm():
         yield RequestOutput("", None, [5], [None], [completion], True, metrics=RequestStateStats())
 
     llm = create_autospec(AsyncLLM, instance=True)
-    llm.model_config = SimpleNamespace(max_model_len=8)
+    llm.model_config = SimpleNamespace(max_model_len=8, multimodal_config=None)
     llm.generate.side_effect = stream
     report = {"violations": [], "kernels": [], "weights": [], "hardware": ""}
     replies = {"fleet_rank": (None, 0, []), "fleet_check": (None, 0.0)}
@@ -106,7 +106,7 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tiny_llama
     await ours.adaptable()
     rollout = await ours.generate(Request(Packed(pack([5])), Sampling(), seed=1, timeout=10))
     assert (rollout.error, rollout.weight_versions) == (None, ((3, 1),))
-    assert await ours.score(pack([5, 7])) == pack([-1.0], "f")
+    assert await ours.score(Packed(pack([5, 7]))) == pack([-1.0], "f")
     await ours.ping()
     await ours.interrupt(0)
     llm.get_tokenizer.return_value.encode.return_value = [5]

@@ -181,8 +181,9 @@ class Packing:
         work = self._replica.generate(replace(request, begun=request.begun.unpack()))
         return await self._packed(work, Packed.of)
 
-    async def score(self, token_ids):
-        return await self._packed(self._replica.score(unpack(token_ids)), lambda s: pack(s, "f"))
+    async def score(self, sequence):
+        scoring = self._replica.score(unpack(sequence.prompt_ids))
+        return await self._packed(scoring, lambda scores: pack(scores, "f"))
 
     async def _packed(self, work, packed):
         try:
@@ -281,8 +282,9 @@ class Rig:
         ids = [[] if isinstance(one, Rollout) else one for one in prompts]
         return [rollout.unpack(ids[place // n]) for place, rollout in done]
 
-    async def score(self, sequences):
-        version, scores = await self.coordinator.calls.score([*map(pack, sequences)], None)
+    async def score(self, sequences, pool=None):
+        packed = [Packed(pack(sequence)) for sequence in sequences]
+        version, scores = await self.coordinator.calls.score(packed, pool)
         return version, [unpack(row, "f") for row in scores]
 
     async def publish(self, weights=None, *, trainer=None, noise=0.01, adapter=None):

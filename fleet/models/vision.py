@@ -1,0 +1,50 @@
+"""A vision-language model's processor, which turns images into tokens and tensors."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fleet.models.images import decode
+
+
+class Vision:
+    def __init__(
+        self, folder: Path, options: Mapping[str, Any], trust_remote_code: bool = False
+    ) -> None:
+        """`options` are vLLM's `mm_processor_kwargs`, and are applied as vLLM applies them."""
+        self._folder, self._options, self._trust_remote_code = folder, options, trust_remote_code
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoProcessor  # slow to import
+
+        trust = self._trust_remote_code
+        return AutoProcessor.from_pretrained(self._folder, trust_remote_code=trust, **self._options)
+
+    @property
+    def token(self) -> int:
+        """The id in whose place the model puts an image's features."""
+        return int(self.processor.image_token_ids[0])
+
+    def expand(self, text: str, images: Sequence[bytes]) -> list[int]:
+        """The ids of templated text, with as many image tokens as each image needs."""
+        mark = self.processor.image_token
+        if (marks := text.count(mark)) != len(images):
+            raise ValueError(f"it has {len(images)} image(s), and its text has {marks} {mark}")
+        return list(self._process(text, images)["input_ids"][0].tolist())
+
+    def inputs(self, images: Sequence[bytes]) -> dict[str, Any]:
+        """The model's arguments for one row that has these images and no text."""
+        return dict(self._process(self.processor.image_token * len(images), images))
+
+    def _process(self, text: str, images: Sequence[bytes]) -> Any:
+        known = self.processor.valid_processor_kwargs.__annotations__["images_kwargs"]
+        options = {key: self._options[key] for key in self._options if key in known.__annotations__}
+        return self.processor(
+            text=[text],
+            images=[[*map(decode, images)]],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **options,
+        )
