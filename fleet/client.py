@@ -31,6 +31,7 @@ from fleet.cluster.rollouts import PendingBatch as PendingBatch
 from fleet.cluster.waiting import while_responsive
 from fleet.config.load import Source, load_config
 from fleet.control.calls import Call, known_pool
+from fleet.engine import canary
 from fleet.errors import FleetError, PublishRejected, describe
 from fleet.models.prompts import Prompt, PromptEncoder
 from fleet.packed import unpack
@@ -367,7 +368,8 @@ class Fleet:
         while request := self._wait(self._actor.next_to_score.remote(publish_id)):
             try:
                 with _repeating(lambda: answer(None), self._plan.config.timeouts.stall / 5):
-                    scores = score(request.sequences, request.jittered, request.with_image)
+                    images = {index: canary.image() for index in request.with_image}
+                    scores = score(request.sequences, request.jittered, images)
             except BaseException as error:  # the fleet must not wait for an answer
                 self._wait(answer(describe(error)))
                 raise

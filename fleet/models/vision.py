@@ -39,12 +39,10 @@ class Vision:
         return dict(self._process(self.processor.image_token * len(images), images))
 
     def _process(self, text: str, images: Sequence[bytes]) -> Any:
-        known = self.processor.valid_processor_kwargs.__annotations__["images_kwargs"]
-        options = {key: self._options[key] for key in self._options if key in known.__annotations__}
         return self.processor(
             text=[text],
             images=[[*map(decode, images)]],
             add_special_tokens=False,
             return_tensors="pt",
-            **options,
+            **self._options,
         )
