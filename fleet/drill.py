@@ -55,7 +55,7 @@ class Reading(NamedTuple):
 
 
 def drill(config: Config) -> list[Verdict]:
-    pools = {name: replace(pool, replicas=1) for name, pool in config.pools.items()}
+    pools = {name: replace(pool, replicas=1) for name, pool in config.policy_pools.items()}
     config = replace(
         config, pools=pools, guards="record", recovery=Recovery(), train=None, resume=False
     )

@@ -215,6 +215,8 @@ class ReplicaStatus:
     restarts: int = 0
     reason: str | None = None
     """Why it is out of service."""
+    frozen: bool = False
+    """Whether its pool has a model of its own, which stays at version 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,8 +229,9 @@ class Status:
     """Why the fleet does no more work."""
 
     def max_model_len(self, pool: str | None = None) -> int:
-        """The longest sequence that every replica of a pool, or of the fleet, takes."""
-        lengths = (r.max_model_len for r in self.replicas if pool in (None, r.pool))
+        """The longest sequence that every replica of a pool, or else of the policy, takes."""
+        chosen = (r for r in self.replicas if r.pool == pool or (pool is None and not r.frozen))
+        lengths = (replica.max_model_len for replica in chosen)
         return min(filter(None, lengths), default=0)
 
 

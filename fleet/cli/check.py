@@ -12,6 +12,7 @@ from fleet.cli import gpus
 from fleet.config import Config
 from fleet.config.data_files import shown
 from fleet.errors import ConfigError
+from fleet.models.model import Model
 from fleet.plan import Plan, PoolPlan, colocation, demand, kernels, make_plan, memory, sharing
 from fleet.plan.hardware import GPUS, Hardware
 from fleet.plan.layout import Layout, lay_out
@@ -84,7 +85,11 @@ def _print(*parts: str | Table) -> None:
 
 
 def _model(plan: Plan) -> str:
-    return f"Model: {plan.model.name}, about {plan.model.shape.parameters / 1e9:,.4g} B parameters"
+    return f"Model: {_sized(plan.model)}"
+
+
+def _sized(model: Model) -> str:
+    return f"{model.name}, about {model.shape.parameters / 1e9:,.4g} B parameters"
 
 
 def _rows(plan: Plan) -> Iterator[tuple[str, int, int, dict[str, float], int]]:
@@ -149,8 +154,13 @@ def print_task(task: LoadedTask) -> None:
 
 def _about(plan: Plan, pool: PoolPlan) -> Iterator[str]:
     profile = PROFILES[pool.profile]
-    yield f"Kernels of {pool.name}: {pool.kernels or profile.kernels}."
-    yield from profile.describe(plan.model.shape, pool.engine, plan.device)
+    kernels = pool.kernels or profile.kernels
+    if pool.frozen:
+        yield f"{pool.name} is frozen, on {_sized(pool.model)}."
+        if (stored := pool.model.shape.quantization) and not profile.accepts(pool.model.shape):
+            kernels = f"those that vLLM has for {stored}"
+    yield f"Kernels of {pool.name}: {kernels}."
+    yield from profile.describe(pool.model.shape, pool.engine, plan.device)
 
 
 def _fit(pool: PoolPlan, named: tuple[str, ...]) -> Iterator[str]:

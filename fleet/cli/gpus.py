@@ -46,7 +46,7 @@ def kv_caches(layout: Layout) -> Iterator[str]:
     for pool in layout.plan.pools:
         room = layout.replica_budget(pool) - layout.demands[pool.name].beside_kv
         kv = pool.engine.get("kv_cache_memory_bytes") or room
-        tokens = kv // memory.kv_on_gpu(layout.plan.model.shape, pool.engine, pool.ranks, 1)
+        tokens = kv // memory.kv_on_gpu(pool.model.shape, pool.engine, pool.ranks, 1)
         yield (
             f"Each rank of {pool.name} holds {gib(pool.weight_bytes / pool.ranks)} of weights, "
             f"and {gib(kv)} of KV cache for {tokens:,} tokens."

@@ -68,7 +68,8 @@ class CoordinatorActor:
         send_output_to(run.log_of("coordinator"))
         versions = {"fleet": installed.fleet_version(), "revision": plan.model.revision}
         run.event("run_opened", **versions, config=run.config_file, **identity)
-        coordinator = Coordinator(plan.config, hardware, run, memory.weights(plan.model.shape))
+        nbytes = max(memory.weights(pool.model.shape) for pool in plan.pools)
+        coordinator = Coordinator(plan.config, hardware, run, nbytes)
         self._coordinator = coordinator
 
         def scale(request: live.ScaleRequest) -> None:
@@ -206,7 +207,7 @@ class ReplicaActor:
         environment.configure(plan, pool, self._name, node_ip=address, ray_address=cluster)
         from fleet.engine.engine import Engine  # vLLM reads its environment on import
 
-        self._engine = engine = await Engine.create(plan, pool, lora_rank)
+        self._engine = engine = await Engine.create(pool, lora_rank)
         # Where guards only record, it would go on to serve what a failed proof had spoiled.
         node, prove = ray.get_runtime_context().get_node_id(), plan.config.guards == "enforce"
         settings = plan.config.pools[pool.name]

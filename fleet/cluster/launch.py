@@ -21,7 +21,7 @@ from fleet.cluster.nodes import on_node
 from fleet.cluster.waiting import kill, while_responsive
 from fleet.config.environment import TOKEN
 from fleet.errors import FleetError, describe
-from fleet.models.model import fetch
+from fleet.models.model import Model, fetch
 from fleet.plan import Plan, resume
 from fleet.runs import records
 from fleet.runs.records import run_folder
@@ -77,16 +77,18 @@ def launch(
         progress = _Progress(coordinator, list(reservations))
         while_responsive(coordinator.start.remote(), coordinator, progress.report)
         progress.report()
-        _keep_vocabulary(plan, folder)
+        _keep_vocabulary(plan.model, folder / records.TOKENIZER)
+        for pool in (pool for pool in plan.pools if pool.frozen):
+            _keep_vocabulary(pool.model, folder / records.tokenizer_name(pool.name))
         yield plan, coordinator, folder
 
 
-def _keep_vocabulary(plan: Plan, folder: Path) -> None:
+def _keep_vocabulary(model: Model, file: Path) -> None:
     """With it, the dashboard shows tokens as text on a machine that lacks the model."""
     try:
-        if (tokenizer := fetch(plan.model, weights=False) / records.TOKENIZER).exists():
-            shutil.copyfile(tokenizer, partial := folder / f".{records.TOKENIZER}")
-            partial.rename(folder / records.TOKENIZER)
+        if (tokenizer := fetch(model, weights=False) / records.TOKENIZER).exists():
+            shutil.copyfile(tokenizer, partial := file.with_name(f".{file.name}"))
+            partial.rename(file)
     except Exception as error:  # of the hub or the disk, and no reason to stop a run
         logger.warning("the dashboard will show tokens as ids: %s", describe(error))
 

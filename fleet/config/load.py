@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import reduce
@@ -50,6 +50,7 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
         raise ConfigError("resume: needs the run_dir of the run to continue")
     if config.train:
         _check_loop(config.train, config.task)
+        _check_teacher(config.train, config.frozen_pools)
     return config
 
 
@@ -198,14 +199,37 @@ def _check_pools(config: Config) -> None:
         if not re.fullmatch(POOL_NAME, name):
             raise ConfigError(f"pools.{name}: a name is up to 64 letters, digits, '_' or '-'")
         _check_ranges(pool, f"pools.{name}.")
+        if pool.model is not None and not pool.model.strip():
+            raise ConfigError(f"pools.{name}.model: is empty")
+        if pool.model is None and pool.chat_template_kwargs:
+            raise ConfigError(
+                f"pools.{name}.chat_template_kwargs: is for a frozen pool. Set the top-level one"
+            )
+    if not config.policy_pools:
+        raise ConfigError("pools: each has a model of its own, so none serves the top-level model")
     if config.weights.rolling and not config.max_staleness:
         raise ConfigError("weights.rolling: needs max_staleness of 1 or more, to go on serving")
     if config.colocate and config.max_staleness:
         raise ConfigError("colocate: needs max_staleness of 0, since replicas sleep in an update")
-    if config.recovery.min_replicas > (total := sum(p.replicas for p in config.pools.values())):
-        raise ConfigError(f"recovery.min_replicas: the pools have only {total} in all")
+    total = sum(pool.replicas for pool in config.policy_pools.values())
+    if config.recovery.min_replicas > total:
+        raise ConfigError(f"recovery.min_replicas: the policy's pools have only {total} in all")
     chosen = {"train": config.train and config.train.pool, "serve": config.serve.pool}
     for section, wanted in chosen.items():
         if isinstance(wanted, str) and wanted not in config.pools:
             hint = suggest(wanted, config.pools)
             raise ConfigError(f"{section}.pool: no pool is named '{wanted}'.{hint}")
+        if wanted in config.frozen_pools:
+            raise ConfigError(f"{section}.pool: {wanted} is frozen, and does not serve the policy")
+
+
+def _check_teacher(train: Train, frozen: Collection[str]) -> None:
+    if train.algorithm != "distill":
+        if train.teacher is not None:
+            raise ConfigError("train.teacher: is only for train.algorithm=distill")
+        if train.samples == 1:
+            raise ConfigError("train.samples: must be from 2, for rewards to be compared")
+    elif not frozen:
+        raise ConfigError("train.algorithm: distill needs a teacher: a pool with its own model")
+    elif train.teacher not in frozen and (train.teacher is not None or len(frozen) > 1):
+        raise ConfigError(f"train.teacher: expected a frozen pool, one of {', '.join(frozen)}")

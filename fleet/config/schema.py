@@ -71,7 +71,7 @@ class Recovery:
     max_restarts: int = bounded(3, 0, 10**6)
     """How often a replica may be restarted in a row, and then for each hour that it runs."""
     min_replicas: int = bounded(1, 1, 10**6)
-    """The fleet stops when fewer replicas than this, over all pools, serve or can come back."""
+    """The fleet stops when fewer of the policy's replicas than this serve or can come back."""
     max_non_finite: int = bounded(8, 0, 10**9)
     """How many non-finite rollouts a replica may give after a load before it is quarantined."""
 

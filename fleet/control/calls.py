@@ -100,6 +100,8 @@ class Calls:
     async def score(self, sequences: Sequence[Packed], pool: str | None) -> tuple[int, list[bytes]]:
         """The version that scored them all, and their logprobs."""
         with self._turns.serving():
+            if pool in self._config.frozen_pools:  # so that a teacher holds up no publish
+                return self._versions.frozen.number, await self._score(sequences, pool)
             async with self._versions.held() as version:
                 return version, await self._score(sequences, pool)
 
@@ -158,12 +160,12 @@ class Calls:
         """The pools that may answer, the longest sequence that all take, and their slots."""
         self._run.check()
         self._replicas.check()
-        if not self._versions.current.is_loadable:
+        policy = self._config.policy_pools
+        pools = frozenset(policy if pool is None else [known_pool(pool, self._config.pools)])
+        if pools <= policy.keys() and not self._versions.current.is_loadable:
             raise FleetError("a resumed run has no weights yet: publish your checkpoint first")
-        known = self._config.pools
-        if pool is None and len({settings.profile for settings in known.values()}) > 1:
-            raise ValueError(f"the pools differ in profile, so pass pool= one of {list(known)}")
-        pools = frozenset(known if pool is None else [known_pool(pool, known)])
+        if pool is None and len({settings.profile for settings in policy.values()}) > 1:
+            raise ValueError(f"the pools differ in profile, so pass pool= one of {list(policy)}")
         if not self._replicas.may_serve(pools):
             raise FleetError(self._replicas.why_none_serves())
         started = [r.info for r in self._replicas.staying() if r.info and r.pool in pools]

@@ -76,10 +76,10 @@ class Coordinator:
         pool = self._pool_to_scale(count, pool)
         async with self._scaling:
             self._replicas.check()
-            staying = self._replicas.staying()
-            replicas = [replica for replica in staying if replica.pool == pool]
+            replicas = [replica for replica in self._replicas.staying() if replica.pool == pool]
             minimum = self._config.recovery.min_replicas
-            if len(staying) - len(replicas) + count < minimum:
+            left = len(self._replicas.of_policy()) - len(replicas) + count
+            if pool in self._config.policy_pools and left < minimum:
                 raise ValueError(f"that would leave fewer than recovery.min_replicas ({minimum})")
             with self.turns.serving():
                 self._run.event("scaling", pool=pool, replicas=count)
@@ -131,7 +131,7 @@ class Coordinator:
         added = self._add(pool, names)
 
         def settled(replica: Replica) -> bool:
-            if replica.state is ReplicaState.STALE and not self._versions.current.is_loadable:
+            if replica.state is ReplicaState.STALE and not self._versions.of(replica).is_loadable:
                 return True
             return replica.state is ReplicaState.SERVING or not replica.health.may_serve
 
@@ -154,9 +154,11 @@ class Coordinator:
             self._reloader.free_stores()
 
     def _add(self, pool: str, names: list[str]) -> list[Replica]:
-        added = [Replica(name, pool, self._config.pools[pool].profile) for name in names]
+        profile, frozen = self._config.pools[pool].profile, pool in self._config.frozen_pools
+        added = [Replica(name, pool, profile, frozen) for name in names]
         self._replicas.all += added
-        self._run.replicas |= set(names)
+        if not frozen:
+            self._run.replicas |= set(names)
         for replica in added:
             self.spawn(self._supervisor.supervise(replica))
         return added

@@ -95,7 +95,7 @@ class Publisher:
                     self._run.event("transport_failed", transport=transport, reason=reason)
                 await self._until_started(self._crashed)
                 self._crashed = []
-                await self._replicas.until(lambda: any(r.state in LOADABLE for r in self._replicas))
+                await self._replicas.until(lambda: any(map(self._replicas.of_policy, LOADABLE)))
                 images = await self._seal(pending)
                 await _make_room_for_adapter(self._replicas, pending)
                 pending.seconds["stage"] = time.monotonic() - pending.began
@@ -105,7 +105,7 @@ class Publisher:
             if not self._config.weights.rolling:
                 return report
             await self._reloader.restore()  # the half that went on serving
-            serving = self._replicas.having(ReplicaState.SERVING)
+            serving = self._replicas.of_policy(ReplicaState.SERVING)
             return replace(report, replicas=[replica.name for replica in serving])
 
     async def reject(self, publish_id: int | None, reason: str) -> None:
@@ -146,14 +146,14 @@ class Publisher:
             reload = Reload(self._reloader.guards, version, images, trainer, arbiters)
             failed, undecided = list[Replica](), list[Replica]()
             absent = [
-                r for r in self._replicas.having(ReplicaState.STARTING) if r.health.has_started
+                r for r in self._replicas.of_policy(ReplicaState.STARTING) if r.health.has_started
             ]
             try:
                 if report := await self._attempt(reload, pending):
                     return report
                 failure, undecided = reload.failure(), reload.undecided()
                 failed = [r for v in reload.failed_pools().values() for r in v.failing + v.silent]
-                failed = failed or self._replicas.having(ReplicaState.STARTING)
+                failed = failed or self._replicas.of_policy(ReplicaState.STARTING)
             except PublishRejected as rejection:
                 failure = str(rejection)
             finally:
@@ -210,7 +210,9 @@ class Publisher:
     async def _drain_the_rest(self, pending: Pending) -> None:
         """No request outlasts the version that it was admitted under."""
         began, number = time.monotonic(), pending.version.number
-        if busy := [replica for replica in self._replicas if replica.in_flight]:
+        if busy := [
+            replica for replica in self._replicas if replica.in_flight and not replica.frozen
+        ]:
             await asyncio.gather(*(self._replicas.drain(replica, number) for replica in busy))
         pending.seconds["drain"] += time.monotonic() - began
 
@@ -240,7 +242,7 @@ class Publisher:
             unstored=self._run.unstored,
         )
         missed = None if self._config.weights.rolling else f"it missed version {report.version}"
-        for replica in self._replicas:
+        for replica in self._replicas.of_policy():
             if replica.state is ReplicaState.SERVING:
                 self._replicas.report(replica, Event.OUTDATED, missed)
             elif replica.health.stranded:
@@ -268,7 +270,7 @@ class Publisher:
         return pending
 
     def _needs(self) -> dict[str, Need]:
-        return needs_of(self._replicas.staying())
+        return needs_of(self._replicas.of_policy())
 
     def _check(self) -> None:
         self._run.check()
@@ -278,7 +280,7 @@ class Publisher:
 def _check_adapter(replicas: ReplicaSet, manifest: Manifest) -> None:
     """Refuse a LoRA adapter that vLLM cannot serve, before anything is sent or restarted."""
     modules = ranks_of(manifest)
-    for adaptable in {replica.info.adaptable for replica in replicas.staying() if replica.info}:
+    for adaptable in {replica.info.adaptable for replica in replicas.of_policy() if replica.info}:
         for module in modules:
             if not adaptable:
                 raise PublishRejected("vLLM has no LoRA support for this architecture")
@@ -301,10 +303,10 @@ async def _make_room_for_adapter(replicas: ReplicaSet, pending: Pending) -> None
         await _restart(replicas, replica, pending, f"to make room for an adapter of rank {rank}")
 
     def all_started() -> bool:
-        return not replicas.having(ReplicaState.STARTING)
+        return not replicas.of_policy(ReplicaState.STARTING)
 
     def lacking() -> list[Replica]:
-        return [replica for replica in replicas.staying() if replica.lora_rank < rank]
+        return [replica for replica in replicas.of_policy() if replica.lora_rank < rank]
 
     for pool, current in replicas.lora_ranks.items():
         replicas.lora_ranks[pool] = max(current, rank)

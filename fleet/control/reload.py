@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import NamedTuple, TypeVar
 
 from fleet.control.health import GONE, LOADABLE, Event
@@ -65,7 +66,8 @@ class Reload:
         )
 
     def can_load(self, replica: Replica) -> bool:
-        return replica.state in LOADABLE and self.reaches(replica)
+        is_for_it = replica.frozen == self.version.frozen
+        return is_for_it and replica.state in LOADABLE and self.reaches(replica)
 
     def passing(self, pool: str | None = None) -> list[Replica]:
         loaded = (replica for replica in self.tried if replica.state is ReplicaState.RELOADING)
@@ -253,9 +255,13 @@ class Reloader:
 
     async def restore(self) -> None:
         """Reload each stale or quarantined replica once. The caller holds the versions' lock."""
-        if not (self.versions.current.is_loadable and (replicas := self._in_need())):
-            return
-        reload = await self._of(self.versions.current, replicas)
+        in_need = defaultdict[Version, list[Replica]](list)
+        for replica in self._in_need():
+            in_need[self.versions.of(replica)].append(replica)
+        await asyncio.gather(*starmap(self._restore, in_need.items()))
+
+    async def _restore(self, version: Version, replicas: list[Replica]) -> None:
+        reload = await self._of(version, replicas)
         reason = f"its node cannot get version {reload.version.number}, so it awaits a publish"
         for replica in replicas:
             if not reload.can_load(replica):
@@ -319,5 +325,4 @@ class Reloader:
 
     def _in_need(self) -> list[Replica]:
         self.replicas.check()
-        loadable = self.versions.current.is_loadable
-        return [replica for replica in self.replicas if loadable and replica.health.needs_load]
+        return [r for r in self.replicas if r.health.needs_load and self.versions.of(r).is_loadable]

@@ -64,6 +64,8 @@ class Replica:
     name: str
     pool: str
     profile: str
+    frozen: bool = False
+    """Whether its pool has a model of its own, which stays at version 0."""
     health: Health = field(default_factory=Health)
     reason: str | None = None
     """Why it is out of service."""
@@ -122,6 +124,7 @@ class Replica:
             max_model_len=self.info.max_model_len if self.info else None,
             restarts=self.health.restarts,
             reason=self.reason,
+            frozen=self.frozen,
         )
 
     def void_calls(self) -> None:
@@ -136,7 +139,7 @@ def needs_of(replicas: Iterable[Replica]) -> dict[str, Need]:
     """By node, the shares that its store must hold for these replicas."""
     needs: dict[str, Need] = {}
     for replica in replicas:
-        for node, share in replica.info.ranks if replica.info else ():
+        for node, share in replica.info.ranks if replica.info and not replica.frozen else ():
             needs[node] = needs.get(node, Need()) | {share}
     return needs
 
@@ -150,7 +153,7 @@ class ReplicaSet:
         """The deadline of a step of a publish of which nothing is known."""
         self.halted: str | None = None
         """Why the fleet does no more work."""
-        self.lora_ranks = dict.fromkeys(config.pools, config.lora.rank if config.lora else 0)
+        self.lora_ranks = dict.fromkeys(config.policy_pools, config.lora.rank if config.lora else 0)
         """By pool, the largest adapter that an engine is started with room for. 0 for none."""
         self.may_start = asyncio.Event()
         """Clear while a colocated trainer has the GPUs, where a new engine would find no room."""
@@ -169,6 +172,10 @@ class ReplicaSet:
     def staying(self) -> list[Replica]:
         """The replicas that serve, or may serve again."""
         return [r for r in self if r.state not in (*GONE, ReplicaState.DRAINING)]
+
+    def of_policy(self, state: ReplicaState | None = None) -> list[Replica]:
+        """The replicas that are published to: those in this state, or else those that stay."""
+        return [r for r in (self.having(state) if state else self.staying()) if not r.frozen]
 
     def may_serve(self, pools: Container[str]) -> bool:
         """Whether a request may wait for a replica of these pools."""
@@ -285,7 +292,7 @@ class ReplicaSet:
         return self.halted or f"no replica is in service. {self.reasons()}"
 
     def _require_minimum(self) -> None:
-        if (left := len(self.staying())) < (minimum := self.config.recovery.min_replicas):
+        if (left := len(self.of_policy())) < (minimum := self.config.recovery.min_replicas):
             self.halt(
                 f"the fleet has stopped: {left} replica(s) can still serve, and "
                 f"recovery.min_replicas is {minimum}. {self.reasons()}"
@@ -334,6 +341,9 @@ class Supervisor:
             self._replicas.note_release(replica)
 
     async def _start(self, replica: Replica) -> None:
+        if replica.frozen:
+            await self._start_engine(replica)
+            return self._replicas.report(replica, Event.STARTED)
         ranks, pool = self._replicas.lora_ranks, replica.pool
         rank = replica.lora_rank = ranks[pool]
         try:
@@ -355,7 +365,8 @@ class Supervisor:
         replica.findings, replica.layout_id = Findings(), None
         self._examine(replica, 0, info.findings)
         shares, seconds = self._replicas.shares, self._replicas.load_seconds
-        if replica.epoch == epoch and not shares.ids >= {rank.share for rank in info.ranks}:
+        is_known = replica.frozen or shares.ids >= {rank.share for rank in info.ranks}
+        if replica.epoch == epoch and not is_known:
             shares.add(
                 await self._replicas.call(replica, "starting", seconds, replica.engine.shares)
             )

@@ -13,7 +13,7 @@ from fleet.control.replicas import Replica, ReplicaSet
 from fleet.control.versions import Baseline, Conversion, Version
 from fleet.engine import canary
 from fleet.engine.canary import Probe, Scores
-from fleet.engine.protocol import Findings
+from fleet.engine.protocol import CHANGED, Findings
 from fleet.errors import PublishRejected
 from fleet.profiles import PROFILES
 from fleet.types import KernelStatus, ReplicaState
@@ -43,8 +43,8 @@ class Guards:
             "check_failed", replica=replica.name, version=version, check=check, detail=detail
         )
         if self.enforced:
-            # No reload mends a captured graph's stale address, or a constant that was lost.
-            broken = check in ("audit", "wake") or replica.state is ReplicaState.STARTING
+            # No reload mends a captured graph's stale address, or what no reload carries.
+            broken = check in ("audit", "wake", CHANGED) or replica.state is ReplicaState.STARTING
             reason = f"version {version} failed the {check}: {detail}"
             self.replicas.report(replica, Event.BROKEN if broken else Event.SUSPECT, reason)
 
@@ -266,6 +266,7 @@ class ConversionCheck:
         self.baselines = dict(version.conversions)
         self.tied: set[str] = set()
         self._guards, self._number, self._arbiters = guards, version.number, arbiters
+        self._is_final = version.frozen  # a later start may find other files in the model's folder
 
     def compare(self, replicas: list[Replica]) -> None:
         """Call it once all of the replicas that will load the version have done so."""
@@ -281,7 +282,7 @@ class ConversionCheck:
             if not baseline and 2 * count <= len(votes):
                 baseline = next((Conversion(votes[r]) for r in votes if r in self._arbiters), None)
             if baseline or 2 * count > len(votes):
-                only_source = next(iter(votes)) if len(votes) == 1 else None
+                only_source = next(iter(votes)) if len(votes) == 1 and not self._is_final else None
                 self.baselines[kind] = baseline = baseline or Conversion(sums, only_source)
                 for replica in (replica for replica in votes if votes[replica] != baseline.sums):
                     self._fail(replica, baseline.sums, "that of like replicas")

@@ -42,6 +42,8 @@ class Version:
     """By pool, and by the kind of replica."""
     checkpoint: dict[str, bytes] = field(default_factory=dict)
     """For version 0: by pool, the checksums of the checkpoint as its first replica read it."""
+    frozen: bool = False
+    """Whether it stands for the models of the frozen pools, and not for the policy."""
 
     @property
     def sums(self) -> bytes:
@@ -56,11 +58,16 @@ class Version:
 class Versions:
     def __init__(self, run: RunWriter) -> None:
         self.current = Version(run.last_version)
+        self.frozen = Version(0, frozen=True)
         self.lock = asyncio.Lock()
         """Held by whoever loads replicas or changes the version."""
         self._run = run
         run.current_version = lambda: self.current.number
         self._changing, self._holders = asyncio.Lock(), InFlight()
+
+    def of(self, replica: Replica) -> Version:
+        """The one that it should serve."""
+        return self.frozen if replica.frozen else self.current
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[int]:

@@ -37,10 +37,8 @@ def read_page(run: Run, step: int, page: int) -> dict[str, Any] | None:
                 rows += _read(file, sound, slice(skip, skip + PAGE - len(rows)))
             skip = max(0, skip - size)
     failed, total = map(sum, zip(*counts.values(), strict=True))
-    vocabulary = run.file(records.TOKENIZER)
-    tokenizer = vocabulary and _tokenizer(vocabulary, vocabulary.stat().st_mtime)
     place = {"step": step, "page": page, "pages": max(1, math.ceil(total / PAGE))}
-    shown = [_shown(row, tokenizer) for row in rows]
+    shown = [_shown(row, _tokenizer_of(run, row)) for row in rows]
     return place | {"total": total, "failed": failed, "rollouts": shown}
 
 
@@ -110,7 +108,14 @@ def _shown(row: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     return shown
 
 
-@lru_cache(maxsize=2)
+def _tokenizer_of(run: Run, row: dict[str, Any]) -> Any:
+    """A frozen pool has its own. It is also the tag of a row that reached no replica."""
+    pool = row["replica"].rpartition("-")[0] if row["replica"] else row["tag"]
+    file = run.file(records.tokenizer_name(pool)) or run.file(records.TOKENIZER)
+    return file and _tokenizer(file, file.stat().st_mtime)
+
+
+@lru_cache(maxsize=8)
 def _tokenizer(file: Path, _modified: float) -> Any:
     try:
         return Tokenizer.from_file(str(file))

@@ -30,6 +30,7 @@ from fleet.engine.images import BadImage, ImageInputs
 from fleet.engine.live import LiveChecks
 from fleet.engine.outputs import mend_text, to_rollout, to_sample
 from fleet.engine.protocol import (
+    CHANGED,
     DROPPED,
     Findings,
     Image,
@@ -43,7 +44,7 @@ from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import FleetError, RequestRefused, describe
 from fleet.models.model import fetch
 from fleet.packed import Packed, pack, unpack
-from fleet.plan import Plan, PoolPlan
+from fleet.plan import PoolPlan
 from fleet.profiles import PROFILES
 from fleet.sync import adapter
 from fleet.sync.layout import Share
@@ -61,8 +62,10 @@ CANARY = greedy_ids(max_tokens=canary.TOKENS, logprobs=MAX_TOP_LOGPROBS)
 
 
 class Engine:
-    def __init__(self, llm: AsyncLLM, parts: int) -> None:
-        self.llm, self._parts = llm, parts
+    def __init__(self, llm: AsyncLLM, parts: int, *, frozen: bool = False) -> None:
+        """A `frozen` one never loads again, so its checkpoint may be in any format of vLLM's."""
+        self.llm, self._parts, self._frozen = llm, parts, frozen
+        self._at_start = Findings()
         self.progress = Progress()
         self._seconds: dict[object, float] = {}
         """What each step of a load took the last time."""
@@ -80,24 +83,25 @@ class Engine:
         self.max_model_len: int = llm.model_config.max_model_len
 
     @classmethod
-    async def create(cls, plan: Plan, pool: PoolPlan, lora_rank: int) -> Self:
+    async def create(cls, pool: PoolPlan, lora_rank: int) -> Self:
         """Load version 0, with room for an adapter if `lora_rank` is above 0."""
         arguments = engine_arguments(pool) | (lora.engine_arguments(lora_rank) if lora_rank else {})
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(fetch(plan.model)), **arguments))
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(fetch(pool.model)), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
-        return cls(llm, 1 + pool.weight_bytes // pool.ranks // PART_BYTES)
+        return cls(llm, 1 + pool.weight_bytes // pool.ranks // PART_BYTES, frozen=pool.frozen)
 
     async def check_start(
         self, pool: Pool, node: str, prove: bool, *, sleeps: bool = False
     ) -> Findings:
         """Audit the cold start. With `prove`, also check that a reload gives what that gave."""
-        reports = await self._call(WorkerExtension.fleet_watch, pool.profile, pool.waive_deferral)
+        watch = WorkerExtension.fleet_watch
+        reports = await self._call(watch, pool.profile, pool.waive_deferral, self._frozen)
         ranks = await self._call(WorkerExtension.fleet_rank)
         self.ranks = tuple(Rank(own or node, share) for own, share, _ in ranks)
         self.whole = tuple(sorted({pattern for *_, whole in ranks for pattern in whole}))
-        findings = Findings.of_ranks(reports)
-        if prove and not (findings.violations or findings.faults):
+        self._at_start = findings = Findings.of_ranks(reports)
+        if prove and not (self._frozen or findings.violations or findings.faults):
             return await self._prove_reload(pool, sleeps) or findings
         return findings
 
@@ -183,19 +187,25 @@ class Engine:
             self._asleep = True
             await self._step("pause", self.llm.pause_generation(mode="abort", clear_cache=True))
             await self._step("keep", self._call(WorkerExtension.fleet_sleep))
-            await self._step("sleep", self.llm.sleep(level=2))  # the stores have the weights
+            # The stores have the policy's weights. A frozen model's go to host memory.
+            await self._step("sleep", self.llm.sleep(level=1 if self._frozen else 2))
 
-    async def _wake(self) -> str | None:
-        """What did not survive the sleep, if anything."""
+    async def _wake_up(self) -> None:
         try:
             await self._step("wake", self.llm.wake_up())
         except Exception as error:  # vLLM passes a worker's on as text
             raise FleetError(f"{NO_ROOM_TO_WAKE} {describe(error)}") from error
         self._asleep = False
+
+    async def _wake(self) -> str | None:
+        """What did not survive the sleep, if anything."""
+        await self._wake_up()
         ranks = await self._step("restore", self._call(WorkerExtension.fleet_wake))
         return next((f"rank {rank}: {lost}" for rank, lost in enumerate(ranks) if lost), None)
 
     async def reload(self, version: int, image: Image | None) -> Findings:
+        if self._frozen:
+            return await self._renew()
         if image and not os.path.exists(image.paths[self.ranks[0].node]):  # it would cost an engine
             raise RequestRefused("its node's weight store was lost")
         lost = await self._wake() if self._asleep else None
@@ -205,6 +215,16 @@ class Engine:
             if not (findings.violations or findings.faults):
                 findings = await self._load(version, update)
         return replace(findings, faults={"wake": lost, **findings.faults}) if lost else findings
+
+    async def _renew(self) -> Findings:
+        """In place of a frozen model's load: empty the caches, and check that it is intact."""
+        if self._asleep:
+            await self._wake_up()
+        await self._step("pause", self.llm.pause_generation(mode="abort", clear_cache=True))
+        await self._step("renew", self._call(WorkerExtension.fleet_renew))
+        damage, _ = await self._step("check", self._check_weights())
+        await self._step("resume", self.llm.resume_generation())
+        return replace(self._at_start, faults={CHANGED: damage} if damage else {})
 
     def _update_of(self, image: Image) -> dict[str, Any]:
         update: dict[str, Any] = {"sums": image.sums.tobytes(), "scrambled": image.scrambled}

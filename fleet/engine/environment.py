@@ -35,7 +35,7 @@ def configure(plan: Plan, pool: PoolPlan, replica: str, *, node_ip: str, ray_add
     """
     profile = PROFILES[pool.profile]
     os.environ.update(required_variables(plan))
-    os.environ[plugin.MODULES] = " ".join(profile.plugins(plan.model.shape))
+    os.environ[plugin.MODULES] = " ".join(profile.plugins(pool.model.shape))
     address = node_ip if pool.spans_nodes else LOOPBACK
     os.environ["VLLM_HOST_IP"] = address
     if address == LOOPBACK:

@@ -19,6 +19,8 @@ INTERRUPTED = "interrupted"
 """The finish_reason of a rollout that is to be continued. No caller sees it."""
 DROPPED = "dropped"
 """The fault of a load that does not carry a layer which the engine gave up in its sleep."""
+CHANGED = "frozen weights"
+"""The fault of a frozen model whose weights are not those that it started with."""
 
 
 @dataclass(frozen=True)

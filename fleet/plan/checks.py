@@ -130,10 +130,10 @@ def check_sinks(key: str, sinks: Container[str]) -> None:
         raise ConfigError(f"{key}: wandb is not installed")
 
 
-def check_chat_template_kwargs(keys: Iterable[str]) -> None:
+def check_chat_template_kwargs(keys: Iterable[str], prefix: str = "") -> None:
     if refused := REFUSED_TEMPLATE_KEYS.intersection(keys):
         raise ConfigError(
-            f"chat_template_kwargs.{min(refused)}: cannot be set: it is an argument of "
+            f"{prefix}chat_template_kwargs.{min(refused)}: cannot be set: it is an argument of "
             "apply_chat_template. Give only the template's own variables, "
             "such as enable_thinking"
         )
@@ -158,15 +158,34 @@ def check_profile(name: str, config: Config, shape: Shape, device: str) -> None:
             if arguments.get(argument, value) != value:
                 raise ConfigError(f"{prefix}.{argument}: the {profile.name} profile needs {value}")
         profile.check_arguments(prefix, arguments, shape)
-    if not profile.accepts(shape):
+    as_stored = pool.model is not None and profile.name == Pool.profile  # vLLM reads the format
+    if not (as_stored or profile.accepts(shape)):
         advice = next((f" Use {p.name}." for p in PROFILES.values() if p.accepts(shape)), "")
         raise ConfigError(f"{key}.profile: {profile.name} needs {profile.checkpoint}.{advice}")
     profile.check_pool(key, shape, pool.tensor_parallel, device)
 
 
+def check_pool_model(name: str, config: Config, shape: Shape) -> None:
+    pool, key = config.pools[name], f"pools.{name}"
+    if pool.model is None:
+        if PROCESSOR_OPTIONS in pool.engine:
+            raise ConfigError(
+                f"{key}.engine.{PROCESSOR_OPTIONS}: set it in the top-level engine, since the "
+                "trainer and every pool must see an image alike"
+            )
+        return
+    check_chat_template_kwargs(pool.chat_template_kwargs, f"{key}.")
+    length = 0 if "max_model_len" in pool.engine else config.engine.get("max_model_len", 0)
+    if length > shape.max_positions:
+        raise ConfigError(
+            f"{key}.engine.max_model_len: set it, since the pool's model takes "
+            f"{shape.max_positions:,} tokens and not {length:,}"
+        )
+
+
 def check_one_export(config: Config) -> None:
     """A publish is exported once, and every pool loads the same bytes."""
-    first, *others = (PROFILES[pool.profile] for pool in config.pools.values())
+    first, *others = (PROFILES[pool.profile] for pool in config.policy_pools.values())
     for other in others:
         if type(other).naming is not type(first).naming:
             raise ConfigError(

@@ -50,6 +50,10 @@ class PoolPlan:
     """What vLLM will choose, once the GPUs are known."""
 
     @property
+    def max_model_len(self) -> int:
+        return int(self.engine.get("max_model_len", self.model.shape.max_positions))
+
+    @property
     def bundles(self) -> list[dict[str, float]]:
         """Each lies on one node."""
         if not self.spans_nodes:
@@ -79,6 +83,10 @@ class Plan:
     """For each process of a trainer, built in or outside: 1, a fraction, or 0 on CPUs."""
 
     @property
+    def policy_pools(self) -> list[PoolPlan]:
+        return [pool for pool in self.pools if not pool.frozen]
+
+    @property
     def ranks(self) -> int:
         return sum(len(pool.replicas) * pool.ranks for pool in self.pools)
 
@@ -94,7 +102,7 @@ class Plan:
     @property
     def export_profile(self) -> Profile:
         """The one that exports a publish. Any pool's will do, since they all export alike."""
-        return PROFILES[self.pools[0].profile]
+        return PROFILES[self.policy_pools[0].profile]
 
     @property
     def processor_options(self) -> dict[str, Any]:
@@ -137,11 +145,13 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     device = _choose_device(config)
     checks.check_engine_arguments("engine", config.engine, model.shape)
     models = dict.fromkeys(config.pools, model) | {
-        name: find_model(pool.model or "", for_planning=not to_start)
+        name: _find_frozen(name, pool.model or "", for_planning=not to_start)
         for name, pool in config.frozen_pools.items()
     }
     pools = [_plan_pool(config, name, models[name], device) for name in config.pools]
     checks.check_one_export(config)
+    if config.train and config.teacher:
+        _check_teacher(config.teacher, config.train.pool, pools)
     if takes_turns := config.colocate and device == "cuda":
         checks.check_colocation(config)
     asked = config.train.gpus_per_worker if config.train else None
@@ -158,6 +168,23 @@ def find_model(name: str, *, revision: str | None = None, for_planning: bool = F
     return known or Model.find(name, revision=revision)
 
 
+def _find_frozen(pool: str, name: str, *, for_planning: bool) -> Model:
+    try:
+        return find_model(name, for_planning=for_planning)
+    except ConfigError as error:
+        raise ConfigError(f"pools.{pool}.{error}") from None
+
+
+def _check_teacher(name: str, student: str | None, pools: list[PoolPlan]) -> None:
+    (teacher,) = (pool for pool in pools if pool.name == name)
+    longest = min(p.max_model_len for p in pools if not p.frozen and student in (None, p.name))
+    if teacher.max_model_len < longest:
+        raise ConfigError(
+            f"pools.{name}: it takes {teacher.max_model_len:,} tokens, and must score rollouts of "
+            f"up to {longest:,}. Set one engine.max_model_len for both"
+        )
+
+
 def _choose_device(config: Config) -> str:
     if config.device != "auto":
         return config.device
@@ -171,6 +198,7 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
     frozen = pool.model is not None
     checks.check_topology(f"pools.{name}", pool, shape)
     checks.check_engine_arguments(f"pools.{name}.engine", pool.engine, shape)
+    checks.check_pool_model(name, config, shape)
     profile = PROFILES[pool.profile]
     checks.check_profile(name, config, shape, device)
     spans = pool.span_nodes and ranks > 1
@@ -184,7 +212,8 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
         # Left unset inside a placement group, vLLM would choose its Ray executor.
         "distributed_executor_backend": "uni" if ranks == 1 else executors[device],
     }
-    if config.train and config.train.replay_routing and config.train.pool in (None, name):
+    train = None if frozen else config.train
+    if train and train.replay_routing and train.pool in (None, name):
         if not shape.experts:
             raise ConfigError("train.replay_routing: the model has no experts")
         engine[checks.ROUTED_EXPERTS] = True
@@ -215,6 +244,7 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
         engine["gpu_memory_utilization"] = utilization
         if config.colocate:
             engine["enable_sleep_mode"] = True
+            resources["memory"] += weight_bytes * frozen  # where they go while it sleeps
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
     sizes = weight_bytes, kv_bytes, resources

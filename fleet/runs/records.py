@@ -62,6 +62,11 @@ ROLLOUT_SCHEMA = pa.schema(
 )
 
 
+def tokenizer_name(pool: str) -> str:
+    """That of a frozen pool's model."""
+    return f"tokenizer-{pool}.json"
+
+
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
 

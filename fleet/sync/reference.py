@@ -78,7 +78,9 @@ class ModuleReference:
         """None for a trainer that holds only the language model."""
 
     @torch.no_grad()
-    def __call__(self, sequences: list[list[int]], images: Sequence[Sequence[bytes]] = ()) -> list[list[float]]:
+    def __call__(
+        self, sequences: list[list[int]], images: Sequence[Sequence[bytes]] = ()
+    ) -> list[list[float]]:
         rows = [torch.tensor(sequence, device=self._device) for sequence in sequences]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)  # causal: needs no mask
         training = [module for module in self._module.modules() if module.training]

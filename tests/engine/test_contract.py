@@ -101,7 +101,7 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tiny_llama
     inspect.signature(AsyncLLM.from_engine_args).bind(engine_args=None)
     monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda _: llm)
     plan = make_plan(load_config({"model": tiny_llama, "pools": {"a": {}}}))
-    ours = await engine.Engine.create(plan, plan.pools[0], lora_rank=12)
+    ours = await engine.Engine.create(plan.pools[0], lora_rank=12)
     await ours.check_start(plan.config.pools["a"], "node", prove=False)
     await ours.adaptable()
     rollout = await ours.generate(Request(Packed(pack([5])), Sampling(), seed=1, timeout=10))

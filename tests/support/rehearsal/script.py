@@ -69,7 +69,7 @@ def play(scene, gpu, config, variables, *arguments):
     environment.configure(plan, pool, "a-0", node_ip="", ray_address="")
 
     async def run():
-        ours = await engine.Engine.create(plan, pool, lora_rank=0)
+        ours = await engine.Engine.create(pool, lora_rank=0)
         try:
             return await scene(Replica(ours, plan), *arguments)
         finally:
