@@ -144,7 +144,8 @@ def _growth(plan: Plan) -> str:
 def print_task(task: LoadedTask) -> None:
     source = task.source
     size = f"{len(source.problems):,} to train on" if isinstance(source, Shuffled) else "generated"
-    named, tools = task.settings.reward or task.scorers[0].name, ", ".join(task.tools) or "none"
+    named = task.settings.reward or [scorer.name for scorer in task.scorers] or "none"
+    tools = ", ".join(task.tools) or "none"
     reward = named if isinstance(named, str) else ", ".join(named)
     counts = f"{size}, {len(task.held_out):,} held out"
     if task.settings.max_prompt_tokens:

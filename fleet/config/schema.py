@@ -147,13 +147,13 @@ class Task:
     eval_samples: int = bounded(1, 1, 4096)
     """How many rollouts each held-out problem gets. With several, pass@k is reported."""
     eval_temperature: float | None = bounded(None, 0, 2)
-    """By default it is 0 for one sample, and `train.temperature` for several."""
+    """By default it is 0 for one sample, and `train.temperature` for several or for `distill`."""
     tools: list[str] = field(default_factory=list)
     """Functions that the model may call, each written as `module:function`."""
     max_turns: int = bounded(8, 1, 10_000)
     """The most turns that the model may take in one episode with tools."""
     workers: int = bounded(4, 1, 1024)
-    """How many processes run the rewards and tools that are not async."""
+    """How many processes run the rewards that take `fleet`, and the functions that are not async."""
 
 
 @dataclass
