@@ -1,6 +1,5 @@
 """What the benchmarks share: results, timing, memory, and the models that they measure."""
 
-import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -16,6 +15,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fleet.models.model import Model, fetch
+from fleet.recipes.trainer.heap import trim_heap as trim_heap  # so that reuse counts as growth
 
 if TYPE_CHECKING:
     from fleet import Fleet
@@ -119,11 +119,6 @@ def publish(fleet: "Fleet", model: torch.nn.Module, **options: Any) -> dict[str,
         began = perf_counter()
         stages = fleet.publish(model, **options).seconds
         return {"fleet": perf_counter() - began, **stages, "scoring": sum(ends) - sum(starts)}
-
-
-def trim_heap() -> None:
-    """Return freed memory to the system, so that using it again counts as growth."""
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 def watching_memory(pid: int | None = None) -> AbstractContextManager[list[int]]:
