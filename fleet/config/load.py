@@ -30,6 +30,8 @@ TOO_DEEP = f"a config is limited to {MAX_DEPTH} levels of nesting"
 POOL_NAME = r"\w[\w-]{0,63}"  # it becomes part of file names
 TOY = {"steps": 20, "prompts": 4, "max_tokens": 12, "learning_rate": 1e-5, "micro_batch": 16}
 """What `train` defaults to for one-digit sums, and for no other task. 0.1.0 had these for all."""
+LORA_RATE_FACTOR = 10
+"""An adapter learns best at about this many times the rate that suits all of a model's weights."""
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -42,6 +44,8 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
     if config.train and config.task.dataset == "sums" and not config.task.tools:
         config = _resolve([{"train": TOY}, *layers])
     config.given = frozenset(".".join(map(str, key)) for one in layers for key, _ in leaves(one))
+    if config.train and config.lora and "train.learning_rate" not in config.given:
+        config.train.learning_rate = round(LORA_RATE_FACTOR * config.train.learning_rate, 12)
     _check_ranges(config)
     _check_pools(config)
     if not config.model.strip():

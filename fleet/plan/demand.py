@@ -57,11 +57,11 @@ def of_trainer(plan: Plan, *, frozen: bool = False) -> int:
     shape, train = plan.model.shape, plan.config.train or Train()
     length = max(pool.engine.get("max_model_len", shape.max_positions) for pool in plan.pools)
     state = memory.weights(shape) // train.workers if frozen else state_in_update(plan)
-    return state + memory.trainer_beside_state(shape, train, length)
+    return state + memory.trainer_beside_state(shape, train, length, plan.config.lora)
 
 
 def state_in_update(plan: Plan) -> int:
     """Each worker's weights, gradients and optimizer state, as far as they are on its device."""
     train = plan.config.train or Train()
     state = memory.offloaded_state if plan.takes_turns else memory.trainer_state
-    return state(plan.model.shape, train.layers) // train.workers
+    return state(plan.model.shape, train.layers, plan.config.lora) // train.workers

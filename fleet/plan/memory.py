@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fleet.config.schema import Train
+from fleet.config.schema import Lora, Train
 from fleet.models.shape import PACKED_MXFP4, Shape
 from fleet.types import KEPT_ACTIVATIONS, LOGIT_ROWS
 
@@ -96,16 +96,17 @@ def _largest_layer(shape: Shape) -> int:
 
 def adapter(shape: Shape, rank: int) -> int:
     """A LoRA adapter on every layer. vLLM rounds its rank up, at most to a power of two."""
+    sides = _sides(shape, shape.experts) + 2 * (shape.vocabulary + shape.hidden)
+    return 2 * sides * max(8, 1 << (rank - 1).bit_length()) if rank else 0
+
+
+def _sides(shape: Shape, routed: int) -> int:
+    """Rows and columns, summed over the decoder's matrices, with so many `routed` experts."""
     attention = 4 * shape.hidden + 2 * shape.head_dim * (shape.heads + shape.kv_heads)
     dense = 3 * (shape.hidden + shape.mlp_width)
-    experts = 3 * (shape.experts + shape.shared_experts) * (shape.hidden + shape.expert_width)
-    sides = (
-        shape.layers * attention
-        + shape.dense_layers * dense
-        + (shape.layers - shape.dense_layers) * experts
-        + 2 * (shape.vocabulary + shape.hidden)
-    )
-    return 2 * sides * max(8, 1 << (rank - 1).bit_length()) if rank else 0
+    experts = 3 * (routed + shape.shared_experts) * (shape.hidden + shape.expert_width)
+    sparse_layers = shape.layers - shape.dense_layers
+    return shape.layers * attention + shape.dense_layers * dense + sparse_layers * experts
 
 
 def trainer_activations(shape: Shape, train: Train, max_model_len: int) -> int:
@@ -128,9 +129,9 @@ def _layer_activations(shape: Shape) -> int:
     return 28 * shape.hidden + 8 * (routed if shape.experts else shape.mlp_width)
 
 
-def trainer_state(shape: Shape, layers: int | None) -> int:
+def trainer_state(shape: Shape, layers: int | None, lora: Lora | None = None) -> int:
     # Per trained value: a BF16 gradient, and in FP32 the master, its gradient and two moments.
-    return 2 * shape.parameters + 18 * _trained(shape, layers)
+    return 2 * shape.parameters + 18 * _trained(shape, layers, lora)
 
 
 def trainer_loading(shape: Shape) -> int:
@@ -138,10 +139,13 @@ def trainer_loading(shape: Shape) -> int:
     return 2 * shape.expert_parameters
 
 
-def trainer_beside_state(shape: Shape, train: Train, max_model_len: int) -> int:
+def trainer_beside_state(
+    shape: Shape, train: Train, max_model_len: int, lora: Lora | None = None
+) -> int:
     """All that each worker holds in an update, but for its share of the state."""
     # A layer's whole gradient, in BF16 and again in FP32, before it is scattered.
-    sharding = _gathered(shape) + 3 * _largest_layer(shape) if train.workers > 1 else 0
+    gradient = 3 * min(_largest_layer(shape), 2 * _trained(shape, None, lora))
+    sharding = _gathered(shape) + gradient if train.workers > 1 else 0
     return context(train.workers) + sharding + trainer_activations(shape, train, max_model_len)
 
 
@@ -152,23 +156,25 @@ def trainer_at_rest(shape: Shape, workers: int, bucket: int) -> int:
     return context(workers) + 2 * shape.parameters // workers + BUCKETS * bucket + layers + canary
 
 
-def reference(shape: Shape, train: Train) -> int:
+def reference(shape: Shape, train: Train, lora: Lora | None) -> int:
     """For a KL term, the first weights of all that trains, in host memory."""
-    return 2 * _trained(shape, train.layers) if train.kl_weight else 0
+    return 2 * _trained(shape, train.layers, lora) if train.kl_weight else 0
 
 
-def optimizer_at_rest(shape: Shape, layers: int | None) -> int:
+def optimizer_at_rest(shape: Shape, layers: int | None, lora: Lora | None) -> int:
     """The FP32 masters and Adam's two moments, which colocation keeps in host memory."""
-    return 12 * _trained(shape, layers)
+    return 12 * _trained(shape, layers, lora)
 
 
-def offloaded_state(shape: Shape, layers: int | None) -> int:
+def offloaded_state(shape: Shape, layers: int | None, lora: Lora | None) -> int:
     """What colocation leaves of `trainer_state` in an update, which steps a tensor at a time."""
-    resting = optimizer_at_rest(shape, layers)
-    return trainer_state(shape, layers) - resting + min(resting, 6 * _largest_layer(shape))
+    resting = optimizer_at_rest(shape, layers, lora)
+    return trainer_state(shape, layers, lora) - resting + min(resting, 6 * _largest_layer(shape))
 
 
-def _trained(shape: Shape, layers: int | None) -> int:
+def _trained(shape: Shape, layers: int | None, lora: Lora | None) -> int:
+    if lora:
+        return lora.rank * _sides(shape, routed=0) * (layers or shape.layers) // shape.layers
     return shape.decoder_parameters * layers // shape.layers if layers else shape.parameters
 
 

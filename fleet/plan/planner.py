@@ -7,6 +7,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 
 from fleet.config import Config, Train
+from fleet.config.schema import Lora
 from fleet.errors import ConfigError
 from fleet.models import published
 from fleet.models.model import Model
@@ -156,7 +157,7 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
         checks.check_colocation(config)
     asked = config.train.gpus_per_worker if config.train else None
     gpus = int(device == "cuda") if asked is None else asked
-    trainer = _plan_trainer(config.train, model, gpus, takes_turns) if config.train else None
+    trainer = config.train and _plan_trainer(config.train, config.lora, model, gpus, takes_turns)
     return Plan(config, model, device, pools, trainer, gpus)
 
 
@@ -256,20 +257,22 @@ def _merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*map(dict, layers))))
 
 
-def _plan_trainer(train: Train, model: Model, gpus: int, takes_turns: bool) -> TrainerPlan:
+def _plan_trainer(
+    train: Train, lora: Lora | None, model: Model, gpus: int, takes_turns: bool
+) -> TrainerPlan:
     shape = model.shape
     if shape.quantization and not model.loader:
         raise ConfigError("train: the built-in trainer cannot hold this model. Set train: null")
     if train.layers is not None and train.layers > shape.layers:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")
-    state_bytes = memory.trainer_state(shape, train.layers) // train.workers
+    state_bytes = memory.trainer_state(shape, train.layers, lora) // train.workers
     resources, on_host = {"CPU": CPU_PER_RANK}, 0
     if takes_turns:
-        on_host = memory.optimizer_at_rest(shape, train.layers) // train.workers
+        on_host = memory.optimizer_at_rest(shape, train.layers, lora) // train.workers
     elif gpus:
         resources["GPU"] = gpus
     else:
         on_host = state_bytes
-    on_host += memory.reference(shape, train) // train.workers
+    on_host += memory.reference(shape, train, lora) // train.workers
     resources["memory"] = memory.PROCESS + max(on_host, memory.trainer_loading(shape))
     return TrainerPlan(train.workers, state_bytes, resources)

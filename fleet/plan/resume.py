@@ -20,6 +20,7 @@ from fleet.config import Config
 from fleet.config.data_files import matches, names_files, names_in
 from fleet.config.environment import find, put
 from fleet.config.load import TOY, values_of
+from fleet.config.schema import Lora
 from fleet.errors import ConfigError, describe
 from fleet.runs import records
 from fleet.runs.claim import Progress, progress_of
@@ -33,6 +34,7 @@ FIXED_IN_ENGINE += ["logits_processors", "tokenizer_mode", "tokenizer_revision"]
 FREE_IN_TASK = ("eval_every", "eval_samples", "eval_temperature", "workers")
 FREE_IN_OPTIONS = ("cache_dir", "keep_in_memory", "num_proc", "storage_options", "token")
 DATA = ("task.dataset", "task.held_out")
+OPTIMIZER_STATE = ("optimizer", "trainer.pt")  # in a checkpoint, now and in release 0.1.0
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {"train": TOY, "task": {"split": "position"}}
 """The defaults of earlier releases. A run that had one keeps it, unless the key is given."""
 SAMPLES, SAMPLE_BYTES = 16, 4096  # of each file of weights, which may be too large to read whole
@@ -57,6 +59,7 @@ def resumed(config: Config) -> tuple[Config, str | None]:
     now, contents = _fixed_values(values_of(config)), _contents(config)
     for start in starts:  # each key is held to the first start that had it
         now = _compare(start, now, contents)
+    _check_adapter(config)
     commit = next(filter(None, (s.event.get("dataset_revision") for s in starts)), None)
     if commit and "${" not in commit:  # or it came from the environment, and was compared above
         config.task.options["revision"] = commit
@@ -184,6 +187,25 @@ def _compare(start: Start, now: dict[str, Any], contents: dict[str, str]) -> dic
         elif key in contents and key not in earlier_contents:  # the first release noted none
             unknown[key] = value
     return unknown
+
+
+def _check_adapter(config: Config) -> None:
+    """Only a checkpoint tells: for any other trainer, `lora` just makes room, and may change."""
+    checkpoints = (run_folder(config.run_dir) / records.CHECKPOINTS).glob("step-*")
+    ours = [one for one in checkpoints if any((one / name).exists() for name in OPTIMIZER_STATE)]
+    if not (config.train and ours):
+        return
+    if not (file := max(ours) / "adapter_config.json").exists():
+        if config.lora:
+            _refuse("lora", "the run trains the model's own weights, as with lora: null")
+        return
+    try:
+        saved = json.loads(file.read_bytes())
+        began = Lora(saved["r"], saved["lora_alpha"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"run_dir: cannot read {file}: {describe(error)}") from None
+    if began != config.lora:
+        _refuse("lora", f"the run began with rank {began.rank} and alpha {began.alpha:g}")
 
 
 def _refuse(key: str, difference: str) -> None:

@@ -99,6 +99,25 @@ def test_what_would_change_the_meaning_is_refused_by_its_key(override):
     assert everything_written() == before
 
 
+def test_a_run_keeps_to_the_adapter_in_its_checkpoint_or_to_none():
+    start("lora.rank=8")  # as it was when this key only made room
+    (checkpoint := Path("run/checkpoints/step-000001")).mkdir(parents=True)
+    start("lora.rank=4")  # the checkpoint is not the built-in trainer's
+    (checkpoint / "optimizer").mkdir()
+    with pytest.raises(ConfigError, match=r"^lora: the run trains the model's own weights"):
+        start("lora.rank=8")
+    start()
+
+    (checkpoint / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 32}')
+    start("lora.rank=8")
+    for change in "lora=null", "lora.rank=16", "lora={rank: 8, alpha: 16}":
+        with pytest.raises(ConfigError, match=r"^lora: the run began with rank 8 and alpha 32\."):
+            start(change)
+    (checkpoint / "adapter_config.json").write_text("[")
+    with pytest.raises(ConfigError, match=r"^run_dir: cannot read .*adapter_config\.json"):
+        start("lora.rank=8")
+
+
 def test_the_rest_may_change_and_each_starts_config_is_kept(monkeypatch):
     start("train.steps=1")
     start("train.steps=2", "train.learning_rate=1e-7", "pools.rollout.replicas=3", "lora.rank=8")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -128,7 +130,9 @@ def test_sizes_in_the_config_are_kept(plan):
 
 
 def test_a_replica_has_room_for_its_adapter(plan):
-    more = sharing.smallest_gpu(plan("lora={rank: 64}")) - sharing.smallest_gpu(plan())
+    plans = plan("lora={rank: 64}"), plan()
+    first, second = (sharing.smallest_gpu(replace(one, trainer_gpus=0)) for one in plans)
+    more = first - second
     assert more >= 2 * memory.adapter(plan().model.shape, 64) > 0
 
 

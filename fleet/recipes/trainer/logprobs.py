@@ -3,46 +3,67 @@
 It works on any causal model of transformers, by replacing `forward` methods for a while.
 """
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache, DynamicLayer, GradientCheckpointingLayer
 
-from fleet import Rollout
+from fleet import FleetError, Rollout
+from fleet.models.image_inputs import with_images
 from fleet.models.matmul import fast_products
+from fleet.recipes.trainer.heap import trim_heap
 from fleet.recipes.trainer.routing import Replay, routing_of
 from fleet.types import KEPT_ACTIVATIONS, LOGIT_ROWS
 
+if TYPE_CHECKING:
+    from fleet.models.vision import Vision
+
 
 class Logprobs:
-    def __init__(self, model: Any, temperature: float, *, replay: bool, sharded: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        temperature: float,
+        *,
+        replay: bool,
+        sharded: bool,
+        vision: "Vision | None" = None,
+    ) -> None:
         self._model, self._temperature, self._replay = model, temperature, replay
         self._decoder, self._layers = _decoder_of(model), decoder_layers(model)
-        self._config = model.config.get_text_config()
+        self._config, self._vision = model.config.get_text_config(), vision
+        self._tower = _trained_layers(model) - _trained_layers(self._decoder)
         # Ranks must make the same number of forward passes, and only some might share a prefix.
         plain = all(type(c) is DynamicLayer for c in DynamicCache(config=model.config).layers)
-        self._shares_prefixes = plain and not sharded and not replay
+        # Behind a prefix, a vision model may shift positions by the last images that it saw.
+        self._shares_prefixes = plain and not (sharded or replay or vision)
 
     def __call__(self, rollouts: Sequence[Rollout]) -> tuple[Tensor, Tensor]:
         """Each sampled token's logprob, one rollout after another, and the entropy there."""
         rows = [torch.tensor(r.prompt_ids + r.token_ids[:-1]) for r in rollouts]
         inputs = pad_sequence(rows, batch_first=True).to(self._model.device)  # causal: no mask
         whole = partial(self._forward, self._model.forward, rollouts)
-        with _replacing(self._model, whole):  # so that FSDP's hooks lie around all of it
-            logprobs, entropies = self._model(inputs)
+        images, arguments = [rollout.images for rollout in rollouts], dict[str, Any]()
+        with ExitStack() as stack:
+            if self._vision:
+                given = with_images(self._model, self._vision, inputs, images)
+                inputs, arguments = stack.enter_context(given)
+            elif any(images):
+                raise FleetError("a rollout has images, and the trainer's model takes none")
+            with _replacing(self._model, whole):  # so that FSDP's hooks lie around all of it
+                logprobs, entropies = self._model(inputs, **arguments)
         return logprobs, entropies
 
     def _forward(
-        self, forward: Any, rollouts: Sequence[Rollout], inputs: Tensor
+        self, forward: Any, rollouts: Sequence[Rollout], inputs: Tensor, **images: Any
     ) -> tuple[Tensor, Tensor]:
         shared = _common_length([r.prompt_ids[:-1] for r in rollouts])
         # Behind a prefix, attention needs an explicit mask, which a short one does not repay.
@@ -59,7 +80,10 @@ class Logprobs:
                 )
                 run = partial(_within, mode, inputs.device, layer.forward)
                 stack.enter_context(_replacing(layer, run if keeps else partial(_recomputed, run)))
-            output = self._decode(forward, inputs, shared)
+            for layer in self._tower:  # it sees many patches for each of the decoder's tokens
+                run = partial(_within, nullcontext, inputs.device, layer.forward)
+                stack.enter_context(_replacing(layer, partial(_recomputed, run)))
+            output = self._decode(partial(forward, **images), inputs, shared)
 
         places = torch.arange(shared, inputs.shape[1])
         starts = torch.tensor([len(r.prompt_ids) - 1 for r in rollouts])[:, None]
@@ -127,7 +151,14 @@ def decoder_layers(model: Any) -> torch.nn.ModuleList:
     return next(module for module in modules if isinstance(module, torch.nn.ModuleList))
 
 
+def _trained_layers(module: torch.nn.Module) -> set[torch.nn.Module]:
+    layers = (part for part in module.modules() if isinstance(part, GradientCheckpointingLayer))
+    return {layer for layer in layers if any(one.requires_grad for one in layer.parameters())}
+
+
 def _decoder_of(model: Any) -> Any:
+    if hasattr(model, "get_base_model"):  # PEFT's wrapper
+        model = model.get_base_model()
     return model.model if (decoder := model.get_decoder()) is model else decoder  # as in Llama 4
 
 
@@ -148,7 +179,7 @@ def _recomputed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def run(*args: Any) -> Any:
         if not torch.cuda.is_initialized():
             # What each layer keeps splits up the heap, so the next could not reuse what it freed.
-            ctypes.CDLL(None).malloc_trim(0)
+            trim_heap()
         return function(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False)

@@ -27,7 +27,7 @@ ADAM = partial(
     eps=1e-8,
     maximize=False,
 )
-OTHER_LAYERS = "train.layers: differs from that of the run being resumed"
+OTHER_LAYERS = "resume: the run began with another train.layers or lora"
 
 
 class Optimizer:

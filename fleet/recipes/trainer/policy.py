@@ -1,5 +1,6 @@
 """The model under training, and its updates on a batch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +15,18 @@ from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import AutoModelForCausalLM
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig
 
 from fleet import FleetError
+from fleet.models.architecture import model_class
 from fleet.recipes.algorithm import Algorithm, Example, Tokens, divergence, learning_rate
 from fleet.recipes.trainer.logprobs import Logprobs, decoder_layers
 from fleet.recipes.trainer.optimizer import Optimizer, local
 
 if TYPE_CHECKING:
     from fleet.config import Train
+    from fleet.models.vision import Vision
 
 MAX_GRAD_NORM = 1.0
 PER_TOKEN = ("mismatch_kl", "truncated_fraction", "clipped_fraction", "entropy", "reference_kl")
@@ -30,7 +34,8 @@ PER_TOKEN = ("mismatch_kl", "truncated_fraction", "clipped_fraction", "entropy",
 
 def load_model(folder: Path) -> Any:
     """Memory-mapped, but for an MoE's experts, which transformers joins in memory."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    whole = model_class(AutoConfig.from_pretrained(folder))
+    model = whole.from_pretrained(folder, dtype=torch.bfloat16)
     return model.eval()  # no dropout: the rollouts had none
 
 
@@ -58,12 +63,21 @@ class Pass:
 class Policy:
     """It computes in BF16. In a process group, FSDP2 shards it."""
 
-    def __init__(self, model: Any, settings: "Train", device: str, *, offload: bool = False):
+    def __init__(
+        self,
+        model: Any,
+        settings: "Train",
+        device: str,
+        *,
+        offload: bool = False,
+        vision: "Vision | None" = None,
+    ):
         self.model, self._settings, self._device = model, settings, torch.device(device)
         self._algorithm = Algorithm.of(settings)
         sharded = dist.is_initialized() and dist.get_world_size() > 1
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if sharded else (0, 1)
-        if settings.layers is not None:
+        self.has_adapter = hasattr(model, "peft_config")
+        if settings.layers is not None and not self.has_adapter:
             model.requires_grad_(False)
             decoder_layers(model)[-settings.layers :].requires_grad_(True)
         if sharded:
@@ -71,14 +85,21 @@ class Policy:
             precision = MixedPrecisionPolicy(reduce_dtype=torch.float32)
             for part in (*decoder_layers(model), model):
                 fully_shard(part, mesh=mesh, mp_policy=precision)
+            # A rank whose pass has no image must still add to the gradients of the vision tower.
+            model.set_reduce_scatter_unused_params(True, recurse=False)
         else:
             model.to(device)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._trained, self.optimizer = [*trained.values()], Optimizer(trained, offload=offload)
-        kept = self._trained if settings.kl_weight else []
+        kept = self._trained if settings.kl_weight else []  # at first, an adapter adds nothing
         self._reference = [local(parameter).to("cpu", copy=True) for parameter in kept]
-        replay = settings.replay_routing
-        self.logprobs = Logprobs(model, settings.temperature, replay=replay, sharded=sharded)
+        self.logprobs = Logprobs(
+            model,
+            settings.temperature,
+            replay=settings.replay_routing,
+            sharded=sharded,
+            vision=vision,
+        )
 
     def update(self, examples: Sequence[Example], step: int) -> dict[str, float]:
         """Every rank is given the whole batch, and takes its share of each update."""
@@ -97,11 +118,14 @@ class Policy:
             del metrics["reference_kl"]
         return metrics | {"grad_norm": fmean(norms), "learning_rate": rate}
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        """On rank 0, in host memory. Every rank must call it."""
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        weights = get_model_state_dict(self.model, options=options) if self._ranks > 1 else None
-        return dict(self.model.state_dict() if weights is None else weights)
+    def save(self, checkpoint: Path, steps: int) -> None:
+        """The optimizer, and the model or else its adapter alone. Every rank must call it."""
+        self.optimizer.save(checkpoint, steps)
+        weights = self._whole_adapter() if self.has_adapter else self._whole_weights()
+        if not self._rank:
+            # Left to decide, PEFT would ask the hub whether the vocabulary has grown.
+            options = {"save_embedding_layers": False} if self.has_adapter else {}
+            self.model.save_pretrained(checkpoint, state_dict=weights, **options)
 
     def restore(self, checkpoint: Path) -> int:
         """Returns the number of steps that it has had."""
@@ -109,10 +133,24 @@ class Policy:
         self._load(self.optimizer.masters)
         return steps
 
+    def _whole_weights(self) -> dict[str, Tensor]:
+        """On rank 0, in host memory."""
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        weights = get_model_state_dict(self.model, options=options) if self._ranks > 1 else None
+        return dict(self.model.state_dict() if weights is None else weights)
+
+    def _whole_adapter(self) -> dict[str, Tensor]:
+        return {
+            name: (one.full_tensor() if isinstance(one, DTensor) else one).detach().cpu()
+            for name, one in self.model.named_parameters()
+            if one.requires_grad
+        }
+
     def _passes(self, examples: Sequence[Example]) -> Iterator[Pass]:
         weights = self._algorithm.weights(examples, self._settings.max_tokens)
-        for together in _packed([*map(_length, examples)], self._settings, self._ranks):
-            own = together[self._rank :: self._ranks]
+        for together in _packed(examples, self._settings, self._ranks):
+            each = -(-len(together) // self._ranks)
+            own = together[self._rank * each :][:each]  # neighbours may share their images
             yield Pass([examples[i] for i in own or together[-1:]], [weights[i] for i in own])
 
     @torch.no_grad()
@@ -183,11 +221,15 @@ class Policy:
         return tensor
 
 
-def _packed(lengths: Sequence[int], settings: "Train", ranks: int) -> Iterator[list[int]]:
+def _packed(examples: Sequence[Example], settings: "Train", ranks: int) -> Iterator[list[int]]:
     """The indices of each pass, for all ranks together. It is padded to its longest."""
-    order = [*range(len(lengths))]
+    lengths, order = [*map(_length, examples)], [*range(len(examples))]
     if not settings.micro_batch:  # with which a group stays together, and shares its prompt
         order.sort(key=lengths.__getitem__, reverse=True)
+        by_images = defaultdict(list)  # a pass runs the vision tower once for each of its images
+        for index in order:
+            by_images[examples[index].rollout.images].append(index)
+        order = [*chain(*by_images.values())]
     together: list[int] = []
     longest = 0
     for index in order:

@@ -10,6 +10,7 @@ import ray
 
 from fleet import Fleet, FleetError, PublishReport
 from fleet.models.model import fetch
+from fleet.models.vision import Vision
 from fleet.plan import Plan
 from fleet.plan.installed import threads_each
 from fleet.plan.memory import CUDA_CONTEXT, GIB
@@ -23,6 +24,8 @@ class TrainerWorker:
         assert plan.config.train and plan.trainer
         self._model, self._settings, self._rank = plan.model, plan.config.train, rank
         self._budget, self._colocated = plan.trainer.budget, plan.config.colocate
+        self._lora, self._seed = plan.config.lora, plan.config.seed
+        self._processing = plan.processor_options, plan.trusts_remote_code
         self._device = "cuda" if plan.trainer_gpus else "cpu"
 
     @ray.method
@@ -49,6 +52,13 @@ class TrainerWorker:
         torch.set_num_threads(threads_each(self._settings.workers))
         self._loaded = load_model(folder := fetch(self._model))
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._vision = Vision(folder, *self._processing) if self._model.shape.takes_images else None
+        if self._lora:
+            from fleet.recipes.trainer.adapter import name_base, with_adapter
+
+            self._loaded = with_adapter(self._loaded, self._lora, self._settings.layers, self._seed)
+            if not self._model.loader:  # only a profile knows the name of a model that it brings
+                name_base(self._loaded, self._model.name, self._model.revision)
 
     def listen(self) -> tuple[str, int]:
         """Open the workers' rendezvous, on a port that stays held."""
@@ -78,7 +88,9 @@ class TrainerWorker:
             total = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction((self._budget - CUDA_CONTEXT) / total)
         self._fleet = fleet
-        self._policy = Policy(self._loaded, self._settings, self._device, offload=self._colocated)
+        self._policy = Policy(
+            self._loaded, self._settings, self._device, offload=self._colocated, vision=self._vision
+        )
 
     def update(self, examples: Sequence[Example], step: int) -> dict[str, float]:
         import torch
@@ -92,12 +104,10 @@ class TrainerWorker:
         return self._fleet.publish(self._policy.model)
 
     def save(self, folder: Path, steps: int) -> None:
-        """Saves a model that transformers loads, and beside it the optimizer's state."""
-        self._policy.optimizer.save(folder, steps)
-        weights = self._policy.whole_weights()
+        """Saves what transformers or PEFT loads, and beside it the optimizer's state."""
+        self._policy.save(folder, steps)
         if not self._rank:
-            self._policy.model.save_pretrained(folder, state_dict=weights)
-            self._tokenizer.save_pretrained(folder)
+            (self._vision.processor if self._vision else self._tokenizer).save_pretrained(folder)
             for file in filter(Path.is_file, folder.iterdir()):
                 with open(file, "rb") as written:
                     os.fsync(written.fileno())
