@@ -221,7 +221,7 @@ def _digest(key: str, value: Any) -> str:
 def _contents(config: Config) -> dict[str, str]:
     """A digest for each key that names local files or a folder."""
     task, named = config.task, {"model": _existing(config.model)}
-    if config.train and task.dataset != "sums":
+    if config.train and task.dataset not in ("sums", "shapes"):
         named["task.dataset"] = _data_paths(task.dataset)
         if not isinstance(task.held_out, int) and names_files(task.held_out):
             named["task.held_out"] = _data_paths(task.held_out)

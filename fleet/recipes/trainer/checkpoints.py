@@ -47,7 +47,7 @@ class Checkpointing:
         """Whether the records hold an evaluation of the weights that `resume` restored."""
         saved = max(self._named("step-"), default=0)
         for step in read_steps(self._fleet.run_dir):
-            if step["step"] > saved and "eval_reward_mean" in step["metrics"]:
+            if step["step"] > saved and any(name.startswith("eval_") for name in step["metrics"]):
                 return True
             if step["step"] > saved and step["published"]:  # later steps had other weights
                 break
