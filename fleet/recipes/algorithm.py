@@ -84,6 +84,8 @@ class Algorithm:
     """Above 1, groups without signal are dropped, and a step samples this often to replace them."""
     overlong_share: float = 0
     """The last part of a reply's room, over which its penalty grows from 0 to 1."""
+    has_teacher: bool = False
+    """Whether each token's advantage comes from a teacher, and no reward is trained on."""
 
     @staticmethod
     def of(settings: "Train") -> "Algorithm":
@@ -125,6 +127,7 @@ ALGORITHMS = {
     "dapo": Algorithm(ppo, 0.2, 0.28, rounds=10, overlong_share=0.2),
     "gspo": Algorithm(gspo, 3e-4, 4e-4, mean_over="rollouts"),
     "cispo": Algorithm(cispo, 1.0, 4.0),
+    "distill": Algorithm(ppo, 0.2, 0.2, has_teacher=True),
 }
 
 

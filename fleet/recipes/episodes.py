@@ -20,6 +20,7 @@ from fleet.recipes.functions import FunctionCall, Outcome
 from fleet.recipes.rewards.replies import Replies
 from fleet.recipes.scoring import Execute, Progress, score
 from fleet.recipes.task import LoadedTask
+from fleet.recipes.teacher import Teacher
 from fleet.recipes.tools import UNKNOWN, Dialogue
 from fleet.types import MAX_LABEL_CHARS
 
@@ -44,6 +45,9 @@ class Episode:
     """None if the rollout or its reward failed, or if no reward applies."""
     parts: dict[str, float] = field(default_factory=dict)
     reward_failure: str | None = None
+    token_advantages: list[float] = field(default_factory=list)
+    """If a teacher scored it: its logprob less the sampled one, or 0 for a token that was given."""
+    teacher_failure: str | None = None
 
     @cached_property
     def rollout(self) -> Rollout:
@@ -95,6 +99,7 @@ class EpisodeRunner:
     """None unless the task has tools."""
     max_model_len: float = math.inf
     replies: Replies | None = None
+    teacher: Teacher | None = None
 
     async def run(
         self, problems: Sequence[Problem], sampling: Sampling, tag: str, at: Progress
@@ -156,7 +161,10 @@ class EpisodeRunner:
     ) -> Group:
         group = await asyncio.gather(*episodes)
         if sound := [episode for episode in group if not episode.rollout.error]:
-            await score(self.task.scorers, problem, sound, self.execute, at)
+            teaching = [self.teacher.score(sound)] if self.teacher else []
+            await asyncio.gather(
+                score(self.task.scorers, problem, sound, self.execute, at), *teaching
+            )
         return group
 
     async def _use_tools(

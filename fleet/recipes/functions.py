@@ -9,9 +9,12 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fleet.errors import ConfigError, describe
+
+if TYPE_CHECKING:
+    from fleet import Fleet
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Function:
     """Of its parameters."""
     takes_any: bool = True
     requires: tuple[str, ...] = ()
+    takes_fleet: bool = False
+    """It is a reward that is also given the fleet's handle, by the process that calls it."""
 
     @classmethod
     def find(cls, key: str, spec: str, **known: Any) -> "Function":
@@ -65,6 +70,13 @@ class Function:
         found: Callable[..., Any] = attrgetter(self.name)(import_module(self.module))
         return found
 
+    def as_reward(self) -> "Function":
+        """A reward that names `fleet` means the handle. A tool's arguments are the model's."""
+        names, requires = (
+            tuple(n for n in one if n != "fleet") for one in (self.names, self.requires)
+        )
+        return replace(self, names=names, requires=requires, takes_fleet="fleet" in self.names)
+
     def choose(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments to call it with: those on offer that it takes, and the fixed ones."""
         taken = {k: v for k, v in offered.items() if self.takes_any or k in self.names}
@@ -82,9 +94,14 @@ class FunctionCall(NamedTuple):
     convert: Callable[[Any], Any]
     """Checks the result, and turns it into something that can be sent back."""
 
-    async def run(self) -> Outcome:
+    def begin(self, fleet: "Fleet | None") -> Any:
+        """The function's result, which may have to be awaited."""
+        handle = {"fleet": fleet} if self.function.takes_fleet else {}
+        return self.function.load()(**{**self.arguments, **handle})
+
+    async def run(self, fleet: "Fleet | None" = None) -> Outcome:
         try:
-            result = self.function.load()(**self.arguments)
+            result = self.begin(fleet)
             return Outcome(self.convert(await result if inspect.isawaitable(result) else result))
         except (Exception, SystemExit) as error:
             return failed(error)

@@ -16,15 +16,24 @@ from fleet.dashboard.process import dashboard_process
 from fleet.models.prompts import Template
 from fleet.plan import Plan, make_plan
 from fleet.recipes.episodes import EpisodeRunner
-from fleet.recipes.loop import Evaluation, Step, evaluate, require_a_reward, train
+from fleet.recipes.loop import Evaluation, Step, evaluate, require_a_score, train
 from fleet.recipes.rewards.replies import Replies
 from fleet.recipes.sandbox import Sandbox
-from fleet.recipes.scoring import BuiltInScorer
-from fleet.recipes.task import LoadedTask, context_of, prepare_task, problems_to_evaluate
+from fleet.recipes.scoring import BuiltInScorer, find_scorers
+from fleet.recipes.task import (
+    LoadedTask,
+    context_of,
+    prepare_task,
+    problems_to_evaluate,
+    teacher_of,
+)
+from fleet.recipes.teacher import Teacher
 from fleet.recipes.tools import Dialogue
 from fleet.recipes.trainer.checkpoints import Checkpointing
 from fleet.recipes.trainer.group import start_trainer
 from fleet.runs import records
+
+SCORES = {"teacher_kl": "teacher kl {:.3f}", "reward_mean": "reward {:.2f}"}
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +69,7 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
 def evaluate_model(config: Config) -> Evaluation:
     """As the loop would, with no trainer beside the replicas."""
     settings = config.train or Train()
-    plan = make_plan(replace(config, train=None, colocate=False, resume=False))
+    plan = make_plan(replace(_without_idle_pools(config), train=None, colocate=False, resume=False))
     task, dialogue = _prepare(plan, settings)
     problems = problems_to_evaluate(task)
     with ExitStack() as stack:
@@ -71,12 +80,24 @@ def evaluate_model(config: Config) -> Evaluation:
         fleet = Fleet(*stack.enter_context(launch(plan, reservations)))
         runner = stack.enter_context(_runner(plan, settings, fleet, task, dialogue))
         evaluation = asyncio.run(evaluate(runner, problems, settings))
-        require_a_reward(evaluation.episodes)
+        require_a_score(evaluation.episodes)
         return evaluation
 
 
+def _without_idle_pools(config: Config) -> Config:
+    """A reward may ask any pool. A teacher is of use only if there is no reward to measure."""
+    scorers = find_scorers(config.task, None)
+    if any(scorer.function.takes_fleet for scorer in scorers):
+        return config
+    idle = config.frozen_pools.keys() - {None if scorers else config.teacher}
+    return replace(config, pools={n: pool for n, pool in config.pools.items() if n not in idle})
+
+
 def _prepare(plan: Plan, settings: Train) -> tuple[LoadedTask, Dialogue | None]:
-    if settings.pool is None and len({pool.profile for pool in plan.pools}) > 1:
+    if (
+        settings.pool is None
+        and len({pool.profile for pool in plan.config.policy_pools.values()}) > 1
+    ):
         raise ConfigError("train.pool: is required, since the pools differ in profile")
     return prepare_task(plan, settings)
 
@@ -91,26 +112,30 @@ def _runner(
     if any(isinstance(scorer, BuiltInScorer) for scorer in task.scorers):
         replies = Replies(Template(fleet.tokenizer, **config.chat_template_kwargs))
     context = context_of(plan, settings.pool)
-    with closing(Sandbox(functions, config.task.workers, config.timeouts, log)) as sandbox:
-        yield EpisodeRunner(fleet, task, sandbox.run, settings.pool, dialogue, context, replies)
+    pool = teacher_of(plan, settings)
+    teacher = Teacher(fleet, pool.name, pool.model.shape.vocabulary) if pool else None
+    with closing(Sandbox(functions, config.task.workers, config.timeouts, log, fleet)) as sandbox:
+        yield EpisodeRunner(
+            fleet, task, sandbox.run, settings.pool, dialogue, context, replies, teacher
+        )
 
 
 def print_progress(progress: Step | Evaluation, *, of: int) -> None:
     metrics = progress.metrics
-    reward = f"reward {metrics['reward_mean']:.2f}"
+    scores = [form.format(metrics[name]) for name, form in SCORES.items() if name in metrics]
     if passes := [name for name in metrics if name.startswith("pass@") and "/" not in name]:
-        reward += f"  {passes[-1]} {metrics[passes[-1]]:.2f}"
+        scores.append(f"{passes[-1]} {metrics[passes[-1]]:.2f}")
     if cut_off := metrics["cut_off_fraction"]:
-        reward += f"  cut off {cut_off:.0%}"
+        scores.append(f"cut off {cut_off:.0%}")
     errors = _errors(progress)
     counts = f"errors {errors.total()}/{len(progress.episodes)}"
     if isinstance(progress, Evaluation):
-        parts = [f"held out, after {progress.after} steps", reward, counts]
+        parts = [f"held out, after {progress.after} steps", *scores, counts]
     else:
         report = progress.report
         parts = [
             f"step {progress.number:{len(str(of))}}/{of}",
-            reward,
+            *scores,
             f"kl {metrics['mismatch_kl']:.4f}" if "mismatch_kl" in metrics else "no signal",
             counts,
             f"version {report.version} on {len(report.replicas)} replica(s)"
@@ -132,4 +157,6 @@ def _errors(progress: Step | Evaluation) -> Counter[str]:
     errors = Counter(f"{r.error} on {r.replica or 'no replica'}" for r in failed)
     if failures := [e.reward_failure for e in progress.episodes if e.reward_failure]:
         errors[f"in the reward, the first with {failures[0]!r:.200}"] = len(failures)
+    if failures := [e.teacher_failure for e in progress.episodes if e.teacher_failure]:
+        errors[f"at the teacher, the first with {failures[0]!r:.200}"] = len(failures)
     return errors

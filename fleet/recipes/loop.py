@@ -64,8 +64,8 @@ def train(
                 coming.append(background.start_task_soon(sample, runner, settings, later))
             groups = coming.popleft().result()
             examples = examples_of(groups, settings, runner.max_model_len)
-            metrics = record_training(fleet, task, groups, examples)
-            require_a_reward(episodes := [*chain(*groups)])
+            metrics = record_training(runner, groups, examples)
+            require_a_score(episodes := [*chain(*groups)])
             fleet.log(trained := trainer.update(examples, step))
             yield Step(step, episodes, metrics | trained, trainer.publish())
             yield from evaluation(step)
@@ -89,6 +89,11 @@ def examples_of(groups: Sequence[Group], settings: Train, context: float) -> lis
         return algorithm.penalty(len(turn.token_ids), room)
 
     algorithm, examples = Algorithm.of(settings), list[Example]()
+    if algorithm.has_teacher:
+        taught = (episode for episode in chain(*groups) if episode.token_advantages)
+        return [
+            Example(e.rollout, -penalty(e.turns[-1]), e.given, e.token_advantages) for e in taught
+        ]
     if algorithm.rounds > 1:
         groups = _with_signal(groups)[: settings.prompts]
     for group in map(trainable, groups):
@@ -103,19 +108,23 @@ async def evaluate(
     runner: EpisodeRunner, problems: Sequence[Problem], settings: Train, after: int = 0
 ) -> Evaluation:
     samples, temperature = runner.task.settings.eval_samples, runner.task.settings.eval_temperature
-    if temperature is None:
-        temperature = settings.temperature if samples > 1 else 0
+    if temperature is None:  # only sampled tokens estimate the divergence from a teacher
+        is_sampled = samples > 1 or Algorithm.of(settings).has_teacher
+        temperature = settings.temperature if is_sampled else 0
     sampling = _sampling(settings, samples, temperature)
     groups = await runner.run(problems, sampling, "eval", Progress(after, settings.steps))
-    metrics = record_evaluation(runner.fleet, runner.task, groups)
+    metrics = record_evaluation(runner, groups)
     return Evaluation(after, [*chain(*groups)], metrics)
 
 
-def require_a_reward(episodes: Sequence[Episode]) -> None:
-    if all(episode.rollout.error or episode.reward_failure for episode in episodes):
-        rollout, failure = episodes[0].rollout, f"its reward: {episodes[0].reward_failure}"
-        cause = f"{rollout.error}: {rollout.error_detail}" if rollout.error else failure
-        raise FleetError(f"every rollout failed, the first with {cause}")
+def require_a_score(episodes: Sequence[Episode]) -> None:
+    rewards = [episode.reward_failure for episode in episodes]
+    teachers = [episode.teacher_failure for episode in episodes]
+    for scorer, failures in ("reward", rewards), ("teacher", teachers):
+        if all(e.rollout.error or failure for e, failure in zip(episodes, failures, strict=True)):
+            rollout, failure = episodes[0].rollout, f"its {scorer}: {failures[0]}"
+            cause = f"{rollout.error}: {rollout.error_detail}" if rollout.error else failure
+            raise FleetError(f"every rollout failed, the first with {cause}")
 
 
 def _with_signal(groups: Sequence[Group]) -> list[Group]:

@@ -2,40 +2,42 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 
 from fleet import Fleet, Reward
 from fleet.recipes.algorithm import Example, has_signal
-from fleet.recipes.episodes import Episode, Group, rewards_of, trainable
+from fleet.recipes.episodes import Episode, EpisodeRunner, Group, rewards_of, trainable
 from fleet.recipes.task import LoadedTask
 
 MAX_PARTS = 100  # with a metric each. A reward may make up new names without end
 
 
 def record_training(
-    fleet: Fleet, task: LoadedTask, groups: Sequence[Group], examples: Sequence[Example]
+    runner: EpisodeRunner, groups: Sequence[Group], examples: Sequence[Example]
 ) -> dict[str, float]:
     """A failed reward counts as the worst of its group, and a failed rollout not at all."""
     sound, episodes = list(map(trainable, groups)), [*chain(*groups)]
     rewards = list(map(rewards_of, sound))
     earned = dict(zip(chain(*sound), chain(*rewards), strict=True))
-    _store(fleet, episodes, earned, {e.rollout.id: e.advantage for e in examples})
-    metrics = _summary(task, episodes, [*earned.values()])
-    metrics["no_signal_fraction"] = fmean(not has_signal(group) for group in rewards)
-    fleet.log(metrics)
+    means = {e.rollout.id: e.advantage + sum(e.token_advantages) / e.written for e in examples}
+    _store(runner.fleet, episodes, earned, means)
+    metrics = _summary(runner, episodes, [*earned.values()])
+    if not runner.teacher:
+        metrics["no_signal_fraction"] = fmean(not has_signal(group) for group in rewards)
+    runner.fleet.log(metrics)
     return metrics
 
 
-def record_evaluation(fleet: Fleet, task: LoadedTask, groups: Sequence[Group]) -> dict[str, float]:
+def record_evaluation(runner: EpisodeRunner, groups: Sequence[Group]) -> dict[str, float]:
     """A rollout or a reward that failed counts as the worst of all."""
-    episodes = [*chain(*groups)]
-    counted = [episode for episode in episodes if not episode.is_unscored]
+    fleet, task, episodes = runner.fleet, runner.task, [*chain(*groups)]
+    counted = [episode for episode in episodes if task.scorers and not episode.is_unscored]
     earned = dict(zip(counted, rewards_of(counted), strict=True))
     _store(fleet, episodes, earned, {})
-    metrics = _summary(task, episodes, [*earned.values()])
-    if len(groups[0]) > 1:
+    metrics = _summary(runner, episodes, [*earned.values()])
+    if task.scorers and len(groups[0]) > 1:
         metrics |= _passes(groups, earned)
         failed = [episode for episode in counted if episode.reward is None]
         for name, values in _parts(task, episodes).items():
@@ -65,12 +67,29 @@ def _mean(values: Collection[float]) -> float:
 
 
 def _summary(
+    runner: EpisodeRunner, episodes: Sequence[Episode], rewards: Sequence[float]
+) -> dict[str, float]:
+    metrics = _of_rewards(runner.task, episodes, rewards) if runner.task.scorers else {}
+    if runner.teacher:
+        taught = [episode for episode in episodes if episode.token_advantages]
+        gap, tokens = sum(sum(e.token_advantages) for e in taught), sum(e.written for e in taught)
+        metrics["teacher_kl"] = -gap / tokens if tokens else math.nan
+        metrics["teacher_errors"] = sum(e.teacher_failure is not None for e in episodes)
+    lengths = [episode.written for episode in episodes if not episode.rollout.error] or [0]
+    metrics |= {
+        "cut_off_fraction": fmean(e.rollout.finish_reason == "length" for e in episodes),
+        "length_mean": fmean(lengths),
+        "length_max": max(lengths),
+    }
+    if runner.task.tools:
+        metrics["turns_mean"] = fmean(len(episode.turns) for episode in episodes)
+        metrics["tool_errors"] = sum(episode.tool_errors for episode in episodes)
+    return metrics
+
+
+def _of_rewards(
     task: LoadedTask, episodes: Sequence[Episode], rewards: Sequence[float]
 ) -> dict[str, float]:
-    def mean(of: Callable[[Episode], float]) -> float:
-        return fmean(map(of, episodes))
-
-    lengths = [episode.written for episode in episodes if not episode.rollout.error] or [0]
     metrics = {
         "reward_mean": fmean(rewards or [math.nan]),
         **{
@@ -78,15 +97,9 @@ def _summary(
             for name, values in _parts(task, episodes).items()
         },
         "reward_errors": sum(episode.reward_failure is not None for episode in episodes),
-        "cut_off_fraction": mean(lambda episode: episode.rollout.finish_reason == "length"),
-        "length_mean": fmean(lengths),
-        "length_max": max(lengths),
     }
-    if unscored := mean(lambda episode: episode.is_unscored):
+    if unscored := fmean(episode.is_unscored for episode in episodes):
         metrics["unscored_fraction"] = unscored
-    if task.tools:
-        metrics["turns_mean"] = mean(lambda episode: len(episode.turns))
-        metrics["tool_errors"] = sum(episode.tool_errors for episode in episodes)
     return metrics
 
 
@@ -111,7 +124,8 @@ def _store(
             earned.get(episode),
             parts=episode.parts,
             advantage=advantages.get(episode.rollout.id),
-            error=episode.reward_failure,
+            error=episode.reward_failure
+            or (episode.teacher_failure and f"teacher: {episode.teacher_failure}"),
             earlier_turns=[turn.id for turn in episode.turns[:-1]],
         )
         for episode in episodes

@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import ray
 from ray.actor import ActorProxy
 from ray.exceptions import RayError
 
-from fleet import FleetError, errors
+from fleet import Fleet, FleetError, errors
 from fleet.cluster.nodes import on_node
 from fleet.cluster.waiting import kill
 from fleet.config import Timeouts
@@ -22,12 +24,18 @@ ASYNC_CALLS = 256
 
 class SandboxActor:
     @ray.method
-    def prepare(self, functions: Sequence[Function], log: Path, masks: dict[str, str]) -> None:
+    def prepare(
+        self, functions: Sequence[Function], log: Path, masks: dict[str, str], fleet: Fleet | None
+    ) -> None:
         errors.MASKS.update(masks)
         send_output_to(log)
         self._runner = asyncio.Runner()  # one for all calls: a module's client may be bound to it
         for function in functions:
             function.load()
+        self._fleet, self._threads = fleet, ThreadPoolExecutor(ASYNC_CALLS)
+        if fleet:  # here, since loading one would take much of a call's time
+            for pool in {replica.pool for replica in fleet.status().replicas}:
+                fleet.tokenizer_of(pool)
 
 
 class SerialActor(SandboxActor):
@@ -35,50 +43,82 @@ class SerialActor(SandboxActor):
 
     @ray.method
     def run(self, call: FunctionCall) -> Outcome:
-        """No event loop is running here, since the function may start its own."""
-        try:
-            result = call.function.load()(**call.arguments)
-            if inspect.iscoroutine(result):
-                result = self._runner.run(result)
-            return Outcome(call.convert(result))
-        except BaseException as error:  # such as a library's own timeout
-            return failed(error)
+        return _run_plainly(call, self._fleet, self._runner.run)
 
 
 class ConcurrentActor(SandboxActor):
-    """Runs many calls of async functions at once."""
+    """Runs many calls at once: async functions on its event loop, and others in threads."""
 
     @ray.method
     async def run(self, call: FunctionCall) -> Outcome:
         try:
-            return await call.run()
+            if call.function.is_async:
+                return await call.run(self._fleet)
+            running = self._threads.submit(_run_plainly, call, self._fleet, asyncio.run)
+            return await asyncio.wrap_future(running)
         except BaseException as error:  # Ray would pass a CancelledError on to the loop
             return failed(error)
 
 
+def _run_plainly(call: FunctionCall, fleet: Fleet | None, finish: Callable[[Any], Any]) -> Outcome:
+    """No event loop is running here, since the function may start its own."""
+    try:
+        result = call.begin(fleet)
+        return Outcome(call.convert(finish(result) if inspect.iscoroutine(result) else result))
+    except BaseException as error:  # such as a library's own timeout
+        return failed(error)
+
+
 Actor = ActorProxy[SerialActor | ConcurrentActor]
+
+
+class Shared:
+    """Concurrent actors. A call takes the first that has room, so the rest may never start."""
+
+    def __init__(self, count: int) -> None:
+        self.actors: list[Actor | None] = [None] * count
+        self.starting = [asyncio.Lock() for _ in range(count)]
+        self._slots: asyncio.PriorityQueue[int] = asyncio.PriorityQueue()
+        for slot in range(count * ASYNC_CALLS):
+            self._slots.put_nowait(slot // ASYNC_CALLS)
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[int]:
+        """The index of an actor."""
+        index = await self._slots.get()
+        try:
+            yield index
+        finally:
+            self._slots.put_nowait(index)
 
 
 class Sandbox:
     """The actors start when they are first needed, on this node, which has the user's files."""
 
     def __init__(
-        self, functions: Sequence[Function], workers: int, timeouts: Timeouts, log: Path
+        self,
+        functions: Sequence[Function],
+        workers: int,
+        timeouts: Timeouts,
+        log: Path,
+        fleet: Fleet | None = None,
     ) -> None:
+        self._fleet = fleet if any(function.takes_fleet for function in functions) else None
         self._functions, self._timeouts, self._log = functions, timeouts, log
         self._idle: asyncio.LifoQueue[Actor | None] = asyncio.LifoQueue()
         for _ in range(workers):
             self._idle.put_nowait(None)
-        self._concurrent: Actor | None = None
-        self._slots, self._starting = asyncio.Semaphore(ASYNC_CALLS), asyncio.Lock()
+        # A reward that asks a judge mostly waits, and a large pool has room for thousands.
+        self._for_async, self._for_judged = Shared(1), Shared(workers if self._fleet else 0)
         self._actors: set[Actor] = set()
 
     async def run(self, call: FunctionCall) -> Outcome:
         if call.function.harmless:
             return await call.run()
-        if call.function.is_async:
-            async with self._slots:
-                if outcome := await self._run_concurrently(call):
+        if call.function.is_async or call.function.takes_fleet:
+            shared = self._for_judged if call.function.takes_fleet else self._for_async
+            async with shared.slot() as index:
+                if outcome := await self._run_concurrently(call, shared, index):
                     return outcome
         return await self._run_alone(call)
 
@@ -86,12 +126,14 @@ class Sandbox:
         for actor in [*self._actors]:
             self._kill(actor)
 
-    async def _run_concurrently(self, call: FunctionCall) -> Outcome | None:
+    async def _run_concurrently(
+        self, call: FunctionCall, shared: Shared, index: int
+    ) -> Outcome | None:
         """None if the actor hung or crashed. Any of its calls may be why, so each is run alone."""
-        async with self._starting:
-            if (actor := self._concurrent) is None or actor not in self._actors:
+        async with shared.starting[index]:
+            if (actor := shared.actors[index]) is None or actor not in self._actors:
                 actor = await self._start(ConcurrentActor, max_concurrency=ASYNC_CALLS)
-                self._concurrent = actor
+                shared.actors[index] = actor
         try:
             return await asyncio.wait_for(actor.run.remote(call), self._timeouts.reward)
         except (TimeoutError, RayError):
@@ -116,7 +158,7 @@ class Sandbox:
         actor: Actor = ray.remote(kind).options(num_cpus=0, **here, **options).remote()
         self._actors.add(actor)
         try:
-            preparing = actor.prepare.remote(self._functions, self._log, errors.MASKS)
+            preparing = actor.prepare.remote(self._functions, self._log, errors.MASKS, self._fleet)
             await asyncio.wait_for(preparing, self._timeouts.start)
         except (TimeoutError, RayError) as error:
             cause = errors.describe(getattr(error, "cause", error))

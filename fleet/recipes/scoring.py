@@ -174,14 +174,14 @@ class _Logs:
         ]
 
 
-def find_scorers(settings: Task, default: str, **fixed: Any) -> list[Scorer]:
+def find_scorers(settings: Task, default: str | None, **fixed: Any) -> list[Scorer]:
     """`default` is the built-in reward for a task that names none, and is called with `fixed`."""
     specs = [settings.reward] if isinstance(settings.reward, str) else settings.reward or []
     weights = settings.reward_weights or [1.0] * max(1, len(specs))
     if len(weights) != max(1, len(specs)) or not all(map(math.isfinite, weights)):
         raise ConfigError("task.reward_weights: expected one finite number for each reward")
     if not specs:
-        return [BuiltInScorer(_built_in(default, fixed), default, weights[0])]
+        return [BuiltInScorer(_built_in(default, fixed), default, weights[0])] if default else []
     if len(set(specs)) < len(specs):
         raise ConfigError("task.reward: it names the same function twice")
     functions = list(map(_find, specs))
@@ -223,7 +223,7 @@ def _find(spec: str) -> Function:
     if ":" not in spec:
         known = ", ".join(BUILT_IN)
         raise ConfigError(f"task.reward: expected {known} or module:function, not {spec!r}")
-    return Function.find("task.reward", spec)
+    return Function.find("task.reward", spec).as_reward()
 
 
 def _built_in(name: str, fixed: Mapping[str, Any]) -> Function:

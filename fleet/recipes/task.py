@@ -11,7 +11,7 @@ from fleet.config import Task, Train
 from fleet.config.data_files import names_files, shown
 from fleet.errors import ConfigError, describe
 from fleet.models.prompts import PromptEncoder
-from fleet.plan import Plan
+from fleet.plan import Plan, PoolPlan
 from fleet.plan.resume import has_begun
 from fleet.recipes.data.columns import Needs, read_problems
 from fleet.recipes.data.held_out import MAX_HELD_OUT, split
@@ -21,6 +21,7 @@ from fleet.recipes.data.sources import Generated, Gym, Shuffled, Source, sums
 from fleet.recipes.data.store import Subset
 from fleet.recipes.functions import Function
 from fleet.recipes.scoring import Scorer, VerlScorer, find_scorers
+from fleet.recipes.teacher import check_vocabulary
 from fleet.recipes.tools import Dialogue
 from fleet.types import MAX_ROLLOUTS
 
@@ -47,7 +48,8 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
 
     `train` is not always the plan's: `fleet eval` plans no trainer.
     """
-    task = load_task(plan.config.task, plan.config.seed)
+    teacher = teacher_of(plan, train)
+    task = load_task(plan.config.task, plan.config.seed, needs_reward=not teacher)
     context = context_of(plan, train.pool)
     encoder = PromptEncoder(
         plan.model,
@@ -55,6 +57,10 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
         context=lambda: max(context, task.settings.max_prompt_tokens or 0),
         options=plan.config.chat_template_kwargs,
     )
+    if teacher:
+        trusted = bool(teacher.engine.get("trust_remote_code"))
+        teachers = PromptEncoder(teacher.model, trust_remote_code=trusted)
+        check_vocabulary(teacher.name, encoder.tokenizer, teachers.tokenizer)
     dialogue = Dialogue(encoder.template, task.schemas) if task.tools else None
     if task.settings.dataset != "sums":
         ruler = Ruler(task.settings, encoder, dialogue.begin if dialogue else None)
@@ -94,12 +100,17 @@ def _limit_evaluation(problems: int, settings: Task) -> None:
 
 
 def context_of(plan: Plan, chosen: str | None) -> int:
-    """The longest sequence that the chosen pool takes, or that all do."""
-    engines = (pool.engine for pool in plan.pools if chosen in (None, pool.name))
+    """The longest sequence that the chosen pool takes, or that all of the policy's do."""
+    engines = (p.engine for p in plan.pools if not p.frozen and chosen in (None, p.name))
     return int(min(e.get("max_model_len", plan.model.shape.max_positions) for e in engines))
 
 
-def load_task(settings: Task, seed: int) -> LoadedTask:
+def teacher_of(plan: Plan, train: Train) -> PoolPlan | None:
+    name = replace(plan.config, train=train).teacher
+    return next((pool for pool in plan.pools if pool.name == name), None)
+
+
+def load_task(settings: Task, seed: int, *, needs_reward: bool = True) -> LoadedTask:
     if not settings.chat and (settings.system or settings.tools):
         raise ConfigError("task.chat: a system message and tools need it")
     for key in "dataset", "held_out", "reward":
@@ -121,7 +132,7 @@ def load_task(settings: Task, seed: int) -> LoadedTask:
         if not (settings.reward or settings.system):
             settings = replace(settings, system=GYM_SYSTEM)
     else:
-        scorers = find_scorers(settings, "exact")
+        scorers = find_scorers(settings, "exact" if needs_reward else None)
         problems, held_out = split(settings, partial(_read, settings, scorers))
         source = Shuffled(problems, seed)
     _limit_evaluation(len(held_out), settings)
