@@ -1,6 +1,7 @@
 """Lets TRL's GRPOTrainer draw its rollouts from a fleet, and publish to it at each step."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,6 +35,8 @@ def attach_trl(trainer: Any, fleet: Fleet, *, pool: str | None = None) -> None:
             raise ValueError("top_p and top_k need vllm_importance_sampling_correction=False")
         if trainer.loss_type == "vespo" and "token" not in trainer.vllm_importance_sampling_mode:
             raise ValueError("the vespo loss needs a vllm_importance_sampling_mode of tokens")
+    if any(replica.frozen and replica.pool == pool for replica in fleet.status().replicas):
+        raise ValueError(f"the pool {pool} is frozen, and does not serve the policy")
     adapter = Adapter(trainer, fleet, pool)
     trainer.add_callback(adapter)
     trainer.rollout_func, trainer._calculate_rewards = adapter.rollouts, adapter.rewards
@@ -95,12 +98,13 @@ class Adapter(TrainerCallback):
         """TRL repeats each prompt itself. It needs a completion even where one failed: one token,
         masked out of the loss."""
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
-        if images:
-            raise ValueError("a fleet takes no images")
-        prompt_ids = list(map(self._encoded, prompts, prompt_ids))
+        images = [one or () for one in images or [None] * len(prompts)]
+        prompt_ids = list(map(self._encoded, prompts, prompt_ids, images))
         self.sync_weights()
         tag = "train" if trainer.model.training else "eval"
-        batch = self._fleet.generate(prompt_ids, self._sampling, pool=self._pool, tag=tag)
+        batch = self._fleet.generate(
+            prompt_ids, self._sampling, pool=self._pool, tag=tag, images=images
+        )
         self._rollouts = rollouts = batch.rollouts
         if all(rollout.error for rollout in rollouts):
             first = rollouts[0]
@@ -112,8 +116,10 @@ class Adapter(TrainerCallback):
             raise FleetError(f"another client has published version {max(others)} to this fleet")
         self._take_turn()
         end = trainer.eos_token_ids[:1]
+        asked = zip(rollouts, prompt_ids, images, strict=True)
         return {
-            "prompt_ids": [end if r.error else r.prompt_ids for r in rollouts],
+            # TRL gives the model a row's images whether or not it failed, and they need their tokens.
+            "prompt_ids": [end if r.error and not shown else ids for r, ids, shown in asked],
             "completion_ids": [end if r.error else r.token_ids for r in rollouts],
             "logprobs": [[None] if r.error else r.logprobs for r in rollouts],
             "env_mask": [[0] if r.error else [1] * len(r.token_ids) for r in rollouts],
@@ -148,9 +154,13 @@ class Adapter(TrainerCallback):
             turn.close()
             self._trainer.accelerator.wait_for_everyone()
 
-    def _encoded(self, prompt: Any, by_trl: list[int]) -> list[int]:
+    def _encoded(self, prompt: Any, by_trl: list[int], images: Sequence[Any]) -> list[int]:
         """TRL would add a second BOS, close an unfinished message, or template text twice."""
         template = self._template
+        if images:
+            if is_unfinished(prompt):
+                raise ValueError("under TRL, a prompt with images cannot begin the reply")
+            return by_trl
         if isinstance(prompt, str) or is_unfinished(prompt) or template.applied_in(prompt):
             return template.encode(prompt)
         return by_trl

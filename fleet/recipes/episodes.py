@@ -105,9 +105,7 @@ class EpisodeRunner:
         self, problems: Sequence[Problem], sampling: Sampling, tag: str, at: Progress
     ) -> list[Group]:
         """In the order of the problems. Each runs by itself, so a slow tool holds up no other."""
-        prompts: list[Any] = [opening(problem, self.task.settings) for problem in problems]
-        if self.dialogue:
-            prompts = list(map(self.dialogue.begin, prompts))
+        prompts = await asyncio.to_thread(list, map(self._prompt, problems))
         begun: defaultdict[int, dict[int, asyncio.Task[Episode]]] = defaultdict(dict)
         groups: dict[int, asyncio.Task[Group]] = {}
         try:
@@ -125,11 +123,25 @@ class EpisodeRunner:
             for task in (*groups.values(), *(t for one in begun.values() for t in one.values())):
                 task.cancel()
 
+    def _prompt(self, problem: Problem) -> Any:
+        prompt: Any = opening(problem, self.task.settings)
+        try:
+            return self.dialogue.begin(prompt) if self.dialogue else prompt
+        except ValueError:
+            if not problem.images:
+                raise
+            return prompt  # an image is gone or damaged. The fleet refuses it too, and counts that
+
     def _stream(
-        self, prompts: list[Any], problems: Sequence[Problem], sampling: Sampling, tag: str
+        self,
+        prompts: list[Any],
+        problems: Sequence[Problem],
+        sampling: Sampling,
+        tag: str,
+        **more: Any,
     ) -> AsyncGenerator[tuple[int, Rollout]]:
         labels = [problem.place[-MAX_LABEL_CHARS:] for problem in problems]
-        return self.fleet.stream(prompts, sampling, pool=self.pool, tag=tag, labels=labels)
+        return self.fleet.stream(prompts, sampling, pool=self.pool, tag=tag, labels=labels, **more)
 
     async def _finish(
         self, problem: Problem, turn: Rollout, sampling: Sampling, tag: str
@@ -146,9 +158,11 @@ class EpisodeRunner:
             if not (bridge := await self._use_tools(episode, turn, episode.completion)):
                 break
             prompt = turn.prompt_ids + turn.token_ids + bridge
-            stream = self._stream([prompt], [problem], replace(sampling, n=1), tag)
+            stream = self._stream(
+                [prompt], [problem], replace(sampling, n=1), tag, images=[turn.images]
+            )
             (turn,) = [rollout async for _, rollout in stream]
-        begun = opening(problem, self.task.settings)
+        begun = opening(problem.with_contents(turn.images), self.task.settings)
         messages = [{"role": "user", "content": begun}] if isinstance(begun, str) else begun
         prefill = messages.pop()["content"] if is_unfinished(messages) else ""
         first, *rest = episode.completion
@@ -161,6 +175,7 @@ class EpisodeRunner:
     ) -> Group:
         group = await asyncio.gather(*episodes)
         if sound := [episode for episode in group if not episode.rollout.error]:
+            problem = problem.with_contents(sound[0].rollout.images)
             teaching = [self.teacher.score(sound)] if self.teacher else []
             await asyncio.gather(
                 score(self.task.scorers, problem, sound, self.execute, at), *teaching

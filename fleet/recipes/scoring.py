@@ -228,7 +228,7 @@ def _find(spec: str) -> Function:
 
 def _built_in(name: str, fixed: Mapping[str, Any]) -> Function:
     find = partial(Function.find, "task.reward", f"{rewards.__name__}:{name}")
-    return find(fixed=fixed, harmless=name in ("exact", "last_number"))
+    return find(fixed=fixed, harmless=name in ("exact", "last_number", "first_word"))
 
 
 def _form_of(function: Function) -> type[Scorer]:

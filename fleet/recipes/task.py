@@ -10,21 +10,23 @@ import numpy as np
 from fleet.config import Task, Train
 from fleet.config.data_files import names_files, shown
 from fleet.errors import ConfigError, describe
-from fleet.models.prompts import PromptEncoder
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.resume import has_begun
 from fleet.recipes.data.columns import Needs, read_problems
 from fleet.recipes.data.held_out import MAX_HELD_OUT, split
 from fleet.recipes.data.lengths import Room, Ruler, fit
 from fleet.recipes.data.problems import Problem
+from fleet.recipes.data.shapes import shapes
 from fleet.recipes.data.sources import Generated, Gym, Shuffled, Source, sums
 from fleet.recipes.data.store import Subset
 from fleet.recipes.functions import Function
 from fleet.recipes.scoring import Scorer, VerlScorer, find_scorers
-from fleet.recipes.teacher import check_vocabulary
+from fleet.recipes.teacher import check_images, check_vocabulary
 from fleet.recipes.tools import Dialogue
 from fleet.types import MAX_ROLLOUTS
 
+TOYS = {"sums": (sums, "last_number"), "shapes": (shapes, "first_word")}
+"""What makes each one's problems, and its reward."""
 GYM = "reasoning-gym:"
 GYM_SYSTEM = "Give your final answer between <answer> and </answer>."
 GENERATED_TO_EVALUATE = 100
@@ -49,17 +51,16 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
     `train` is not always the plan's: `fleet eval` plans no trainer.
     """
     teacher = teacher_of(plan, train)
-    task = load_task(plan.config.task, plan.config.seed, needs_reward=not teacher)
-    context = context_of(plan, train.pool)
-    encoder = PromptEncoder(
-        plan.model,
-        trust_remote_code=plan.trusts_remote_code,
-        context=lambda: max(context, task.settings.max_prompt_tokens or 0),
-        options=plan.config.chat_template_kwargs,
+    task = load_task(
+        plan.config.task,
+        plan.config.seed,
+        needs_reward=not teacher,
+        takes_images=plan.model.shape.takes_images,
     )
+    context = context_of(plan, train.pool)
+    encoder = plan.encoder(lambda: max(context, task.settings.max_prompt_tokens or 0))
     if teacher:
-        trusted = bool(teacher.engine.get("trust_remote_code"))
-        teachers = PromptEncoder(teacher.model, trust_remote_code=trusted)
+        teachers = plan.encoder(lambda: context, teacher.name)
         check_vocabulary(teacher.name, encoder.tokenizer, teachers.tokenizer)
     dialogue = Dialogue(encoder.template, task.schemas) if task.tools else None
     if task.settings.dataset != "sums":
@@ -67,6 +68,8 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
         limit, generated = task.settings.max_prompt_tokens, _is_generated(task.settings)
         room = Room(context, train.max_tokens, limit, has_begun(plan.config), generated)
         task = _fit(task, ruler, room, plan.config.seed)
+        if teacher and ruler.pictured:
+            check_images(teacher.name, ruler.pictured, encoder, teachers)
     return task, dialogue
 
 
@@ -101,8 +104,7 @@ def _limit_evaluation(problems: int, settings: Task) -> None:
 
 def context_of(plan: Plan, chosen: str | None) -> int:
     """The longest sequence that the chosen pool takes, or that all of the policy's do."""
-    engines = (p.engine for p in plan.pools if not p.frozen and chosen in (None, p.name))
-    return int(min(e.get("max_model_len", plan.model.shape.max_positions) for e in engines))
+    return min(pool.max_model_len for pool in plan.policy_pools if chosen in (None, pool.name))
 
 
 def teacher_of(plan: Plan, train: Train) -> PoolPlan | None:
@@ -110,19 +112,25 @@ def teacher_of(plan: Plan, train: Train) -> PoolPlan | None:
     return next((pool for pool in plan.pools if pool.name == name), None)
 
 
-def load_task(settings: Task, seed: int, *, needs_reward: bool = True) -> LoadedTask:
+def load_task(
+    settings: Task, seed: int, *, needs_reward: bool = True, takes_images: bool = False
+) -> LoadedTask:
     if not settings.chat and (settings.system or settings.tools):
         raise ConfigError("task.chat: a system message and tools need it")
     for key in "dataset", "held_out", "reward":
         if getattr(settings, key) == []:
             raise ConfigError(f"task.{key}: the list is empty")
-    if settings.options and (settings.dataset == "sums" or names_files(settings.dataset)):
+    toy = TOYS.get(shown(settings.dataset)) if _is_generated(settings) else None
+    if settings.options and (toy or names_files(settings.dataset)):
         raise ConfigError("task.options: are for a hub dataset or reasoning-gym")
     if settings.max_prompt_tokens and _is_generated(settings):
         raise ConfigError("task.max_prompt_tokens: is for a dataset, not a generated task")
     source: Source
-    if settings.dataset == "sums":
-        source, scorers = Generated(sums, settings, seed), find_scorers(settings, "last_number")
+    if settings.dataset == "shapes" and not (takes_images and settings.chat):
+        raise ConfigError("task.dataset: shapes needs task.chat, and a model that takes images")
+    if toy:
+        make, reward = toy
+        source, scorers = Generated(make, settings, seed), find_scorers(settings, reward)
         held_out = _hold_out(source, settings, scorers)
     elif _is_generated(settings):
         name = shown(settings.dataset).removeprefix(GYM)
@@ -133,14 +141,14 @@ def load_task(settings: Task, seed: int, *, needs_reward: bool = True) -> Loaded
             settings = replace(settings, system=GYM_SYSTEM)
     else:
         scorers = find_scorers(settings, "exact" if needs_reward else None)
-        problems, held_out = split(settings, partial(_read, settings, scorers))
+        problems, held_out = split(settings, partial(_read, settings, scorers, takes_images))
         source = Shuffled(problems, seed)
     _limit_evaluation(len(held_out), settings)
     return LoadedTask(settings, source, held_out, scorers, *_tools(settings))
 
 
 def _is_generated(settings: Task) -> bool:
-    return isinstance(name := settings.dataset, str) and (name == "sums" or name.startswith(GYM))
+    return isinstance(name := settings.dataset, str) and (name in TOYS or name.startswith(GYM))
 
 
 def _hold_out(generator: Generated, settings: Task, scorers: list[Scorer]) -> list[Problem]:
@@ -159,7 +167,11 @@ def _hold_out(generator: Generated, settings: Task, scorers: list[Scorer]) -> li
 
 
 def _read(
-    settings: Task, scorers: list[Scorer], name: str | list[str], options: dict[str, Any]
+    settings: Task,
+    scorers: list[Scorer],
+    takes_images: bool,
+    name: str | list[str],
+    options: dict[str, Any],
 ) -> Sequence[Problem]:
     takers = [scorer for scorer in scorers if scorer.takes_answer]
     needs = Needs(
@@ -169,6 +181,7 @@ def _read(
         allows_empty_answer=all(scorer.ALLOWS_EMPTY_ANSWER for scorer in takers or scorers),
         same_columns=any(scorer.ALLOWS_EMPTY_ANSWER for scorer in scorers),
         ground_truth=any(isinstance(scorer, VerlScorer) for scorer in takers),
+        takes_images=takes_images,
     )
     problems = read_problems(name, options, settings, needs)
     _check_answers(problems, scorers)

@@ -9,6 +9,9 @@ import anyio
 
 from fleet import ConfigError, Fleet, FleetError
 from fleet.errors import describe
+from fleet.models.images import read_image
+from fleet.models.prompts import PromptEncoder
+from fleet.recipes.data.problems import Problem
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -61,4 +64,21 @@ def check_vocabulary(pool: str, policy: "Tokenizer", teacher: "Tokenizer") -> No
         raise ConfigError(
             f"pools.{pool}.model: a teacher needs the policy's vocabulary, but {len(differing):,} "
             f"token(s) differ. The first is {token!r}, which is {number} for the policy"
+        )
+
+
+def check_images(
+    pool: str, problem: Problem, policy: PromptEncoder, teacher: PromptEncoder
+) -> None:
+    """The teacher's features must fill the very tokens that the policy's do."""
+    if not (policy.vision and teacher.vision):
+        raise ConfigError(f"pools.{pool}.model: it takes no images, and {problem.place} has some")
+    image = read_image(problem.images[0].given)
+    ours, theirs = (
+        v.expand(v.processor.image_token, [image]) for v in (policy.vision, teacher.vision)
+    )
+    if ours != theirs:
+        raise ConfigError(
+            f"pools.{pool}.model: it makes other tokens of an image than the policy does "
+            f"({len(theirs):,} against {len(ours):,}), so it cannot score the policy's rollouts"
         )

@@ -44,11 +44,11 @@ class Dialogue:
         self._template.refuse_applied(messages)
         told = INSTRUCTIONS.format("\n".join(map(json.dumps, self._schemas)), JSON_CALL)
         if messages[0]["role"] == "system":
-            told, messages = f"{messages[0]['content']}\n\n{told}", messages[1:]
+            told, messages = _joined(messages[0]["content"], told), messages[1:]
         if self._has_system:
             return self._template.encode([{"role": "system", "content": told}, *messages])
         first, *rest = messages
-        return self._template.encode([first | {"content": f"{told}\n\n{first['content']}"}, *rest])
+        return self._template.encode([first | {"content": _joined(told, first["content"])}, *rest])
 
     def calls(self, turn: Rollout) -> list[ToolCall | None]:
         """None for one that is malformed."""
@@ -113,6 +113,15 @@ class Dialogue:
     def _encode(self, text: str, **options: Any) -> list[int]:
         encoded = self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
         return list(encoded.input_ids)
+
+
+def _joined(*contents: Any) -> Any:
+    """Two contents as paragraphs of one. It is a list of parts if either has images."""
+    if all(isinstance(one, str) for one in contents):
+        return "\n\n".join(contents)
+    pieces = contents[0], "\n\n", contents[1]
+    lists = ([{"type": "text", "text": one}] if isinstance(one, str) else one for one in pieces)
+    return [part for parts in lists for part in parts]
 
 
 def _holds(check: Callable[[], bool]) -> bool:

@@ -17,14 +17,24 @@ from vllm.entrypoints.serve.engine.protocol import ModelCard, ModelList
 from fleet import Fleet, ReplicaState, Rollout, Status
 from fleet.config import Config
 from fleet.server import generate, openai, weights
-from fleet.server.protocol import ApiError, Json, Query, Reply, api_errors, read_body, rollout_error
+from fleet.server.protocol import (
+    MAX_BODY_BYTES,
+    MAX_CHAT_BYTES,
+    ApiError,
+    Json,
+    Query,
+    Reply,
+    api_errors,
+    read_body,
+    rollout_error,
+)
 
 T = TypeVar("T")
 
 PROTOCOLS = {
-    "/v1/completions": (openai.parse_completion, openai.CompletionReply),
-    "/v1/chat/completions": (openai.parse_chat, openai.ChatReply),
-    "/inference/v1/generate": (generate.parse_generate, generate.GenerateReply),
+    "/v1/completions": (openai.parse_completion, openai.CompletionReply, MAX_BODY_BYTES),
+    "/v1/chat/completions": (openai.parse_chat, openai.ChatReply, MAX_CHAT_BYTES),
+    "/inference/v1/generate": (generate.parse_generate, generate.GenerateReply, MAX_BODY_BYTES),
 }
 
 
@@ -50,13 +60,13 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
         return dict(ModelList(data=[card]).model_dump())
 
     async def respond(request: Request) -> Response:
-        body = await read_body(request)
-        parse, reply_type = PROTOCOLS[request.scope["route"].path]
+        parse, reply_type, limit = PROTOCOLS[request.scope["route"].path]
+        body = await read_body(request, limit)
         if body.get("model") not in (None, "", fleet.model):
             message = f"the model here is {fleet.model}"
             raise ApiError(message, 404, "model_not_found", param="model")
         with api_errors():
-            query = parse(body)
+            query = await asyncio.to_thread(parse, body)  # a chat's images take a while
         reply = reply_type(query, fleet.model, tokenizer)
         if not query.stream:
             whole = await _while_connected(request, service.whole(query, reply))

@@ -57,9 +57,9 @@ def _typed(given: Json) -> Json:
 
 def _message(message: Any) -> Json:
     try:
-        return normalize(message)
+        return normalize(message, paths=False)
     except NotText:
-        raise protocol.unsupported("messages.content", ", except as text") from None
+        raise protocol.unsupported("messages.content", ", except as text and images") from None
     except ValueError as error:
         raise ApiError(f"messages: {error}", param="messages") from None
 

@@ -25,6 +25,7 @@ Json = dict[str, Any]
 Choices = Mapping[int, Rollout]
 
 MAX_BODY_BYTES = 16 << 20
+MAX_CHAT_BYTES = 64 << 20  # its images are in it
 MAX_CHOICES = 16_384
 READ_SECONDS = 120
 
@@ -93,16 +94,16 @@ def api_errors() -> Iterator[None]:
         raise ApiError(str(error)) from error
 
 
-async def read_body(request: Request) -> Json:
-    too_large = ApiError(f"a request is limited to {MAX_BODY_BYTES >> 20} MiB", 413, "too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> Json:
+    too_large = ApiError(f"a request is limited to {limit >> 20} MiB", 413, "too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
     try:
         async with asyncio.timeout(READ_SECONDS):
             async for piece in request.stream():
                 data += piece
-                if len(data) > MAX_BODY_BYTES:
+                if len(data) > limit:
                     raise too_large
         return msgspec.json.decode(data or b"{}", type=dict[str, Any])
     except TimeoutError:

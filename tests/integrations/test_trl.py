@@ -26,7 +26,7 @@ class Fleet:
         self.calls.append("end")
 
     def status(self):
-        return SimpleNamespace(version=0)
+        return SimpleNamespace(version=0, replicas=[SimpleNamespace(pool="judge", frozen=True)])
 
     def publish(self, model):
         self.calls.append("publish")
@@ -49,7 +49,7 @@ class Fleet:
 
 @pytest.fixture
 def attached(tiny_llama, tmp_path):
-    def attached(fleet, worth, prompts=("a", "b"), **options):
+    def attached(fleet, worth, prompts=("a", "b"), pool=None, **options):
         def reward(completion_ids, **_):
             return [worth.get(ids[0]) for ids in completion_ids]
 
@@ -57,7 +57,8 @@ def attached(tiny_llama, tmp_path):
         options = {"max_steps": 1, **sizes, **options}
         settings = trl.GRPOConfig(tmp_path, num_generations=4, use_cpu=True, bf16=False, **options)
         rows = Dataset.from_dict({"prompt": list(prompts)})
-        attach_trl(trainer := trl.GRPOTrainer(str(tiny_llama), reward, settings, rows, rows), fleet)
+        trainer = trl.GRPOTrainer(str(tiny_llama), reward, settings, rows, rows)
+        attach_trl(trainer, fleet, pool=pool)
         return trainer
 
     return attached
@@ -89,3 +90,8 @@ def test_an_unfinished_message_is_continued(attached):
     trainer = attached(fleet := Fleet([1]), {1: 1.0}, [chat])
     trainer.evaluate()
     assert trainer.processing_class.decode(fleet.prompts[0]) == "<user>Q<assistant>It is"
+
+
+def test_a_frozen_pool_is_refused(attached):
+    with pytest.raises(ValueError, match="the pool judge is frozen"):
+        attached(Fleet([1]), {}, pool="judge")

@@ -1,3 +1,5 @@
+import asyncio
+import math
 from dataclasses import replace
 from itertools import combinations, count
 from statistics import fmean
@@ -6,11 +8,13 @@ import pytest
 
 from fleet import ErrorKind, FleetError, Rollout
 from fleet.config import Task, Train
-from fleet.recipes.episodes import EpisodeRunner
+from fleet.recipes.episodes import Episode, EpisodeRunner
 from fleet.recipes.functions import FunctionCall
+from fleet.recipes.job import print_progress
 from fleet.recipes.loop import Evaluation, train
 from fleet.recipes.metrics import pass_at
 from fleet.recipes.task import load_task
+from fleet.recipes.teacher import Teacher
 
 IDS = count()
 
@@ -18,11 +22,16 @@ IDS = count()
 class Loop:
     """The real loop, over a fleet whose rollouts `script` writes. A reply is its own reward."""
 
-    def __init__(self, script, **task):
+    def __init__(self, script, teach=None, **task):
         self.script, self.version, self.trained, self.logged, self.tags = script, 0, [], {}, []
         self.log, self.rewards, self.asked = self.logged.update, [], []
         settings = Task(**{"reward": "tests.support.task:moody", **task})
-        self.runner = EpisodeRunner(self, load_task(settings, 0), FunctionCall.run)
+        self.teach, teacher = teach, teach and Teacher(self, "teacher", vocabulary=9)
+        task = load_task(settings, 0, needs_reward=not teach)
+        self.runner = EpisodeRunner(self, task, FunctionCall.run, teacher=teacher)
+
+    def score(self, sequences, pool, images):
+        return [[self.teach(token) for token in sequence[1:]] for sequence in sequences]
 
     async def stream(self, prompts, sampling, pool, tag, labels):
         self.tags.append((tag, self.version))
@@ -198,3 +207,57 @@ def test_each_evaluation_that_is_due_runs_once_across_a_resume(done, evaluated, 
 def test_a_step_with_no_usable_rollout_stops_the_loop(failed, cause):
     with pytest.raises(FleetError, match=f"every rollout failed, the first with {cause}"):
         Loop(lambda _, count: [failed] * count).run()
+
+
+DISTILL = {"algorithm": "distill"}
+
+
+def sampled(*tokens, text="1"):
+    return replace(rollout(text), token_ids=[*tokens], logprobs=[-2.0] * len(tokens))
+
+
+def test_distillation_trains_on_the_teachers_logprobs_and_only_reports_the_reward():
+    loop = Loop(lambda *_: [sampled(1, 5), sampled(3, text="0")], teach=lambda token: -token)
+    loop.run(prompts=1, samples=2, keys=DISTILL)
+    trained = [(example.advantage, example.token_advantages) for example in loop.trained[0]]
+    assert trained == [(0, [1, -3]), (0, [-1])]
+    assert (loop.logged["teacher_kl"], loop.logged["reward_mean"]) == (1, 0.5)
+    assert [(reward.value, reward.advantage) for reward in loop.rewards] == [(1, -1), (0, -1)]
+
+
+def test_distillation_needs_no_reward_and_evaluates_on_sampled_tokens(tmp_path, capsys):
+    (file := tmp_path / "d.csv").write_text("prompt\na\nb")
+    task = {"dataset": str(file), "reward": None, "held_out": 1}
+    loop = Loop(lambda *_: [sampled(5)], teach=lambda token: -token, **task)
+    first, *_ = loop.run(prompts=1, samples=1, keys=DISTILL)
+    assert loop.logged["teacher_kl"] == loop.logged["eval_teacher_kl"] == 3
+    assert not [name for name in loop.logged if "reward" in name or "unscored" in name]
+    assert [sampling.temperature for _, sampling in loop.asked] == [1, 1, 1]
+    print_progress(first, of=1)
+    assert capsys.readouterr().out == "held out, after 0 steps  teacher kl 3.000  errors 0/1\n"
+
+
+@pytest.mark.parametrize(
+    ("token", "cause"),
+    [(2, "not finite"), (3, "not finite"), (4, "replicas were lost"), (9, "token 9 is beyond")],
+)
+def test_what_the_teacher_cannot_score_is_counted_and_not_trained_on(token, cause):
+    def teach(token):
+        if token == 4:
+            raise FleetError("3 replicas were lost")
+        return {1: -1.0, 2: math.nan, 3: -math.inf}[token]
+
+    loop = Loop(lambda *_: [sampled(1), sampled(1, token)], teach=teach)
+    loop.run(prompts=2, samples=1, keys=DISTILL)
+    assert [example.token_advantages for example in loop.trained[0]] == [[1]]
+    assert (loop.logged["teacher_kl"], loop.logged["teacher_errors"]) == (-1, 1)
+    assert cause in loop.rewards[1].error and loop.rewards[1].advantage is None
+    with pytest.raises(FleetError, match=f"the first with its teacher: .*{cause}"):
+        Loop(lambda *_: [sampled(token)], teach=teach).run(prompts=1, samples=1, keys=DISTILL)
+
+
+def test_a_tools_result_has_no_advantage_whatever_the_teacher_makes_of_it():
+    episode = Episode([sampled(1), replace(sampled(5), prompt_ids=[1, 1, 7])])
+    loop = Loop(ones, teach={1: -1.0, 7: -math.inf, 5: -5.0}.get)
+    asyncio.run(loop.runner.teacher.score([episode]))
+    assert episode.token_advantages == [1, 0, -3]

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -140,3 +141,17 @@ def test_a_function_that_gives_no_number_has_failed(name, failure):
 def test_rewards_that_make_no_sense_are_refused(names, weights, message):
     with pytest.raises(ConfigError, match=message):
         scored("", names, [], weights=weights)
+
+
+@pytest.mark.parametrize("first", ["completion", "solution_str", "completions"])
+@pytest.mark.parametrize("named", [True, False])
+def test_only_a_reward_that_names_the_fleet_is_given_it(first, named):
+    source = f"def reward({first}, {'fleet, ' * named}**more):\n    global got; got = locals()"
+    Path(f"{(module := next(MODULES))}.py").write_text(source)
+    (scorer,) = find_scorers(Task(reward=f"{module}:reward"), None)
+    episode = Episode([Rollout(prompt_ids=[1], text="a")])
+    execute = partial(FunctionCall.run, fleet="the handle")
+    asyncio.run(score([scorer], Problem("Q", "7", {}), [episode], execute, Progress(0, 1)))
+    got = sys.modules[module].got
+    assert (got.get("fleet"), "fleet" in got["more"]) == ("the handle" if named else None, False)
+    assert scorer.columns == []

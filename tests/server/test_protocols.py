@@ -63,7 +63,7 @@ def test_a_chat_may_say_that_its_last_message_is_continued_but_not_that_it_is_cl
         (parse_completion, {}, "prompt"),
         (parse_chat, {**CHAT, "tools": [{"type": "function"}]}, "tools is not supported"),
         (parse_chat, {**CHAT, "chat_template": "{{ 1 }}"}, "chat_template is not supported"),
-        (parse_chat, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "as text"),
+        (parse_chat, {"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "as text"),
         (parse_chat, {"messages": ["Hi"]}, "a role and a content"),
         (parse_chat, {"messages": [{"role": "assistant", "tool_calls": [7]}]}, "with a name"),
         (parse_generate, {"token_ids": [1], "features": {"a": 1}}, "features is not supported"),

@@ -1,11 +1,15 @@
 """From rows to problems, or to a message that says what is wrong with one."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleet.config import Task
 from fleet.config.data_files import shown
 from fleet.errors import ConfigError, suggest
+from fleet.recipes.data.images import inspect, take_images
 from fleet.recipes.data.problems import Problem, as_text, fault_of
 from fleet.recipes.data.rows import read_rows
 from fleet.recipes.data.store import Stored
@@ -13,13 +17,14 @@ from fleet.recipes.data.text import MAX_COLUMNS
 
 VERL_ANSWER = "reward_model.ground_truth"
 OFFERED = " A reward may also take completion, answer, prompt, messages and row."
+READERS, READ_AHEAD = 16, 128  # threads and rows. A network's file system is slow to open a file
 ABSENT: Any = object()
 
 Row = Mapping[str, Any]
 
 
 class Needs(NamedTuple):
-    """What the rewards ask of a dataset."""
+    """What the rewards and the model ask of a dataset."""
 
     in_every_row: list[str]
     in_some_row: list[str]
@@ -30,6 +35,8 @@ class Needs(NamedTuple):
     """Whether a column that only some rows have is None in the others, as in `datasets`."""
     ground_truth: bool
     """Whether a verl reward takes the answer, which every row must then have, if only as null."""
+    takes_images: bool
+    """Whether the model does."""
 
 
 def read_problems(
@@ -40,16 +47,16 @@ def read_problems(
 
     def checked() -> Iterator[Problem]:
         nonlocal has_answers
-        for place, row in read_rows(source, options):
+        for place, row, folder in read_rows(source, options):
             answer_column = _answer_column(row, settings.answer_column, needs)
-            yield _problem(place, row, settings.prompt_column, answer_column, needs)
+            yield _problem(place, row, folder, settings, answer_column, needs)
             has_answers = has_answers or _cell(row, answer_column) is not ABSENT
             if needs.same_columns:
                 columns.update(dict.fromkeys(row))
                 if len(columns) > MAX_COLUMNS:
                     raise ConfigError(f"{place}: a dataset is limited to {MAX_COLUMNS:,} columns")
 
-    if not (problems := Stored(checked())):
+    if not (problems := Stored(_inspected(checked()))):
         raise ConfigError(f"{shown(source)}: it has no rows")
     first = problems[0]
     if needs.answer and not has_answers:
@@ -63,11 +70,38 @@ def read_problems(
     return problems
 
 
-def _problem(place: str, row: Row, prompt_column: str, answer_column: str, needs: Needs) -> Problem:
-    if (prompt := _cell(row, prompt_column)) is ABSENT:
-        raise _no_column(place, row, prompt_column, "task.prompt_column")
-    if fault := fault_of(prompt):
-        raise ConfigError(f"{place}: {prompt_column!r} {fault}")
+def _inspected(problems: Iterator[Problem]) -> Iterator[Problem]:
+    def inspected(problem: Problem) -> Problem:
+        try:
+            return problem._replace(images=tuple(map(inspect, problem.images)))
+        except ValueError as error:
+            raise ConfigError(f"{problem.place}: {error}") from None
+
+    with ThreadPoolExecutor(READERS) as threads:
+        while batch := list(islice(problems, READ_AHEAD)):
+            has_files = any(isinstance(image.source, Path) for one in batch for image in one.images)
+            yield from (
+                threads.map(inspected, batch)
+                if has_files
+                else (inspected(one) if one.images else one for one in batch)
+            )
+
+
+def _problem(
+    place: str, row: dict[str, Any], folder: Path, settings: Task, answer_column: str, needs: Needs
+) -> Problem:
+    if (prompt := _cell(row, settings.prompt_column)) is ABSENT:
+        raise _no_column(place, row, settings.prompt_column, "task.prompt_column")
+    try:
+        images = take_images(prompt, row, folder, expected=needs.takes_images)
+    except ValueError as error:
+        raise ConfigError(f"{place}: {error}") from None
+    if fault := fault_of(prompt, len(images)):
+        raise ConfigError(f"{place}: {settings.prompt_column!r} {fault}")
+    if images and not (needs.takes_images and settings.chat):
+        where = next(filter(None, (image.column for image in images)), settings.prompt_column)
+        why = "which need task.chat" if needs.takes_images else "and the model takes none"
+        raise ConfigError(f"{place}: {where!r} holds images, {why}")
     for name in needs.in_every_row:
         if name not in row:
             raise _no_column(place, row, name, "task.reward", OFFERED)
@@ -78,7 +112,7 @@ def _problem(place: str, row: Row, prompt_column: str, answer_column: str, needs
         raise _no_column(place, row, answer_column, "task.answer_column")
     if answer is None and is_required:
         raise ConfigError(f"{place}: {answer_column!r} is empty")
-    return Problem(prompt, answer, row, place, ground_truth)
+    return Problem(prompt, answer, row, place, ground_truth, images)
 
 
 def _answer_column(row: Row, column: str, needs: Needs) -> str:

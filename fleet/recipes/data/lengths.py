@@ -1,22 +1,27 @@
 """How many tokens each prompt has, and what becomes of those that leave the reply no room."""
 
+import io
 import logging
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from fleet.config import Task
 from fleet.errors import ConfigError, describe
 from fleet.models.messages import Message
 from fleet.models.prompts import PromptEncoder, is_unfinished
+from fleet.recipes.data.images import with_images
 from fleet.recipes.data.problems import Problem, opening
 from fleet.recipes.data.store import Subset
 from fleet.types import ErrorKind, Rollout
 
 HUGE = np.iinfo(np.int32).max
 """The length of a prompt that is too long to be worth tokenizing."""
+EXACT_SIZES = 64
+"""Of images. Measuring one runs the processor, so any further size is rounded."""
 NO_TEMPLATE = " For a model without a chat template, set task.chat=false."
 
 logger = logging.getLogger(__name__)
@@ -33,8 +38,31 @@ class Ruler:
         self._encode = with_tools or encoder.encode
         self._overheads: dict[tuple[str, ...], int] = {}
         """By a prompt's roles, no less than the tokens that the template adds."""
+        self._image_tokens: dict[tuple[int, int], int] = {}
+        self.pictured: Problem | None = None
+        """The first problem that had images."""
 
     def length(self, problem: Problem, short: int) -> int:
+        """With images it may be a few tokens off, since they are counted apart from the text."""
+        if not problem.images:
+            return self._of_text(problem, short)
+        if self.pictured is None:
+            self.pictured = problem
+            self._count(problem.place, opening(problem, self._settings))  # it raises if it cannot
+        added = sum(self._of_image(problem.place, image.size) for image in problem.images)
+        return min(HUGE, added + self._of_text(problem.without_images(), short - added))
+
+    def _of_image(self, place: str, size: tuple[int, int]) -> int:
+        if size not in self._image_tokens and len(self._image_tokens) >= EXACT_SIZES:
+            size = _rounded(size[0]), _rounded(size[1])
+        if size not in self._image_tokens:
+            Image.new("1", size).save(file := io.BytesIO(), "PNG")
+            chats = with_images("?", [file.getvalue()]), [{"role": "user", "content": "?"}]
+            shown, plain = (self._count(place, chat) for chat in chats)
+            self._image_tokens[size] = shown - plain
+        return self._image_tokens[size]
+
+    def _of_text(self, problem: Problem, short: int) -> int:
         """Exact if it is above `short`, and otherwise no less than exact.
 
         A token is at least a byte, so a prompt with few enough bytes need not be encoded.
@@ -68,6 +96,12 @@ class Ruler:
             return HUGE
         hint = "" if self._encoder.tokenizer.chat_template else NO_TEMPLATE
         raise ConfigError(f"{place}: cannot encode it: {ids.error_detail}.{hint}")
+
+
+def _rounded(side: int) -> int:
+    """To four significant bits, which moves it by 6% at most."""
+    step = 1 << max(0, side.bit_length() - 4)
+    return round(side / step) * step
 
 
 def _is_huge(encoded: list[int] | Rollout) -> bool:

@@ -4,13 +4,14 @@ import hashlib
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from fleet.config import Task
 from fleet.models.messages import Message, normalize
 from fleet.models.prompts import is_unfinished
+from fleet.recipes.data.images import RowImage, with_images, without_images
 from fleet.types import MAX_PROMPT_CHARS
 
 FINGERPRINT_BYTES = 16
@@ -29,13 +30,32 @@ class Problem(NamedTuple):
     """Where the row is, such as a file and line."""
     ground_truth: Any = None
     """The answer exactly as the row holds it."""
+    images: tuple[RowImage, ...] = ()
+    """In the order of their places. Neither the prompt nor the row holds them."""
+
+    def without_images(self) -> "Problem":
+        return self._replace(prompt=without_images(self.prompt), images=()) if self.images else self
+
+    def with_contents(self, contents: Sequence[bytes]) -> "Problem":
+        """For the rewards: with its images as the model got them, also in their column."""
+        if not self.images:
+            return self
+        images = tuple(
+            one._replace(source=data) for one, data in zip(self.images, contents, strict=True)
+        )
+        row = dict(self.row)
+        for column in filter(None, {one.column for one in images}):
+            cells = [one.source for one in images if one.column]
+            row[column] = cells[0] if column == "image" and len(cells) == 1 else cells
+        return self._replace(row=row, images=images)
 
 
 def opening(problem: Problem, settings: Task) -> str | list[Message]:
     """What the model is first given."""
     if isinstance(problem.prompt, str) and not settings.chat:
         return problem.prompt
-    messages = _messages(problem.prompt)
+    images = [image.given for image in problem.images]
+    messages = with_images(problem.prompt, images) if images else _messages(problem.prompt)
     if settings.system and messages[0]["role"] != "system":
         return [{"role": "system", "content": settings.system}, *messages]
     return messages
@@ -43,15 +63,16 @@ def opening(problem: Problem, settings: Task) -> str | list[Message]:
 
 def fingerprint(problem: Problem, settings: Task) -> bytes:
     """Equal for prompts that ask the same, whatever their form, spacing or the reply they begin."""
-    messages = _messages(problem.prompt)
+    messages = _messages(problem.without_images().prompt)
     asked = messages[:-1] if len(messages) > 1 and is_unfinished(messages) else messages
     ours = "system", settings.system
     texts = (m["content"] for m in asked if (m["role"], m["content"]) != ours)
     words = unicodedata.normalize("NFC", " ".join(texts)).split()
-    return hashlib.blake2b(" ".join(words).encode(), digest_size=FINGERPRINT_BYTES).digest()
+    whole = b"".join([" ".join(words).encode(), *(image.digest for image in problem.images)])
+    return hashlib.blake2b(whole, digest_size=FINGERPRINT_BYTES).digest()
 
 
-def fault_of(prompt: Any) -> str | None:
+def fault_of(prompt: Any, images: int = 0) -> str | None:
     """What is wrong with it, to follow the name of its column."""
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         return "is empty"
@@ -64,6 +85,9 @@ def fault_of(prompt: Any) -> str | None:
     if not isinstance(prompt, str | list):
         return NOT_A_PROMPT
     try:
+        if images:
+            with_images(prompt, range(images))
+            prompt = without_images(prompt)
         texts = [m["role"] + m["content"] for m in _messages(prompt)]
     except ValueError as error:
         return f"is no valid chat: {error}"

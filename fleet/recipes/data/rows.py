@@ -15,17 +15,27 @@ from fleet.config.data_files import FORMATS, matches, names_files, names_in
 from fleet.errors import ConfigError, describe
 from fleet.recipes.data.text import Rows, read_csv, read_json, read_jsonl
 
-BATCH_ROWS = 1024
+BATCH_ROWS, BATCH_BYTES = 1024, 32 << 20
 SAVED_TO_DISK = ("state.json", "dataset_dict.json")
 
 
-def read_rows(source: str | list[str], options: Mapping[str, Any]) -> Rows:
-    """Each file is read by itself, so their columns and types may differ."""
+def read_rows(
+    source: str | list[str], options: Mapping[str, Any]
+) -> Iterator[tuple[str, dict[str, Any], Path]]:
+    """Each row's place, the row, and the folder that its paths start from.
+
+    Each file is read by itself, so their columns and types may differ.
+    """
     if isinstance(source, str) and not names_files(source):
         name = f"{source} ({options['split']})" if "split" in options else source
-        return _decoded(name, _hub_batches(source, {"split": "train", **options}))
-    readers = [partial(_reader(path), path) for name in names_in(source) for path in _files(name)]
-    return chain.from_iterable(read() for read in readers)
+        rows = _decoded(name, _hub_batches(source, {"split": "train", **options}))
+        parts = [(rows, Path(source if os.path.isdir(os.path.expanduser(source)) else "."))]
+    else:
+        files = [(_reader(path), path) for name in names_in(source) for path in _files(name)]
+        parts = [(read(path), path.parent) for read, path in files]
+    for rows, folder in parts:
+        folder = folder.expanduser().absolute()
+        yield from ((place, row, folder) for place, row in rows)
 
 
 def _files(name: str) -> list[Path]:
@@ -44,7 +54,9 @@ def _reader(path: Path) -> Callable[[Path], Rows]:
 def _parquet_batches(path: Path) -> Iterator[pa.Table]:
     """`load_dataset` would keep a copy of each version of the file in its cache."""
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-        for batch in file.iter_batches(BATCH_ROWS):
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        nbytes = sum(group.total_byte_size for group in groups)
+        for batch in file.iter_batches(_batch_rows(file.metadata.num_rows, nbytes)):
             yield pa.Table.from_batches([batch])
 
 
@@ -61,7 +73,16 @@ def _hub_batches(name: str, options: dict[str, Any]) -> Iterator[pa.Table]:
                 dataset = dataset[options["split"]]
         else:
             dataset = datasets.load_dataset(name, **cache | options)
-        yield from dataset.with_format("arrow").iter(BATCH_ROWS)
+        is_scratch = Path(scratch, "downloads", "extracted").exists()  # as images from an archive
+        for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
+            for start in range(0, len(batch), rows := _batch_rows(len(batch), batch.nbytes)):
+                piece = batch.slice(start, rows)
+                yield datasets.table.embed_table_storage(piece) if is_scratch else piece
+
+
+def _batch_rows(rows: int, nbytes: int) -> int:
+    """Fewer if the rows are large, as those with images are."""
+    return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(1, nbytes)))
 
 
 def _decoded(name: str, batches: Iterator[pa.Table]) -> Rows:

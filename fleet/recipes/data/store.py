@@ -6,13 +6,14 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from tempfile import TemporaryFile, gettempdir
-from typing import overload
+from typing import IO, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from fleet.errors import ConfigError
+from fleet.recipes.data.images import RowImage
 from fleet.recipes.data.problems import Problem
 
 BATCH_ROWS = 1024
@@ -38,17 +39,20 @@ class Lazy(Sequence[Problem]):
 
 
 class Stored(Lazy):
-    """In a memory-mapped Arrow file that has no name, and so ends with the process."""
+    """In a memory-mapped Arrow file that has no name, and so ends with the process.
+
+    The images that rows held are in a second such file, so that reading a row reads none of them.
+    """
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        pickles = map(_pickled, problems)
         try:
-            with TemporaryFile() as file:
+            with TemporaryFile() as file, TemporaryFile() as images:
+                images.write(b"\0")  # an empty file cannot be mapped
+                pickles = (_pickled(problem, images) for problem in problems)
                 with pa.ipc.new_stream(file, SCHEMA) as writer:
                     while batch := list(islice(pickles, BATCH_ROWS)):
                         writer.write_batch(pa.record_batch([batch], schema=SCHEMA))
-                file.flush()
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                mapped, self._images = _mapped(file), memoryview(_mapped(images))
         except OSError as error:
             raise ConfigError(
                 f"cannot keep the dataset's rows in {gettempdir()}: {error.strerror}. "
@@ -62,8 +66,12 @@ class Stored(Lazy):
         return len(self._column)
 
     def _get(self, index: int) -> Problem:
-        prompt, answer, row, *rest = pickle.loads(self._column[index].as_py())
-        return Problem(prompt, answer, self.defaults | row, *rest)
+        prompt, answer, row, place, truth, kept = pickle.loads(self._column[index].as_py())
+        images = (
+            one._replace(source=self._images[one.source]) if isinstance(one.source, slice) else one
+            for one in kept
+        )
+        return Problem(prompt, answer, self.defaults | row, place, truth, tuple(images))
 
 
 class Subset(Lazy):
@@ -77,8 +85,19 @@ class Subset(Lazy):
         return self._problems[self._indices.item(index)]
 
 
-def _pickled(problem: Problem) -> bytes:
+def _mapped(file: IO[bytes]) -> mmap.mmap:
+    file.flush()
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _pickled(problem: Problem, images: IO[bytes]) -> bytes:
+    def put_aside(image: RowImage) -> RowImage:
+        if not isinstance(image.source, bytes):
+            return image
+        start = images.tell()
+        return image._replace(source=slice(start, start + images.write(image.source)))
+
     try:
-        return pickle.dumps(tuple(problem))
+        return pickle.dumps((*problem[:-1], [*map(put_aside, problem.images)]))
     except RecursionError:
         raise ConfigError(f"{problem.place}: its values are nested too deeply") from None

@@ -41,6 +41,10 @@ def last_number(completion: str, answer: str) -> float:
     return float(re.findall(r"-?\d+(?:\.\d+)?", without_thinking(completion))[-1:] == [answer])
 
 
+def first_word(completion: str, answer: str) -> float:
+    return float(re.findall(r"\w+", without_thinking(completion).lower())[:1] == [answer])
+
+
 def gym(completion: str, row: dict[str, Any], name: str, options: dict[str, Any]) -> float:
     from reasoning_gym import create_dataset
     from reasoning_gym.utils import extract_answer

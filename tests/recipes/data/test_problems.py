@@ -43,9 +43,9 @@ def test_messages_written_out_as_text_are_refused(written, write, load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ([*parts("a"), {"type": "image", "text": None}], "text parts, not .*'image'"),
-        (["a"], "a list of text parts"),
-        (parts(None), "a list of text parts"),
+        ([*parts("a"), {"type": "audio", "text": None}], "text and images, not .*'audio'"),
+        (["a"], "a list of text and"),
+        (parts(None), "a list of text and"),
         (parts("\ud800"), "surrogate"),
         (None, "a role and a content"),
     ],

@@ -1,0 +1,190 @@
+"""A row's images: where datasets keep them, and what is noted of each without decoding it."""
+
+import ast
+import io
+import mmap
+import os
+import re
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+from PIL import Image
+
+from fleet.models.images import MAX_IMAGE_BYTES, MAX_IMAGES, read_image
+from fleet.models.messages import TOO_MANY_IMAGES, Message, is_image, normalize
+from fleet.models.prompts import is_unfinished
+
+COLUMNS = ("images", "image")
+MARK = "<image>"  # verl's
+PLACE = {"type": "image"}  # TRL's
+NAMES_AN_IMAGE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\b", re.IGNORECASE)
+COMPRESSED = (b"\x89PNG", b"\xff\xd8")
+END_BYTES = 64 << 10
+
+
+class RowImage(NamedTuple):
+    source: Any
+    """Once it is inspected: a path, or the contents of its file."""
+    column: str | None = None
+    """None if it was in a message."""
+    size: tuple[int, int] = (0, 0)
+    digest: bytes = b""
+
+    @property
+    def given(self) -> Path | bytes:
+        return self.source if isinstance(self.source, Path) else bytes(self.source)
+
+
+def take_images(
+    prompt: Any, row: MutableMapping[str, Any], folder: Path, *, expected: bool
+) -> tuple[RowImage, ...]:
+    """Moves them out of the row and its messages, which keep their places. Raises ValueError.
+
+    Unless they are `expected`, a column `image` may hold other text, such as a container's name.
+    """
+    column = next((name for name in COLUMNS if row.get(name) not in (None, "", [])), None)
+    if not (column or any(map(is_image, _written_parts(prompt)))):
+        return ()
+    places = [part for message in _chat(prompt) for part in _parts(message) if is_image(part)]
+    inside = list(map(_held_by, places))
+    cells = _cells(row[column]) if column and (None in inside or not inside) else []
+    if not (
+        expected or any(map(is_image, _written_parts(prompt))) or any(map(_is_surely_one, cells))
+    ):
+        return ()
+    if (inside := inside or [None] * len(cells)).count(None) != len(cells):
+        raise ValueError(
+            f"its prompt has places for {inside.count(None)} image(s), and its column "
+            f"{column or 'images'!r} has {len(cells)}"
+        )
+    if len(inside) > MAX_IMAGES:
+        raise ValueError(TOO_MANY_IMAGES)
+    for part in filter(is_image, _written_parts(prompt)):
+        part.clear()
+        part.update(PLACE)
+    if column and cells:
+        row[column] = None
+    return tuple(
+        RowImage(_located(cells.pop(0), folder), column)
+        if one is None
+        else RowImage(_located(one, folder))
+        for one in inside
+    )
+
+
+def inspect(image: RowImage) -> RowImage:
+    """Reads its header, and of a large file only the ends. Raises ValueError."""
+    if is_file := isinstance(path := image.source, Path):
+        with suppress(OSError, ValueError):  # reading it whole then succeeds, or says why not
+            if path.is_file() and path.stat().st_size <= MAX_IMAGE_BYTES:
+                with (
+                    open(path, "rb") as file,
+                    mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+                ):
+                    return _noted(image, data, read_image(_ends(data)))
+    contents = read_image(image.source)
+    return _noted(image if is_file else image._replace(source=contents), contents, contents)
+
+
+def without_images(prompt: Any) -> list[Any]:
+    """The messages of a prompt that has images, with only their text."""
+    return [
+        one | {"content": [part for part in parts if not is_image(part)]}
+        if (parts := _parts(one))
+        else one
+        for one in _chat(prompt)
+    ]
+
+
+def with_images(prompt: Any, images: Sequence[Any]) -> list[Message]:
+    """Normalized messages, but that no image is read. Raises ValueError."""
+    chat, pending = list(map(normalize, without_images(prompt))), iter(images)
+    contents = list(map(_parts, _chat(prompt)))
+    if not any(is_image(part) for parts in contents for part in parts):  # as TRL places them
+        first = next((index for index, one in enumerate(chat) if one["role"] == "user"), 0)
+        contents[first] = [PLACE] * len(images) + contents[first]
+    for message, parts in zip(chat, contents, strict=True):
+        if any(map(is_image, parts)):
+            message["content"] = [
+                PLACE | {"image": next(pending)} if is_image(part) else _text(part["text"])
+                for part in parts
+            ]
+    if is_unfinished(chat) and not isinstance(chat[-1]["content"], str):
+        raise ValueError("the reply that it begins has an image")
+    return chat
+
+
+def _chat(prompt: Any) -> list[Any]:
+    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+
+
+def _written_parts(prompt: Any) -> Iterator[Any]:
+    for message in prompt if isinstance(prompt, list) else ():
+        if isinstance(message, dict) and isinstance(content := message.get("content"), list):
+            yield from content
+
+
+def _parts(message: Any) -> list[Any]:
+    """With a place for each mark in its text. Whatever is malformed is left for `normalize`."""
+    content = message.get("content") if isinstance(message, dict) else None
+    parts: list[Any] = []
+    for part in (
+        content if isinstance(content, list) else [_text(content)] * isinstance(content, str)
+    ):
+        text = part.get("text") if isinstance(part, dict) and not is_image(part) else None
+        if isinstance(text, str) and MARK in text:
+            parts += (
+                PLACE if one == MARK else _text(one) for one in re.split(f"({MARK})", text) if one
+            )
+        else:
+            parts.append(part)
+    return parts
+
+
+def _text(text: Any) -> Message:
+    return {"type": "text", "text": text}
+
+
+def _held_by(part: Mapping[str, Any]) -> Any:
+    """None for a part that only marks a place."""
+    if part.get("base64"):
+        return f"data:;base64,{part['base64']}"
+    return next(filter(None, map(part.get, ("image", "image_url", "url", "bytes", "path"))), None)
+
+
+def _cells(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.startswith("["):  # a list, as it is written in a CSV file
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            cell = ast.literal_eval(cell)
+    return [one for one in (cell if isinstance(cell, list) else [cell]) if one is not None]
+
+
+def _is_surely_one(cell: Any) -> bool:
+    if isinstance(cell, Mapping):
+        return _held_by(cell) is not None
+    return isinstance(cell, bytes) or bool(NAMES_AN_IMAGE.search(str(cell)))
+
+
+def _located(given: Any, folder: Path) -> Any:
+    """A path starts from the folder of the row's file."""
+    while isinstance(given, Mapping) and (inner := _held_by(given)):
+        given = inner
+    if not isinstance(given, str):
+        return given
+    if re.match(r"data:|\w+://", name := given.removeprefix("file://"), re.IGNORECASE):
+        return given
+    return folder / os.path.expanduser(name)
+
+
+def _ends(data: bytes | mmap.mmap) -> bytes:
+    """Any change to a compressed picture shows in its length or its last bytes."""
+    is_long = len(data) > 2 * END_BYTES and data[:4].startswith(COMPRESSED)
+    return data[:END_BYTES] + data[-END_BYTES:] if is_long else data[:]
+
+
+def _noted(image: RowImage, data: bytes | mmap.mmap, header: bytes) -> RowImage:
+    digest = xxhash.xxh3_128_digest(_ends(data), seed=len(data))
+    return image._replace(size=Image.open(io.BytesIO(header)).size, digest=digest)
