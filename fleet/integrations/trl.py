@@ -118,7 +118,7 @@ class Adapter(TrainerCallback):
         end = trainer.eos_token_ids[:1]
         asked = zip(rollouts, prompt_ids, images, strict=True)
         return {
-            # TRL gives the model a row's images whether or not it failed, and they need their tokens.
+            # TRL gives the model even a failed row's images, which need their tokens.
             "prompt_ids": [end if r.error and not shown else ids for r, ids, shown in asked],
             "completion_ids": [end if r.error else r.token_ids for r in rollouts],
             "logprobs": [[None] if r.error else r.logprobs for r in rollouts],

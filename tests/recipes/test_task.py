@@ -11,6 +11,7 @@ from fleet import ConfigError
 from fleet.config import DEFAULT_CONFIG, Task, load_config
 from fleet.plan import make_plan
 from fleet.recipes.data.problems import opening
+from fleet.recipes.job import _without_idle_pools
 from fleet.recipes.task import load_task, prepare_task, problems_to_evaluate
 
 CLEAN = [("What is 3 + 4?", "7"), ('Say\n"é", then', "007"), ("Half?", "0.5")]
@@ -362,3 +363,18 @@ def test_an_evaluation_takes_what_is_held_out_or_else_everything_up_to_a_limit(m
     for held_out in 0, 2:
         with pytest.raises(ConfigError, match="an evaluation is limited to 7 rollouts"):
             problems_to_evaluate(load(held_out=held_out, eval_samples=4))
+
+
+@pytest.mark.parametrize(
+    ("keys", "kept"),
+    [
+        (["train.algorithm=distill", "train.teacher=teacher"], ["teacher"]),
+        (["train.algorithm=distill", "train.teacher=teacher", "task.reward=exact"], []),
+        (["task.reward=tests.support.task:judged"], ["teacher", "judge"]),
+        ([], []),
+    ],
+)
+def test_an_evaluation_starts_only_the_frozen_pools_that_it_needs(keys, kept):
+    pools = {"r": {}, "teacher": {"model": "t"}, "judge": {"model": "j"}}
+    config = _without_idle_pools(load_config({"model": "m", "pools": pools}, keys))
+    assert [*config.pools] == ["r", *kept]

@@ -3,7 +3,13 @@
 import asyncio
 import os
 import re
+import threading
 import time
+
+from fleet import Sampling
+
+GREEDY = Sampling(max_tokens=1, temperature=0)
+TOGETHER = threading.Barrier(32)
 
 
 def add(a: int, b: int) -> int:
@@ -51,3 +57,26 @@ def letters(completion, prompt):
     if prompt == "Hold" and os.path.exists(os.environ.get("STALL", "")):
         time.sleep(600)
     return len(re.findall("[a-z]", completion)) / 8
+
+
+def verdict(batch):
+    (rollout,) = batch
+    assert rollout.replica == "frozen-0" and not rollout.error, rollout
+    return rollout.logprobs[0]
+
+
+def judged(messages, fleet):
+    """The frozen pool's logprob of the word with which it would go on."""
+    chat = [*messages, {"role": "user", "content": "?"}]
+    return verdict(fleet.generate([chat], GREEDY, pool="frozen").rollouts)
+
+
+async def judged_async(messages, fleet):
+    chat = [*messages, {"role": "user", "content": "?"}]
+    return verdict([rollout async for _, rollout in fleet.stream([chat], GREEDY, pool="frozen")])
+
+
+def waiting(completion, fleet):
+    """It returns only once 32 calls are in it at once."""
+    TOGETHER.wait()
+    return moody(completion) + fleet.status().step

@@ -5,10 +5,13 @@ import io
 import mmap
 import os
 import re
+import zlib
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import BadZipFile, ZipFile
 
 import xxhash
 from PIL import Image
@@ -21,6 +24,7 @@ COLUMNS = ("images", "image")
 MARK = "<image>"  # verl's
 PLACE = {"type": "image"}  # TRL's
 NAMES_AN_IMAGE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\b", re.IGNORECASE)
+ZIPPED = re.compile(r"zip://(.+)::(/.+)")  # as `datasets` names a file in a local archive
 COMPRESSED = (b"\x89PNG", b"\xff\xd8")
 END_BYTES = 64 << 10
 
@@ -174,9 +178,25 @@ def _located(given: Any, folder: Path) -> Any:
         given = inner
     if not isinstance(given, str):
         return given
+    if (zipped := ZIPPED.fullmatch(given)) and os.path.isfile(zipped[2]):
+        return _unzipped(*zipped.groups())
     if re.match(r"data:|\w+://", name := given.removeprefix("file://"), re.IGNORECASE):
         return given
     return folder / os.path.expanduser(name)
+
+
+def _unzipped(member: str, archive: str) -> bytes:
+    try:
+        with _archive(archive, os.stat(archive).st_mtime_ns).open(member) as file:
+            return file.read(MAX_IMAGE_BYTES + 1)
+    except (OSError, KeyError, BadZipFile, zlib.error) as error:
+        raise ValueError(f"cannot read {member} in {archive}: {error}") from None
+
+
+@lru_cache(8)
+def _archive(path: str, _changed: int) -> ZipFile:
+    """Opening one reads its whole index."""
+    return ZipFile(path)
 
 
 def _ends(data: bytes | mmap.mmap) -> bytes:

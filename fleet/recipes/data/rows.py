@@ -73,11 +73,9 @@ def _hub_batches(name: str, options: dict[str, Any]) -> Iterator[pa.Table]:
                 dataset = dataset[options["split"]]
         else:
             dataset = datasets.load_dataset(name, **cache | options)
-        is_scratch = Path(scratch, "downloads", "extracted").exists()  # as images from an archive
         for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
             for start in range(0, len(batch), rows := _batch_rows(len(batch), batch.nbytes)):
-                piece = batch.slice(start, rows)
-                yield datasets.table.embed_table_storage(piece) if is_scratch else piece
+                yield batch.slice(start, rows)
 
 
 def _batch_rows(rows: int, nbytes: int) -> int:

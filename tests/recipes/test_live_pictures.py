@@ -1,0 +1,205 @@
+"""Pictures, a judge and a teacher, on one fleet of a tiny vision model and a frozen one."""
+
+import asyncio
+import base64
+import select
+import socket
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from datasets import Dataset
+
+from fleet import Fleet, Sampling, attach_trl
+from fleet.bench.tiny import FIRST_MARKER
+from fleet.config import Timeouts, load_config
+from fleet.models.images import decode
+from fleet.models.responses import ToolCall
+from fleet.plan import make_plan
+from fleet.recipes.data.problems import opening
+from fleet.recipes.functions import Function, FunctionCall
+from fleet.recipes.job import _runner
+from fleet.recipes.loop import train
+from fleet.recipes.sandbox import Sandbox
+from fleet.recipes.scoring import Progress
+from fleet.recipes.task import prepare_task
+from fleet.recipes.trainer.policy import Policy
+from fleet.server.app import make_app
+from tests.support.models import distance, load, save, tiny_model
+from tests.support.task import judged
+
+pytestmark = pytest.mark.engine
+
+TASK = "tests.support.task"
+NOISE = 0.1
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    policy, frozen = (
+        str(save(tiny_model("idefics3", seed), tmp_path_factory.mktemp("model"))) for seed in (0, 1)
+    )
+    return {
+        "model": policy,
+        "run_dir": str(tmp_path_factory.mktemp("run")),
+        "pools": {"rollout": {}, "frozen": {"model": frozen}},
+        "engine": {"max_model_len": 512},
+        "task": {"dataset": "shapes", "workers": 1},
+        "train": {"prompts": 2, "samples": 4, "max_tokens": 4, "learning_rate": 2e-3},
+    }
+
+
+@pytest.fixture(scope="module")
+def fleet(config):
+    with Fleet.start(config) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def job(config, fleet):
+    """Gives the plan and the runner of a job with these overrides."""
+    with ExitStack() as stack:
+
+        def job(*overrides):
+            plan = make_plan(load_config(config, overrides))
+            settings = plan.config.train
+            return plan, stack.enter_context(
+                _runner(plan, settings, fleet, *prepare_task(plan, settings))
+            )
+
+        yield job
+
+
+@pytest.fixture
+def picture(job):
+    return job()[1].task.source.draw(1, 1)[0]
+
+
+def test_distilling_on_pictures_lowers_the_divergence_from_the_teacher(job, fleet):
+    plan, runner = job(
+        "train.algorithm=distill",
+        "train.steps=6",
+        "train.samples=16",
+        "train.max_tokens=1",
+        "task.held_out=2",
+        "task.eval_samples=32",
+    )
+    model, settings = load(plan.model.name), plan.config.train
+    fleet.publish(model)
+    policy = Policy(model, settings, "cpu", vision=plan.encoder(lambda: 512).vision)
+    trainer = SimpleNamespace(update=policy.update, publish=lambda: fleet.publish(model))
+    before, *steps, after = train(runner, trainer, settings)
+    assert after.metrics["teacher_kl"] < 0.7 * before.metrics["teacher_kl"]
+    assert all(s.metrics["mismatch_kl"] < 0.01 and not s.metrics["teacher_errors"] for s in steps)
+
+    episode = after.episodes[0]
+    rollout, teacher = episode.rollout, load(plan.config.pools["frozen"].model)
+    inputs = plan.encoder(lambda: 512, "frozen").vision.inputs(rollout.images)
+    ids = inputs["input_ids"].new_tensor([rollout.prompt_ids])
+    logits = teacher(ids, pixel_values=inputs["pixel_values"]).logits[0, -1].float()
+    expected = logits.log_softmax(-1)[rollout.token_ids[0]].item() - rollout.logprobs[0]
+    assert episode.token_advantages == pytest.approx([expected], abs=NOISE)
+
+
+@pytest.mark.anyio
+async def test_plain_and_async_rewards_show_a_judge_the_conversation_with_its_picture(job, fleet):
+    _, runner = job(f"task.reward=['{TASK}:judged','{TASK}:judged_async']")
+    problems = runner.task.source.draw(1, 2)
+    groups = await runner.run(problems, Sampling(n=2, max_tokens=1), "train", Progress(0, 1))
+    for problem, group in zip(problems, groups, strict=True):
+        for episode in group:
+            assert episode.messages[0]["content"][0]["image"] == problem.images[0].given
+            expected = dict.fromkeys(["judged", "judged_async"], judged(episode.messages, fleet))
+            assert episode.parts == pytest.approx(expected, abs=NOISE), episode.reward_failure
+
+
+@pytest.mark.anyio
+async def test_plain_rewards_that_take_the_fleet_run_together_and_fail_alone(fleet, tmp_path):
+    function = Function.find("task.reward", f"{TASK}:waiting").as_reward()
+    with closing(Sandbox([function], 1, Timeouts(reward=5), tmp_path / "log", fleet)) as sandbox:
+        calls = (FunctionCall(function, {"completion": t}, float) for t in ["raise", *"0" * 31])
+        raised, *rest = await asyncio.wait_for(asyncio.gather(*map(sandbox.run, calls)), 60)
+    assert "KeyError" in raised.failure and rest == [(fleet.status().step, None)] * 31
+
+
+@pytest.mark.anyio
+async def test_a_later_turn_keeps_the_picture_and_a_lost_one_fails_alone(
+    job, fleet, picture, tmp_path
+):
+    _, runner = job(f"task.tools=['{TASK}:add']", "task.max_turns=2")
+    runner.dialogue.calls = lambda _: [ToolCall("add", {"a": 1, "b": 2})]
+    lost = picture._replace(images=(picture.images[0]._replace(source=tmp_path / "gone.png"),))
+    at_once = Sampling(stop_token_ids=range(320))
+    (episode,), (failed,) = await replace(runner, execute=FunctionCall.run).run(
+        [picture, lost], at_once, "train", Progress(0, 1)
+    )
+    assert [turn.images for turn in episode.turns] == [(picture.images[0].given,)] * 2
+    last = episode.turns[-1]
+    (scored,) = fleet.score([last.prompt_ids + last.token_ids], images=[last.images])
+    assert distance(scored[-1:], last.logprobs) < NOISE
+    assert "there is no image at" in failed.rollout.error_detail
+
+
+@pytest.mark.anyio
+async def test_a_chat_over_http_takes_a_data_url_and_neither_a_path_nor_an_address(
+    config, fleet, picture, tmp_path
+):
+    async def ask(url):
+        parts = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": picture.prompt},
+        ]
+        body = {"messages": [{"role": "user", "content": parts}], "return_token_ids": True}
+        return await http.post("/v1/chat/completions", json=body | {"max_tokens": 1})
+
+    settings, image = load_config(config), picture.images[0].given
+    transport = httpx.ASGITransport(make_app(fleet, settings, None))
+    http = httpx.AsyncClient(transport=transport, base_url="http://localhost")
+    padded = image + bytes(13 << 20)  # more than the other routes take
+    answer = (await ask("data:image/png;base64," + base64.b64encode(padded).decode())).json()
+    (expected,) = fleet.generate([opening(picture, settings.task)], Sampling(max_tokens=1)).rollouts
+    assert answer["prompt_token_ids"] == expected.prompt_ids
+    assert (expected.prompt_ids.count(FIRST_MARKER), answer["choices"][0]["replica"]) == (
+        4,
+        "rollout-0",
+    )
+
+    (file := tmp_path / "private.png").write_bytes(image)
+    opened = []
+    sys.addaudithook(
+        lambda event, args: (
+            event == "open" and "private.png" in str(args[0]) and opened.append(args)
+        )
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/a.png"
+        for url in str(file), file.as_uri(), {"path": str(file)}, address:
+            refusal = await ask(url)
+            assert refusal.status_code == 400 and "so give a data: URL" in refusal.text
+        assert not (opened or select.select([listener], [], [], 0)[0])
+
+
+def test_trl_hands_its_images_to_the_fleet(config, fleet, picture, tmp_path):
+    trl = pytest.importorskip("trl")
+    row = {"prompt": [{"role": "user", "content": "Q"}], "image": decode(picture.images[0].given)}
+    settings = trl.GRPOConfig(
+        tmp_path,
+        max_steps=1,
+        max_completion_length=1,
+        num_generations=4,
+        per_device_train_batch_size=4,
+        use_cpu=True,
+        bf16=False,
+        logging_steps=1,
+    )
+
+    def reward(completion_ids, **_):
+        return [float(ids[0]) for ids in completion_ids]
+
+    trainer = trl.GRPOTrainer(config["model"], reward, settings, Dataset.from_list([row]))
+    attach_trl(trainer, fleet)
+    trainer.train()
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < NOISE
