@@ -32,8 +32,12 @@ BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when t
     "trainer-memory": ("recipes", "trainer_memory"),
     **{
         name: ("recipes", "learning", f"train.algorithm={name}", "train.updates=4")
-        for name in ALGORITHMS
+        for name, algorithm in ALGORITHMS.items()
+        if not algorithm.has_teacher
     },
+    "judge": ("jobs", "learning", "judge", "reward_mean"),
+    "distill": ("jobs", "learning", "distill", "teacher_kl"),
+    "shapes": ("jobs", "learning", "shapes", "reward_mean"),
     "gpu": ("gpu", "measure"),
     "codecs": ("weights", "codecs"),
     "k3-manifest": ("weights", "k3_manifest"),

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from fleet import ConfigError, Fleet, FleetError
-from fleet.errors import describe
+from fleet.errors import ConfigError, FleetError, describe
 from fleet.models.images import read_image
 from fleet.models.prompts import PromptEncoder
 from fleet.recipes.data.problems import Problem
@@ -16,13 +15,14 @@ from fleet.recipes.data.problems import Problem
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
+    from fleet import Fleet
     from fleet.recipes.episodes import Episode
 
 GROUPS_AT_ONCE = 256
 
 
 class Teacher:
-    def __init__(self, fleet: Fleet, pool: str, vocabulary: int) -> None:
+    def __init__(self, fleet: "Fleet", pool: str, vocabulary: int) -> None:
         self._fleet, self._pool, self._vocabulary = fleet, pool, vocabulary
         self._threads = anyio.CapacityLimiter(GROUPS_AT_ONCE)  # generating needs asyncio's own
 

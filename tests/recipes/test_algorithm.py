@@ -68,7 +68,7 @@ PAPERS = {
 }
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", PAPERS)
 def test_the_gradient_is_that_of_the_paper(name):
     (found, clipped), (expected, count) = gradient(name), PAPERS[name]
     assert (found, clipped) == (pytest.approx(expected, rel=1e-4), count)
@@ -90,7 +90,7 @@ def test_the_clip_can_be_set():
     assert gradient("grpo", clip_low=0.4)[1] == 3
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", PAPERS)
 def test_the_gap_to_the_engine_weighs_a_token_up_to_the_cap(name):
     for ratio, weight in (0.5, 0.5), (30, 2):
         expected = [weight * value for value in PAPERS[name][0]]
@@ -102,7 +102,7 @@ def test_one_update_of_grpo_is_the_plain_policy_gradient():
     assert gradient("grpo", ones) == (pytest.approx(spread(ones, SCALED, TOKENS)), 0)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", PAPERS)
 def test_rewards_that_differ_only_by_rounding_have_no_advantage(name):
     single = torch.tensor(0.3).item()
     for usual, odd in (1, 1 + 1e-8), (0, 1e-8), (0.3, single), (0.3, 0.1 + 0.2), (1e4, 1e4 + 1e-3):

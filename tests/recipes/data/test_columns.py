@@ -28,7 +28,7 @@ def _rewards(_in_an_empty_folder):
 @pytest.mark.parametrize("reward", [None, "mine.py", "mine:trl"])
 def test_a_verl_file_needs_no_settings(reward, write, load):
     (problem,) = load(write("d.parquet", [VERL]), reward=reward)
-    assert problem == (VERL["prompt"], "7", VERL, "d.parquet, row 1", " 7")
+    assert problem == (VERL["prompt"], "7", VERL, "d.parquet, row 1", " 7", ())
 
 
 def test_a_verl_reward_gets_verls_answer_and_every_row_must_have_one(write, load):
