@@ -42,7 +42,7 @@ gpu-test:
 # Our use of vLLM, against the makers' 0.36 wheel in a second environment. It needs no GPU.
 contract: | $(UV) .venv-cu13
 	$(INSTALL) --python .venv-cu13 --extra cu13 --constraints pins/cu13.txt --exact
-	VLLM_TARGET_DEVICE=cpu .venv-cu13/bin/pytest -m contract tests/engine tests/profiles tests/server $(ARGS)
+	VLLM_TARGET_DEVICE=cpu .venv-cu13/bin/pytest -m contract tests/engine tests/profiles tests/recipes/trainer tests/server $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

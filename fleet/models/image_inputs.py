@@ -78,6 +78,10 @@ class _Features:
         by_layer = zip(*(output.deepstack_features for output in self._outputs), strict=True)
         return [*map(_joined, by_layer)]
 
+    def to_tuple(self) -> tuple[Any]:
+        """Newer versions of transformers put it in the model's output, and call this."""
+        return (self.pooler_output,)
+
     @cached_property
     def _outputs(self) -> list[Any]:
         *_, owner = (part for part in self._model.modules() if hasattr(part, "get_image_features"))

@@ -109,7 +109,7 @@ def test_peft_loads_a_checkpoint(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     layers = {"num_hidden_layers": 3}  # with so many targets, PEFT would shorten their names
     base, folder = save(tiny_model(kind, **layers), tmp_path / "base"), tmp_path / "saved"
-    overrides = [f"model={base}", "lora.rank=4", "train.learning_rate=0.01"]
+    overrides = [f"model={base}", "device=cpu", "lora.rank=4", "train.learning_rate=0.01"]
     worker = TrainerWorker(make_plan(load_config(DEFAULT_CONFIG, overrides)), 0)
     worker.load()
     worker.attach(None)

@@ -19,6 +19,8 @@ from fleet.recipes.trainer.worker import TrainerWorker
 from tests.support.models import load, save, tiny_model
 from tests.support.pictures import picture, question, rollout_with
 
+pytestmark = pytest.mark.contract  # vLLM 0.36 comes with another version of transformers
+
 FIRST, SECOND = picture(0), picture(1, width=64)
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 
@@ -127,7 +129,9 @@ def test_images_that_have_no_place_are_an_error(folder, vision):
 
 def test_a_checkpoint_has_the_tower_and_the_processor(folder, rollouts, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    worker = TrainerWorker(make_plan(load_config(DEFAULT_CONFIG, [f"model={folder}"])), 0)
+    worker = TrainerWorker(
+        make_plan(load_config(DEFAULT_CONFIG, [f"model={folder}", "device=cpu"])), 0
+    )
     worker.load()
     worker.attach(None)
     worker.update([Example(rollout, 1.0) for rollout in rollouts], 1)

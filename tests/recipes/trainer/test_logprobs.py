@@ -12,6 +12,8 @@ from fleet.recipes.trainer import logprobs
 from fleet.recipes.trainer.logprobs import Logprobs
 from tests.support.models import SIZES, tiny_model
 
+pytestmark = pytest.mark.contract  # vLLM 0.36 comes with another version of transformers
+
 ROLLOUTS = [
     Rollout(prompt_ids=[3, 4, 5, 6, 7], token_ids=[9, 10]),
     Rollout(prompt_ids=[3, 4, 5, 11], token_ids=[12, 13, 14, 15, 16]),
