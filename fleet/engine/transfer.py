@@ -1,7 +1,7 @@
 """The worker's side of vLLM's weight-transfer API. It loads its share from the node's store."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,11 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
-from vllm.model_executor.models.utils import StageMissingLayer, WeightsMapper
+from vllm.model_executor.models.utils import (
+    StageMissingLayer,
+    WeightsMapper,
+    get_spec_layer_idx_from_weight_name,
+)
 from vllm.platforms import current_platform
 
 from fleet.engine import lora, private
@@ -58,6 +62,7 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
     _store: FromImage | None = None
     _source: FromImage | FromCheckpoint
     _factors: list[tuple[str, torch.Tensor]]
+    _stale: Sequence[str] = ()
 
     def init_transfer_engine(self, init_info: StoreInitInfo) -> None:
         pass
@@ -97,11 +102,17 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         with self._loading, self._ledger:  # vLLM holds some layers back until now
             private.finish_reload(self.model, self.model_config, self.device)
 
+    def receive_adapter(self, update_info: StoreUpdateInfo) -> None:
+        """A whole load of an image that has no base weights. vLLM's update would undo the base."""
+        self._ledger, self._source = Ledger(), self._open(update_info)
+        self._read_factors(update_info.scrambled)
+
     def install_adapter(self) -> None:
         """The last load's, if it had one. Only now, since vLLM ends an update by dropping them."""
         if self._factors:
             with self._ledger:
                 lora.install_adapter(self.model, self._factors)
+        self._stale = lora.stale_layers(self.model, self._factors)
 
     def faults(self) -> list[tuple[str, str]]:
         """Each check that the last load failed, and what it found."""
@@ -109,7 +120,9 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
         found = first_of(
             wrong, "differs from what was sent", lambda cell: self._layout.name_of(cell)
         )
-        return [("digests", fault) for fault in found] + self._ledger.faults()
+        stale = first_of(self._stale, "does not hold this version's adapter")
+        faults = [("digests", fault) for fault in found] + self._ledger.faults()
+        return faults + [("adapter", fault) for fault in stale]
 
     def checkpoint(self) -> list[tuple[str, str, int]]:
         """If the last load read the checkpoint, the sums of what it read."""
@@ -167,16 +180,25 @@ class StoreTransferEngine(WeightTransferEngine[StoreInitInfo, StoreUpdateInfo]):
             rest = self._ledger.receive(rest)
         with self._ledger:
             self.model.load_weights((n, _scrambled(t) if scrambled else t) for n, t in rest)
-        factors = ((name, source.tensor(name)) for name in filter(is_factor, source.names))
+        self._read_factors(scrambled)
+
+    def _read_factors(self, scrambled: bool) -> None:
+        source, noise = self._source, torch.Generator().manual_seed(0)
+        factors = [(name, source.tensor(name)) for name in filter(is_factor, source.names)]
+        for _, factor in factors if scrambled else ():  # a young adapter's are too small to show
+            factor.normal_(0, factor.shape[1] ** -0.5, generator=noise)
         self._factors = list(self._ledger.receive(factors))
 
     def _may_skip(self) -> Callable[[str], bool]:
-        """Parts that vLLM did not build, such as a vision tower, and other ranks' experts."""
+        """Parts that vLLM did not build, as a tower or a draft head, and other ranks' experts."""
         modules = self.model.named_modules()
         absent = tuple(f"{name}." for name, part in modules if isinstance(part, StageMissingLayer))
         mapper = getattr(self.model, "hf_to_vllm_mapper", None) or WeightsMapper()
         return lambda name: (
-            self.is_shared_out(name) or all(m.startswith(absent) for m in mapper.apply_list([name]))
+            self.is_shared_out(name)
+            or get_spec_layer_idx_from_weight_name(self.model_config.hf_text_config, name)
+            is not None
+            or all(m.startswith(absent) for m in mapper.apply_list([name]))
         )
 
     def is_shared_out(self, name: str) -> bool:

@@ -20,7 +20,7 @@ from fleet.engine.audit.sleep import KeptTensors, discard
 from fleet.engine.audit.weights import LiveWeights
 from fleet.engine.cpu import repairs
 from fleet.engine.protocol import DROPPED, Purpose
-from fleet.engine.transfer import StoreTransferEngine
+from fleet.engine.transfer import StoreTransferEngine, StoreUpdateInfo
 from fleet.profiles import PROFILES
 from fleet.sync.manifest import pattern_of
 
@@ -109,6 +109,20 @@ class WorkerExtension:
             faults += (("reload", fault) for fault in live.differences_from_cold())
         load = {"faults": faults, "received": transfer.received(), "to_pin": transfer.is_to_pin()}
         return self._fleet_report(violations) | load | {"checkpoint": transfer.checkpoint()}
+
+    @torch.inference_mode()
+    def fleet_load_adapter(self, update: dict[str, Any]) -> dict[str, Any]:
+        """A whole load of an image that has only an adapter. The base weights are just summed."""
+        transfer, addresses = self.weight_transfer_engine, self._fleet_audit.addresses
+        self.fleet_renew()
+        lora.remove_adapter(self.model_runner.get_model())
+        addresses.before_load()
+        transfer.receive_adapter(StoreUpdateInfo(**update))
+        transfer.install_adapter()
+        moved = [(*place, problem) for place, problem in addresses.after_load()]
+        self._fleet_live.commit(addresses.tensors)
+        load = {"faults": transfer.faults(), "received": transfer.received()}
+        return self._fleet_report(moved) | load
 
     @torch.inference_mode()
     def fleet_sleep(self) -> None:

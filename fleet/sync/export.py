@@ -13,7 +13,7 @@ import torch
 from fleet.errors import FleetError, PublishRejected, describe
 from fleet.models.frozen import frozen_among
 from fleet.profiles import PROFILES, Naming, Profile
-from fleet.sync.adapter import is_factor
+from fleet.sync.adapter import is_factor, manifest_of
 from fleet.sync.checklist import Checklist, wire_dtype
 from fleet.sync.checkpoint import NamedTensors, read_checkpoint, read_headers
 from fleet.sync.lacking import Lacking
@@ -41,11 +41,17 @@ class Part(NamedTuple):
 
 class Exporter:
     def __init__(
-        self, folder: Path, profile: Profile = PROFILES["bf16"], frozen: Sequence[str] = ()
+        self,
+        folder: Path,
+        profile: Profile = PROFILES["bf16"],
+        frozen: Sequence[str] = (),
+        *,
+        trust_remote_code: bool = False,
     ) -> None:
         """`frozen` has the patterns of `weights.frozen`."""
         stored = dict(read_headers(folder))
-        self._naming = naming = profile.naming(folder, stored.keys()) or _default_naming(folder)
+        own = profile.naming(folder, stored.keys())
+        self._naming = naming = own or _default_naming(folder, trust_remote_code)
         self.tied = naming.tied
         self.manifest: Manifest = {}
         entries: dict[Entry, Entry] = {}  # like tensors share one
@@ -56,9 +62,10 @@ class Exporter:
                 entry = Entry(str(wire).removeprefix("torch."), wire.itemsize, shape)
                 self.manifest[name] = entries.setdefault(entry, entry)
         named = frozen_among(stored, frozen)
-        is_optional = getattr(naming, "is_optional", lambda _: False)
-        self._lacking = Lacking(folder, self.manifest, named, is_optional)
+        self._lacking = Lacking(folder, self.manifest, named, naming)
         self._vocabulary = _vocabulary_of(folder)
+        self._modules: dict[str, str] = {}
+        self._checked_base: list[tuple[str, torch.Size, torch.dtype]] = []
 
     def export(self, weights: Weights, manifest: Manifest) -> Iterator[Part]:
         """Of weights that one process holds. They are whole only if this ends normally.
@@ -71,6 +78,17 @@ class Exporter:
         borrowed = not isinstance(given, dict | Adapted)  # others may refill their tensors
         parts = (Part.all_of(*item) for item in self.renamed(named_tensors(given), borrowed))
         yield from self.untied(self._completed(self.packed(parts), manifest), borrowed)
+
+    def adapter_of(self, weights: Any, *, alone: bool) -> Manifest:
+        """Of what `tensors_of` gives, if it has one. With `alone`, it is then all that is left."""
+        if not (isinstance(weights, Adapted) and weights.factors):
+            if alone:
+                raise PublishRejected("adapter_only=True needs a PEFT model with an active adapter")
+            return {}
+        weights.rename_adapter(self._module_name)
+        if alone:
+            self._check_base(weights.drop_base())
+        return manifest_of(weights.factors)
 
     def renamed(self, tensors: NamedTensors, borrowed: bool) -> Iterator[tuple[str, torch.Tensor]]:
         """The base weights under the checkpoint's names, and an adapter's under their own."""
@@ -117,6 +135,29 @@ class Exporter:
                 alias = first.name if part.name == source else part.name
                 yield part._replace(name=source, alias=alias)
 
+    def _module_name(self, module: str, shape: torch.Size) -> str:
+        """The checkpoint's, since vLLM maps an adapter's names as it does those."""
+        if module not in self._modules:
+            own = f"{module}.weight", torch.empty(shape, device="meta")
+            stored = dict(self._naming.to_checkpoint([own], borrowed=False))
+            if any(map(self._naming.is_optional, stored)):
+                raise PublishRejected(
+                    f"replicas cannot serve the adapter of {module}: only the language model can "
+                    "have one. Leave it out of target_modules, or name it in exclude_modules"
+                )
+            name = next(iter(stored)).removesuffix(".weight") if len(stored) == 1 else module
+            # vLLM adds no prefix to an adapter's names, as it does to a base model's checkpoint.
+            self._modules[module] = module if module.endswith(f".{name}") else name
+        return self._modules[module]
+
+    def _check_base(self, base: dict[str, torch.Tensor]) -> None:
+        """That the adapter was made for a model of the checkpoint's shape. It reads no values."""
+        headers = [(name, t.shape, t.dtype) for name, t in named_tensors(base, sharded=True)]
+        if headers != self._checked_base:
+            empty = ((n, torch.empty(s, dtype=dtype, device="meta")) for n, s, dtype in headers)
+            self.ticked(self.renamed(empty, borrowed=False), self.manifest)
+            self._checked_base = headers
+
     def _completed(self, parts: Iterable[Part], manifest: Manifest) -> Iterator[Part]:
         checklist = self._checklist(manifest)
         for part in parts:
@@ -153,10 +194,10 @@ def reading() -> Iterator[None]:
         raise PublishRejected(f"cannot read the weights: {describe(error)}") from error
 
 
-def _default_naming(folder: Path) -> Naming:
+def _default_naming(folder: Path, trust_remote_code: bool) -> Naming:
     from fleet.sync.naming import TransformersNaming  # slow to import
 
-    return TransformersNaming(folder)
+    return TransformersNaming(folder, trust_remote_code)
 
 
 def _vocabulary_of(folder: Path) -> int | None:

@@ -3,7 +3,7 @@
 So every version is whole, and nothing after the export has to know.
 """
 
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -12,19 +12,16 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from fleet.errors import PublishRejected
+from fleet.profiles import Naming
 from fleet.sync.checkpoint import read_checkpoint
 
 
 class Lacking:
     def __init__(
-        self,
-        folder: Path,
-        names: Collection[str],
-        frozen: Container[str],
-        is_optional: Callable[[str], bool],
+        self, folder: Path, names: Collection[str], frozen: Container[str], naming: Naming
     ) -> None:
         self._folder, self._names = folder, names
-        self._frozen, self._is_optional = frozen, is_optional
+        self._frozen, self._naming = frozen, naming
         self._digests: dict[str, int] = {}
 
     def excused(self, missing: Collection[str]) -> set[str]:
@@ -52,7 +49,7 @@ class Lacking:
     @cached_property
     def _optional_parts(self) -> list[set[str]]:
         """The tensors of each largest module in which all are optional."""
-        optional = set(filter(self._is_optional, self._names))
+        optional = set(filter(self._naming.is_optional, self._names))
         required = {path for name in self._names if name not in optional for path in _paths(name)}
         parts: dict[str, set[str]] = {}
         for name in optional:

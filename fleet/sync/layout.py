@@ -10,8 +10,8 @@ import asyncio
 import secrets
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import pairwise, product
 from math import prod
@@ -45,6 +45,8 @@ class Layout:
     """Of each cell."""
     nbytes: int
     id: str = field(default_factory=lambda: secrets.token_hex(8))
+    has_base: bool = True
+    """False if it holds only an adapter, whose base weights are version 0's."""
 
     @classmethod
     def of(cls, manifest: Manifest, shares: Sequence[Share] = ()) -> "Layout":
@@ -71,11 +73,16 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self.id)
 
-    def extended(self, manifest: Manifest) -> "Layout":
-        """With further tensors at the end, so that a delta finds the others in their places."""
+    def extended(self, manifest: Manifest, *, alone: bool = False) -> "Layout":
+        """With further tensors at the end, so that a delta finds the others in their places.
+
+        With `alone`, it has only those.
+        """
         if not manifest:
             return self
         more, cells = Layout.of(manifest), len(self.spans)
+        if alone:
+            return replace(more, id=xxh3_64_hexdigest(f"{manifest}".encode()), has_base=False)
         grids = {name: (cells + first, cuts) for name, (first, cuts) in more.grids.items()}
         spans = np.concatenate([self.spans, more.spans + np.array([self.nbytes, 0])])
         nbytes, name = self.nbytes + more.nbytes, xxh3_64_hexdigest(f"{self.id}{manifest}".encode())
@@ -149,9 +156,11 @@ class Shares:
             self.layout = layout
         return self.layout
 
-    def mask(self, need: Iterable[int], layout: Layout) -> Mask:
+    def mask(self, need: Need, layout: Layout) -> Mask:
         """Every rank needs the tensors by which `layout` extends the fleet's own."""
         assert self.layout
+        if not layout.has_base:
+            return np.full(len(layout.spans), bool(need))
         mask, own = np.zeros(len(layout.spans), np.bool_), len(self.layout.spans)
         for id in need:
             if id not in self._masks:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fleet.errors import PublishRejected
-from fleet.sync.adapter import RANKS, factor_names
+from fleet.sync.adapter import RANKS, factor_names, module_of
 
 # What DDP, torch.compile, activation checkpointing and PEFT add to names.
 WRAPPERS = re.compile(
@@ -44,6 +44,10 @@ class Adapted(Mapping[str, torch.Tensor]):
         self.factors: dict[str, tuple[int, ...]] = {}
         """The shape of each of the adapter's tensors."""
         self._makers: dict[str, Callable[[], torch.Tensor]] = {}
+        trained = (name for name, one in model.named_parameters() if one.requires_grad)
+        self._trained = {WRAPPERS.sub("", name) for name in trained}
+        self._outside = [*_trained_biases(model)]
+        """How the base weights may have come to differ from the checkpoint's."""
         layers = {WRAPPERS.sub("", path): layer for path, layer in _adapted_layers(model, "")}
         for name in self.state:
             if layers.keys().isdisjoint(accumulate(f"{part}." for part in name.split("."))):
@@ -52,6 +56,7 @@ class Adapted(Mapping[str, torch.Tensor]):
             if isinstance(layer, BaseTunerLayer):
                 self._add_lora(path, layer)
             else:  # modules_to_save, or trainable tokens: they replace values, and add to none
+                self._outside.append(f"PEFT replaces {path.removesuffix('.')}")
                 tokens = getattr(layer, "token_adapter", None)
                 original = tokens.get_base_layer() if tokens else layer.original_module
                 for name in original.state_dict():
@@ -66,7 +71,27 @@ class Adapted(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._makers)
 
+    def rename_adapter(self, rename: Callable[[str, torch.Size], str]) -> None:
+        """`rename` takes an adapted module, and the shape of its weight."""
+        names: dict[str, str] = {}
+        for module in dict.fromkeys(map(module_of, self.factors)):
+            renamed = rename(module, self[f"{module}.weight"].shape)
+            names.update(zip(factor_names(module), factor_names(renamed), strict=True))
+        self.factors = {names[name]: shape for name, shape in self.factors.items()}
+        self._makers = {names.get(name, name): make for name, make in self._makers.items()}
+
+    def drop_base(self) -> dict[str, torch.Tensor]:
+        """Returns it. Refuses a model of which more than the adapter can have changed."""
+        if self._outside:
+            raise PublishRejected(
+                "adapter_only=True would serve the checkpoint's base weights, but "
+                f"{self._outside[0]}. Publish without adapter_only"
+            )
+        return {name: self._makers.pop(name)() for name in [*self] if name not in self.factors}
+
     def _add(self, name: str, own_name: str) -> None:
+        if own_name in self._trained:
+            self._outside.append(f"{name} is trainable")
         self._makers[name] = partial(self.state.__getitem__, own_name)
 
     def _add_lora(self, path: str, layer: Any) -> None:
@@ -79,6 +104,8 @@ class Adapted(Mapping[str, torch.Tensor]):
             raise _refusal(module, kind if isinstance(layer, lora.ParamWrapper) else other)
         for name in layer.base_layer.state_dict():
             self._add(path + name, f"{path}base_layer.{name}")
+        if layer.merged:
+            self._outside.append(f"an adapter is merged into {module}")
         applied = not (layer.disable_adapters or layer.merged)
         if not (active := [name for name in layer.active_adapters if applied and name in layer.r]):
             return
@@ -120,6 +147,14 @@ def _adapted_layers(module: Any, path: str) -> Iterator[tuple[str, Any]]:
     else:
         for name, child in module.named_children():
             yield from _adapted_layers(child, f"{path}{name}.")
+
+
+def _trained_biases(model: torch.nn.Module) -> Iterator[str]:
+    """A saved adapter brings them with it, even into a model that trains nothing."""
+    for module in model.modules():
+        for config in vars(module).get("peft_config", {}).values():
+            if (bias := getattr(config, "bias", "none")) != "none":
+                yield f"the adapter has bias={bias!r}"
 
 
 @torch.no_grad()

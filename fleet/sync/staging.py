@@ -42,6 +42,7 @@ class Origin(NamedTuple):
     node: str
     shards: int | None = None
     """A number that changes if its shards do. None if it holds the whole model."""
+    adapter_only: bool = False
 
 
 class Held(NamedTuple):
@@ -142,7 +143,7 @@ class Stores:
     ) -> Staging:
         """With `deltas`, a sender's node keeps what that sends, as the base of its next delta."""
         needs, self._base = dict(needs), base
-        for node, shards in weights.origins if deltas else ():
+        for node, shards, _ in weights.origins if deltas else ():
             needs[node] = Need(self._shares.ids) if shards is None else needs.get(node, Need())
         self._receiving = {node: needs[node] for node in await self._make_room(weights, needs)}
         self._require(self._receiving)
@@ -218,7 +219,7 @@ class Stores:
     def free(self, weights: StoredWeights | None, used: Collection[str]) -> None:
         """End the other nodes' stores, but for a sender's, and the last with some share."""
         held = weights.held if weights else {}
-        senders = [node for node, _ in weights.origins] if weights else []
+        senders = [origin.node for origin in weights.origins] if weights else []
         kept = {*used, *self._receiving, *senders} & self._stores.keys()
         shares = Need().union(*(held[s].need for n in kept if (s := self._stores[n]) in held))
         for node in sorted(self._stores.keys() - kept):
@@ -230,14 +231,17 @@ class Stores:
 
     def _bases(self, weights: StoredWeights, base: StoredWeights) -> dict[str, str]:
         """The senders' images of `base`, if they have its bytes and so has every store."""
+        old, new = base.layout, weights.layout
+        if old != new and not (old.has_base and new.has_base):  # no tensor lies where it did
+            return {}
         held = {node: base.held.get(self._stores[node]) for node in self._receiving}
         if any(not one or not one.need >= self._receiving[node] for node, one in held.items()):
             return {}
         if weights.origins[0].shards is not None:
-            own = {self._stores.get(node) for node, _ in weights.origins}
+            own = {self._stores.get(origin.node) for origin in weights.origins}
             if weights.origins != base.origins or not own <= base.bases:
                 return {}
-        return {node: one.path for node, _ in weights.origins if (one := held.get(node))}
+        return {node: one.path for node, *_ in weights.origins if (one := held.get(node))}
 
     async def _verify(
         self, weights: StoredWeights, needs: Needs, lacking: dict[str, Mask]

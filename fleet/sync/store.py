@@ -122,6 +122,8 @@ class WeightStore:
         self._image: File | None = None
         self._publish_id: int | None = None
         """The version in the image."""
+        self._sizes: dict[int, int] = {}
+        """Of that version and of the log's."""
         self._sealed = False
         self._log: Log | None = None
 
@@ -135,6 +137,8 @@ class WeightStore:
                     self._image, self._publish_id = File(self._folder), publish_id
             assert self._image
             self._image.grow(nbytes)
+            self._sizes = {id: size for id, size in self._sizes.items() if self._holds(id)}
+            self._sizes[publish_id] = nbytes
 
     def receive(self, publish_id: int, ref: BucketRef) -> None:
         bucket = ref.fetch(self._receiver)
@@ -146,24 +150,28 @@ class WeightStore:
     def write(self, publish_id: int, bucket: Bucket) -> None:
         with self._lock:
             image, held = self._image_for(publish_id), self._publish_id
+            in_use = 0 if held is None or held == publish_id else self._sizes[held]
         blocks = list(bucket.blocks())
         if bucket.base != held and any(block.changed != WHOLE for block in blocks):
             raise FleetError("it does not hold the weights that a delta is based on")
         spans = np.concatenate([block.spans for block in blocks])
         if spans.min() < 0 or spans.sum(axis=1).max() > len(image.data):
             raise FleetError("a bucket reaches beyond the image")
-        if publish_id != held and not bucket.base:  # its sender had nothing to compare with
+        # What lies beyond the other version needs no undoing. After an adapter, that is a model.
+        beyond = [block for block in blocks if block.spans[:, 0].min() >= in_use]
+        blocks = [block for block in blocks if block.spans[:, 0].min() < in_use]
+        if not bucket.base:  # its sender had nothing to compare with
             blocks = [*map_ahead(lambda block: deltas.encode(block, image.data), blocks, CORES)]
         with self._reporting(), self._lock:
             if (self._image_for(publish_id), self._publish_id) != (image, held):
                 raise FleetError("it turned to other weights meanwhile")
             for block in blocks:
-                if self._log and publish_id != held:
-                    if block.changed == WHOLE:  # a disk that filled up in mid-turn would cost both
-                        image.reserve(block.spans)
-                    self._log.append(block)
-                else:
-                    image.write(block.spans.tolist(), block.data)
+                assert self._log
+                if block.changed == WHOLE:  # a disk that filled up in mid-turn would cost both
+                    image.reserve(block.spans)
+                self._log.append(block)
+            for block in beyond:
+                image.write(block.spans.tolist(), block.data)
 
     def seal(self, publish_id: int, spans: Spans) -> tuple[str, Sums]:
         """Turn to a version. Gives the path at which workers can map it, and these spans' sums."""

@@ -79,7 +79,8 @@ def reload(tmp_path, monkeypatch, worker):
         save_file(tensors, tmp_path / "model.safetensors")
         parallel = SimpleNamespace(rank=0, enable_expert_parallel=False)
         config = SimpleNamespace(
-            parallel_config=parallel, model_config=SimpleNamespace(model=tmp_path)
+            parallel_config=parallel,
+            model_config=SimpleNamespace(model=tmp_path, hf_text_config=None),
         )
         transfer = StoreTransferEngine(None, config, CPU, model)
         shares = transfer.recording.share(), list(other_share)

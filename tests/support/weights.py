@@ -10,7 +10,7 @@ from fleet.sync.adapter import is_factor, manifest_of
 from fleet.sync.buckets import Bucket
 from fleet.sync.image import MappedImage
 from fleet.sync.layout import Layout
-from fleet.sync.modules import Adapted, tensors_of
+from fleet.sync.modules import tensors_of
 from fleet.sync.store import WeightStore
 
 
@@ -22,12 +22,13 @@ def checked_blocks(parts, layout, tally, size=10_000):
 
 
 @contextmanager
-def staged(exporter, weights, shares=(), size=10_000):
+def staged(exporter, weights, shares=(), size=10_000, adapter_only=False):
     store, weights = WeightStore(), tensors_of(weights)
-    named = weights.items() if isinstance(weights, dict | Adapted) else ()
+    named = weights.items() if isinstance(weights, dict) else ()
     factors = {name: tuple(tensor.shape) for name, tensor in named if is_factor(name)}
-    layout = Layout.of(exporter.manifest, shares).extended(manifest_of(factors))
-    tally = blocks.Tally(layout, exporter.tied)
+    adapter = exporter.adapter_of(weights, alone=adapter_only) or manifest_of(factors)
+    layout = Layout.of(exporter.manifest, shares).extended(adapter, alone=adapter_only)
+    tally = blocks.Tally(layout, {} if adapter_only else exporter.tied)
     store.begin(1, layout.nbytes)
     for block in checked_blocks(exporter.export(weights, layout.manifest), layout, tally, size):
         store.write(1, Bucket.of([block]))

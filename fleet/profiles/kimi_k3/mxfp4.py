@@ -67,7 +67,7 @@ class KimiK3Naming:
         return not name.startswith(VISION)
 
     def is_optional(self, name: str) -> bool:
-        return False
+        return name.startswith(VISION)
 
     def to_checkpoint(
         self, tensors: Iterable[tuple[str, torch.Tensor]], *, borrowed: bool
