@@ -180,12 +180,17 @@ class Fleet:
         return scores
 
     def publish(
-        self, weights: "Weights", *, reference: "Reference | Literal[False] | None" = None
+        self,
+        weights: "Weights",
+        *,
+        reference: "Reference | Literal[False] | None" = None,
+        adapter_only: bool = False,
     ) -> PublishReport:
         """Reload and verify every replica, and end the step.
 
         `weights` is a module, a mapping or iterable of (name, tensor), or a checkpoint directory.
-        A PEFT model's LoRA adapter is served beside its base weights.
+        A PEFT model's LoRA adapter is served beside its base weights or, with `adapter_only`,
+        beside version 0's. The model's own are then neither read nor sent.
         If it is sharded into DTensors, every rank calls this.
         `reference` scores token-id lists on the trainer, for the canary. A module is its own,
         unless this is False. Raises PublishRejected if the fleet stays on the previous version.
@@ -201,7 +206,7 @@ class Fleet:
             reference = of_weights(weights, self._encoders[None].vision)
         score = partial(ask, reference) if reference else None
         weights = tensors_of(weights)
-        return self._publish(weights, score, Ranks(sharded=is_sharded(weights)))
+        return self._publish(weights, score, Ranks(sharded=is_sharded(weights)), adapter_only)
 
     @contextmanager
     def trainer_turn(self) -> Iterator[None]:
@@ -324,7 +329,9 @@ class Fleet:
         encodings: list[Any] = [partial(encode, *pair) for pair in _paired(given, images)]
         return Call((), sampling, pool, tag, labels=texts), encodings
 
-    def _publish(self, weights: "Weights", score: "Scorer | None", ranks: "Ranks") -> PublishReport:
+    def _publish(
+        self, weights: "Weights", score: "Scorer | None", ranks: "Ranks", adapter_only: bool
+    ) -> PublishReport:
         """Every rank sends its own shards. The first begins the publish, and commits it."""
 
         def begin(_: object) -> Staging:
@@ -347,7 +354,7 @@ class Fleet:
         publish_id = None
         with self._publishing:
             try:
-                own = ranks.each(lambda: self._source.prepare(weights))
+                own = ranks.each(lambda: self._source.prepare(weights, adapter_only=adapter_only))
                 origins = ranks.gather(own.origin)
                 staging = ranks.first(begin)
                 publish_id = staging.publish_id

@@ -66,10 +66,14 @@ class Publisher:
             _check_adapter(self._replicas, adapter)
             current, layout = self._versions.current, self._replicas.shares.layout
             assert layout
-            weights = StoredWeights(next(self._ids), layout.extended(adapter), origins)
+            if len({origin.adapter_only for origin in origins}) > 1:
+                raise PublishRejected("the trainer's ranks differ in adapter_only")
+            layout = layout.extended(adapter, alone=origins[0].adapter_only)
+            weights = StoredWeights(next(self._ids), layout, origins)
+            version = Version(current.number + 1, weights, checkpoint=current.checkpoint)
             deadlines = self._replicas.load_seconds, self._config.timeouts.stall
             trainer = TrainerScores(*deadlines) if has_reference else None
-            self._pending = Pending(Version(current.number + 1, weights), weights, adapter, trainer)
+            self._pending = Pending(version, weights, adapter, trainer)
             deltas = self._config.weights.deltas
             return await self._stores.begin(weights, self._needs(), current.weights, deltas=deltas)
 

@@ -215,7 +215,8 @@ class Reload:
         if weights := self.version.weights:
             paths = {node: self._images[node].path for node in replica.nodes}
             layout = None if weights.layout.id == known else weights.layout
-            image, known = Image(paths, layout, weights.sums, scrambled), weights.layout.id
+            checkpoint, known = self.version.checkpoint.get(replica.pool), weights.layout.id
+            image = Image(paths, layout, weights.sums, scrambled, checkpoint)
         doing, load = f"loading version {number}", partial(replica.engine.reload, number, image)
         try:
             findings = await self._call(replica, doing, load)

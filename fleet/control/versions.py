@@ -41,7 +41,10 @@ class Version:
     conversions: dict[tuple[str, int], Conversion] = field(default_factory=dict)
     """By pool, and by the kind of replica."""
     checkpoint: dict[str, bytes] = field(default_factory=dict)
-    """For version 0: by pool, the checksums of the checkpoint as its first replica read it."""
+    """By pool, the checksums of the checkpoint as its first replica read it.
+
+    Later versions share version 0's, since an adapter that is published alone is served on it.
+    """
     frozen: bool = False
     """Whether it stands for the models of the frozen pools, and not for the policy."""
 

@@ -71,7 +71,9 @@ class Engine:
         """What each step of a load took the last time."""
         self.ranks: tuple[Rank, ...] = ()
         self.whole: tuple[str, ...] = ()
-        self._layout_has_adapter = False
+        self._layout_has_adapter, self._layout_has_base = False, True
+        self._base: Findings | None = None
+        """Those of the last sound load of the checkpoint, while the engine still holds that."""
         self._images = ImageInputs(llm)
         self._live = LiveChecks(self._check_weights)
         self._request_ids = map(str, itertools.count())
@@ -130,6 +132,8 @@ class Engine:
     async def _check_weights(self) -> tuple[str | None, float]:
         ranks = await self._call(WorkerExtension.fleet_check)
         damage = (f"rank {rank}: {found}" for rank, (found, _) in enumerate(ranks) if found)
+        if any(found for found, _ in ranks):
+            self._base = None
         return next(damage, None), max(seconds for _, seconds in ranks)
 
     async def _generate(self, request: Request) -> Rollout:
@@ -184,7 +188,7 @@ class Engine:
 
     async def sleep(self) -> None:
         if not self._asleep:
-            self._asleep = True
+            self._asleep, self._base = True, None
             await self._step("pause", self.llm.pause_generation(mode="abort", clear_cache=True))
             await self._step("keep", self._call(WorkerExtension.fleet_sleep))
             # The stores have the policy's weights. A frozen model's go to host memory.
@@ -209,7 +213,11 @@ class Engine:
         if image and not os.path.exists(image.paths[self.ranks[0].node]):  # it would cost an engine
             raise RequestRefused("its node's weight store was lost")
         lost = await self._wake() if self._asleep else None
-        findings = await self._load(version, update := self._update_of(image) if image else {})
+        update = self._update_of(image) if image else {}
+        if image and not self._layout_has_base:
+            findings = await self._load_adapter(version, update, image.checkpoint)
+        else:
+            findings = await self._load(version, update)
         if DROPPED in findings.faults and not findings.violations:  # later sleeps will keep it
             findings = await self._load(-1, {})  # since only the checkpoint has it
             if not (findings.violations or findings.faults):
@@ -232,6 +240,7 @@ class Engine:
         if image.layout:
             update["layout"] = pickle.dumps(image.layout)
             self._layout_has_adapter = any(map(adapter.is_factor, image.layout.manifest))
+            self._layout_has_base = image.layout.has_base
         return update
 
     async def _prove_reload(self, pool: Pool, sleeps: bool) -> Findings | None:
@@ -275,6 +284,7 @@ class Engine:
         """On failure the engine stays paused: vLLM would resume on half-loaded weights."""
         llm, from_disk = self.llm, "paths" not in update
         adapter = self._layout_has_adapter and not from_disk
+        base, self._base = self._base, None
         await self._step("pause", llm.pause_generation(mode="abort", clear_cache=True))  # drops KV
         await self._step("before", self._call(WorkerExtension.fleet_before_load, purpose))
         await self._step("start", llm.start_weight_update())
@@ -292,7 +302,33 @@ class Engine:
         if any(report.get("to_pin") for report in reports):
             await self._step("pin", self._call(WorkerExtension.fleet_pin))
         await self._step("resume", llm.resume_generation())
-        return Findings.of_ranks(reports)
+        findings = Findings.of_ranks(reports)
+        base = findings if from_disk and not update["scrambled"] else base
+        if base and base.converted == findings.converted:
+            self._base = None if findings.faults or findings.violations else base
+        return findings
+
+    async def _load_adapter(
+        self, version: int, update: dict[str, Any], checkpoint: bytes | None
+    ) -> Findings:
+        """Beside version 0's weights, which their live checksums have to prove."""
+        llm, base = self.llm, self._base
+        if not (base and base.checkpoint and checkpoint in (None, base.checkpoint.sums)):
+            base = await self._load(-1, {})
+        await self._step("pause", llm.pause_generation(mode="abort", clear_cache=True))
+        reports = await self._step(
+            "adapter", self._call(WorkerExtension.fleet_load_adapter, update)
+        )
+        await self._step("label", llm.update_weight_version(str(version)))
+        self._version, self._adapter = version, lora.REQUEST
+        await self._step("resume", llm.resume_generation())
+        findings = Findings.of_ranks(reports)
+        faults, before, now = {**findings.faults, **base.faults}, base.converted, findings.converted
+        if before and now and before.sums != now.sums:
+            self._base = None
+            faults["base"] = f"{now.first_difference(before.sums)} is no longer version 0's"
+        violations = base.violations + findings.violations
+        return replace(findings, faults=faults, violations=violations, checkpoint=base.checkpoint)
 
     async def _step(self, name: object, work: Awaitable[R]) -> R:
         steps, began = self.progress.steps, time.monotonic()

@@ -45,6 +45,8 @@ class Image:
     sums: Sums
     scrambled: bool = False
     """Whether to change every tensor on its way in, to see that a load has any effect."""
+    checkpoint: bytes | None = None
+    """The sums that `Findings.checkpoint` has to have, once they are known."""
 
 
 class Purpose(StrEnum):
@@ -111,7 +113,7 @@ class Findings:
     received: int = 0
     """The most bytes of the image that one rank read."""
     checkpoint: Converted | None = None
-    """If the load was of the checkpoint."""
+    """If the load was of the checkpoint, or of an adapter alone, which is served on that."""
 
     @classmethod
     def of_ranks(cls, reports: Sequence[Mapping[str, Any]]) -> "Findings":
@@ -192,7 +194,10 @@ class EngineHandle(Protocol):
         """End the requests in flight that have no token from a version before this one."""
 
     async def reload(self, version: int, image: Image | None) -> Findings:
-        """Load an image, or else the checkpoint again. It aborts any request in flight."""
+        """Load an image, or else the checkpoint again. It aborts any request in flight.
+
+        An image without base weights goes on the checkpoint's, which are read only if need be.
+        """
 
     async def sleep(self) -> None:
         """Give up the weights and the KV cache. The next reload wakes it."""

@@ -65,6 +65,18 @@ def test_they_wake_on_the_published_weights_and_adapter_bit_for_bit(fleet, event
     assert scores(fleet) == before
 
 
+def test_an_adapter_alone_wakes_on_the_checkpoint(fleet, events):
+    peft = pytest.importorskip("peft")
+    with fleet.trainer_turn():
+        model = adapted(version(0), peft.LoraConfig(target_modules=["q_proj", "o_proj"])).eval()
+    fleet.publish(model, adapter_only=True)
+    before = scores(fleet)
+    assert distance(before[0], logprobs_of(model, SEQUENCE)) < NOISE
+    with fleet.trainer_turn():
+        pass
+    assert scores(fleet) == before and not events("check_failed")
+
+
 def test_a_buffer_that_is_dropped_and_never_restored_is_caught(fleet, events):
     def plant(worker):
         from fleet.engine.audit.sleep import KeptTensors

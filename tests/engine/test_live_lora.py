@@ -9,7 +9,7 @@ from fleet import Fleet, FleetError, PublishRejected, Sampling
 from fleet.runs.records import read_events
 from fleet.sync.adapter import factor_names
 from jobs import faults
-from tests.support.models import adapted, distance, logprobs_of, save, tiny_model
+from tests.support.models import adapted, distance, logprobs_of, nudged, save, tiny_model
 from tests.support.weights import through_shared_buffers
 
 peft = pytest.importorskip("peft")
@@ -133,6 +133,119 @@ def test_a_damaged_adapter_is_caught_by_a_live_check(fleet, events):
     assert "o_proj.lora_b_stacked[0] has changed" in events("check_failed")[0]["detail"]
 
 
+def conversions(fleet):
+    return fleet.status().replicas[0].kernel.conversions
+
+
+def alone(seed, **options):
+    """Another adapter for each seed, on the checkpoint's weights."""
+    model, config = version(0), peft.LoraConfig(**{"target_modules": MODULES} | options)
+    torch.manual_seed(seed)
+    return adapted(model, config).eval()
+
+
+def test_an_adapter_alone_loads_no_base_unless_a_publish_has_changed_that(fleet, events):
+    whole = sum(tensor.nbytes for tensor in version(0).state_dict().values())
+    steps = [
+        (version(1), False, 1),
+        (alone(1), True, 1),
+        (alone(2), True, 0),
+        (alone(3, r=12, target_modules=["k_proj"]), True, 0),
+        (alone(4), False, 1),
+        (alone(5), True, 0),
+        (with_adapter(2), False, 1),
+    ]
+    for model, adapter_only, loads in steps:
+        before = conversions(fleet)
+        report = fleet.publish(model, adapter_only=adapter_only)
+        assert conversions(fleet) - before == loads
+        assert (max(report.bytes, *report.rank_bytes.values()) < whole / 20) == adapter_only
+        assert_serves(fleet, model)
+    assert not events("check_failed") and not events("store_failed")
+
+
+def test_a_rollback_goes_between_an_adapter_alone_and_whole_weights(fleet):
+    fleet.publish(good := alone(1), adapter_only=True)
+    with pytest.raises(PublishRejected, match="failed the canary"):
+        fleet.publish(faults.overflowing(version(1)))
+    assert_serves(fleet, good)
+    fleet.publish(good := version(1))
+    with pytest.raises(PublishRejected, match="from the trainer's"):  # whose base is another
+        fleet.publish(with_adapter(2), adapter_only=True)
+    assert_serves(fleet, good)
+
+
+def test_a_step_of_an_adapter_alone_that_the_canary_cannot_see_is_proven_and_passes(fleet):
+    model = peft.get_peft_model(version(0), peft.LoraConfig(target_modules=["o_proj"]))
+    fleet.publish(model, adapter_only=True)
+    before = conversions(fleet)
+    model.model.model.layers[0].self_attn.o_proj.lora_A.default.weight.data *= 2  # B is still 0
+    fleet.publish(model, adapter_only=True, reference=False)
+    assert conversions(fleet) == before
+    assert_serves(fleet, model)
+
+
+def keep_the_last(worker):
+    """It takes the new factors, and vLLM passes over an id that it already has."""
+    from fleet.engine import lora
+
+    return patch.object(lora, "remove_adapter", lambda _: None)
+
+
+def activate_none(worker):
+    return patch.object(worker.get_model().lora_manager, "activate_adapter", lambda _: True)
+
+
+def write_nothing(worker):
+    layer = worker.get_model().model.layers[1].self_attn.o_proj
+    return patch.object(layer, "set_lora", lambda index, *_: layer.reset_lora(index))
+
+
+@pytest.mark.parametrize("fault", [keep_the_last, activate_none, write_nothing])
+def test_a_stale_adapter_is_caught_though_one_bit_tells_it_from_the_new(fleet, events, fault):
+    fleet.publish(model := alone(1), adapter_only=True)
+    before = fleet.score([SEQUENCE])
+    factor = model.model.model.layers[1].self_attn.o_proj.lora_B.default.weight
+    factor.data = factor.data.bfloat16()
+    faults.flip_lowest_bit(factor, 0)
+    faults.on_last_rank(fleet, "r-0", lambda w: faults.until_the_next_load_ends(w, fault(w)))
+    with pytest.raises(PublishRejected):
+        fleet.publish(model, adapter_only=True, reference=False)
+    (found,) = (event for event in events("check_failed") if event["check"] == "adapter")
+    assert "does not hold this version's adapter" in found["detail"]
+    assert fleet.score([SEQUENCE]) == before
+
+
+@pytest.mark.parametrize("check", ["base", "live"])
+def test_a_base_that_was_damaged_is_found_and_read_again(fleet, events, check):
+    def damage(worker):
+        with torch.inference_mode():
+            faults.flip_lowest_bit(worker.get_model().model.norm.weight, 0)
+
+    fleet.publish(model := alone(1), adapter_only=True)
+    before = fleet.score([SEQUENCE])
+    faults.on_last_rank(fleet, "r-0", damage)
+    if check == "base":
+        with pytest.raises(PublishRejected, match=r"norm\.weight is no longer version 0's"):
+            fleet.publish(alone(2), adapter_only=True)
+    assert_serves(fleet, model)
+    assert fleet.score([SEQUENCE]) == before
+    assert [event["check"] for event in events("check_failed")] == [check]
+
+
+def test_an_adapter_is_not_served_on_a_checkpoint_that_was_overwritten(fleet):
+    fleet.publish(good := version(1))
+    try:
+        save(nudged(version(0)), fleet.model)
+        with pytest.raises(PublishRejected, match="differs from the checkpoint at the fleet's"):
+            fleet.publish(alone(1), adapter_only=True)
+    finally:
+        save(version(0), fleet.model)
+    assert_serves(fleet, good)
+    fleet.publish(model := alone(1), adapter_only=True)
+    assert_serves(fleet, model)
+
+
 def test_a_wrong_conversion_is_rejected_with_no_peer_and_no_trainer_to_tell(fleet):
     fleet.publish(good := version(6))
     faults.spoil_next_load(fleet, "r-0")
@@ -143,14 +256,11 @@ def test_a_wrong_conversion_is_rejected_with_no_peer_and_no_trainer_to_tell(flee
 
 
 def test_new_weights_that_the_canary_cannot_see_are_proven_and_pass(fleet):
-    def conversions():
-        return fleet.status().replicas[0].kernel.conversions
-
     fleet.publish(model := version(7))
-    before = conversions()
+    before = conversions(fleet)
     model.model.embed_tokens.weight.data[0] += 1  # of a token that no canary reads
     fleet.publish(model.state_dict())
-    assert conversions() == before + 3
+    assert conversions(fleet) == before + 3
     assert_serves(fleet, model)
 
 
