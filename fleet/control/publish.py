@@ -166,6 +166,9 @@ class Publisher:
             if touched := [replica.name for replica in reload.tried]:
                 number = self._versions.current.number
                 self._run.event("rolled_back", version=number, replicas=touched)
+            for replica in () if pending.weights.layout.has_base else reload.tried:
+                if replica.health.stranded:  # by the checkpoint, which a rollback may not need
+                    self._replicas.report(replica, Event.OUTDATED)
             await self._reloader.restore()
             lone_crash = crashed and (len(failed) == 1 or not reload.tried)
             absent = [r for r in absent if r.pool in {one.pool for one in failed}]

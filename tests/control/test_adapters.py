@@ -4,6 +4,7 @@ import pytest
 
 from fleet import PublishRejected
 from fleet.engine.protocol import Findings
+from fleet.sync.staging import Origin
 from tests.support.scripted import crash, settle
 
 pytestmark = pytest.mark.anyio
@@ -87,3 +88,9 @@ async def test_one_start_that_fails_by_chance_does_not_cost_the_publish(start):
     rig = await start(prepare=failing_with_lora(iter([True, *[False] * 100])))
     assert (await rig.publish(adapter=(Q_PROJ, 16))).replicas == ["r-0", "r-1"]
     assert ranks(rig) == [16, 16]
+
+
+async def test_the_ranks_of_a_trainer_must_agree_on_adapter_only(rig):
+    await rig.publish()
+    with pytest.raises(PublishRejected, match="ranks differ in adapter_only"):
+        await rig.publisher.begin({}, False, [Origin("r-0", 1, True), Origin("r-0", 2)])

@@ -31,6 +31,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
 from fleet import Sampling
+from fleet.bench.tiny import language_model_of, save_as_released
 from fleet.config import load_config
 from fleet.engine import engine, environment, lora, private
 from fleet.engine.audit import Audit
@@ -41,10 +42,10 @@ from fleet.packed import Packed, pack
 from fleet.plan import make_plan
 from fleet.plan.checks import REFUSED_ENGINE_KEYS
 from fleet.profiles import EVERY_PROFILE, PROFILES
-from fleet.sync.adapter import RANKS, factor_names
+from fleet.sync.adapter import RANKS, factor_names, ranks_of
 from fleet.sync.export import Exporter
 from tests.support.layers import CPU, worker_context
-from tests.support.models import load, save, tiny_model
+from tests.support.models import adapted, load, save, tiny_model
 from tests.support.weights import staged
 
 pytestmark = pytest.mark.contract
@@ -209,6 +210,36 @@ def test_an_adapter_goes_into_vllms_lora_layers_and_the_experts_keep_their_kerne
     assert [slot.sum() for slot in slots] == [0, 512, 0]
     lost = "lora.model.nowhere.A was never consumed (and 1 more)"
     assert transfer.faults() == [("ledger", lost)]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("kind", "text_only"), [("gemma3", False), ("qwen3_5", True), ("idefics3", True)]
+)
+def test_an_adapter_of_a_vision_models_language_layers_finds_them(
+    _process_groups, tmp_path, kind, text_only
+):
+    peft = pytest.importorskip("peft")
+    folder = save_as_released(trained := tiny_model(kind), tmp_path)
+    targets = r"(?!.*(vis|connector)).*\.(q_proj|down_proj|in_proj_qkv)"
+    trained = language_model_of(trained) if text_only else trained
+    trained = adapted(trained, peft.LoraConfig(target_modules=targets))
+    options = {"enforce_eager": True, **lora.engine_arguments(8), **EVERY_PROFILE}
+    with worker_context(AsyncEngineArgs(str(folder), **options).create_engine_config()) as config:
+        model = get_model(vllm_config=config)
+        manager = LRUCacheWorkerLoRAManager(config, CPU, model.embedding_modules)
+        manager.create_lora_manager(model, config)
+        transfer = StoreTransferEngine(config.weight_transfer_config, config, CPU, model)
+        with staged(Exporter(folder), trained, adapter_only=True) as image:
+            update = [*image.paths.values()], image.sums.tobytes(), pickle.dumps(image.layout)
+            transfer.receive_adapter(transfer.update_info_cls(*update))
+            transfer.install_adapter()
+        assert transfer.faults() == []
+        assert {module.rpartition(".")[2] for module in ranks_of(image.layout.manifest)} <= set(
+            lora.adaptable(model)
+        )
+    layers = model.lora_manager.modules.values()
+    assert sum(bool(layer.lora_b_stacked[0].any()) for layer in layers) == 4
 
 
 @pytest.mark.engine

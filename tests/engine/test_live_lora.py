@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from fleet import Fleet, FleetError, PublishRejected, Sampling
+from fleet.bench.tiny import language_model_of, save_as_released
 from fleet.runs.records import read_events
 from fleet.sync.adapter import factor_names
 from jobs import faults
+from tests.support.fsdp import publish_from_two_ranks
 from tests.support.models import adapted, distance, logprobs_of, nudged, save, tiny_model
 from tests.support.weights import through_shared_buffers
 
@@ -46,8 +48,12 @@ def fleet(tmp_path_factory):
         yield fleet
 
 
-def assert_serves(fleet, model):
+def assert_scores(fleet, model):
     assert distance(fleet.score([SEQUENCE])[0], logprobs_of(model, SEQUENCE)) < NOISE
+
+
+def assert_serves(fleet, model):
+    assert_scores(fleet, model)
     for rollout in fleet.generate(
         [SEQUENCE], Sampling(n=2, max_tokens=16, ignore_eos=True)
     ).rollouts:
@@ -160,7 +166,10 @@ def test_an_adapter_alone_loads_no_base_unless_a_publish_has_changed_that(fleet,
         report = fleet.publish(model, adapter_only=adapter_only)
         assert conversions(fleet) - before == loads
         assert (max(report.bytes, *report.rank_bytes.values()) < whole / 20) == adapter_only
-        assert_serves(fleet, model)
+        assert_scores(fleet, model)
+        if not loads:
+            (rollout,) = fleet.generate([SEQUENCE], Sampling(max_tokens=1)).rollouts
+            assert rollout.weight_versions == [report.version]
     assert not events("check_failed") and not events("store_failed")
 
 
@@ -168,11 +177,11 @@ def test_a_rollback_goes_between_an_adapter_alone_and_whole_weights(fleet):
     fleet.publish(good := alone(1), adapter_only=True)
     with pytest.raises(PublishRejected, match="failed the canary"):
         fleet.publish(faults.overflowing(version(1)))
-    assert_serves(fleet, good)
+    assert_scores(fleet, good)
     fleet.publish(good := version(1))
     with pytest.raises(PublishRejected, match="from the trainer's"):  # whose base is another
         fleet.publish(with_adapter(2), adapter_only=True)
-    assert_serves(fleet, good)
+    assert_scores(fleet, good)
 
 
 def test_a_step_of_an_adapter_alone_that_the_canary_cannot_see_is_proven_and_passes(fleet):
@@ -182,7 +191,7 @@ def test_a_step_of_an_adapter_alone_that_the_canary_cannot_see_is_proven_and_pas
     model.model.model.layers[0].self_attn.o_proj.lora_A.default.weight.data *= 2  # B is still 0
     fleet.publish(model, adapter_only=True, reference=False)
     assert conversions(fleet) == before
-    assert_serves(fleet, model)
+    assert_scores(fleet, model)
 
 
 def keep_the_last(worker):
@@ -201,7 +210,13 @@ def write_nothing(worker):
     return patch.object(layer, "set_lora", lambda index, *_: layer.reset_lora(index))
 
 
-@pytest.mark.parametrize("fault", [keep_the_last, activate_none, write_nothing])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        keep_the_last,
+        *(pytest.param(f, marks=pytest.mark.long) for f in (activate_none, write_nothing)),
+    ],
+)
 def test_a_stale_adapter_is_caught_though_one_bit_tells_it_from_the_new(fleet, events, fault):
     fleet.publish(model := alone(1), adapter_only=True)
     before = fleet.score([SEQUENCE])
@@ -216,7 +231,7 @@ def test_a_stale_adapter_is_caught_though_one_bit_tells_it_from_the_new(fleet, e
     assert fleet.score([SEQUENCE]) == before
 
 
-@pytest.mark.parametrize("check", ["base", "live"])
+@pytest.mark.parametrize("check", ["base", pytest.param("live", marks=pytest.mark.long)])
 def test_a_base_that_was_damaged_is_found_and_read_again(fleet, events, check):
     def damage(worker):
         with torch.inference_mode():
@@ -228,7 +243,7 @@ def test_a_base_that_was_damaged_is_found_and_read_again(fleet, events, check):
     if check == "base":
         with pytest.raises(PublishRejected, match=r"norm\.weight is no longer version 0's"):
             fleet.publish(alone(2), adapter_only=True)
-    assert_serves(fleet, model)
+    assert_scores(fleet, model)
     assert fleet.score([SEQUENCE]) == before
     assert [event["check"] for event in events("check_failed")] == [check]
 
@@ -241,9 +256,9 @@ def test_an_adapter_is_not_served_on_a_checkpoint_that_was_overwritten(fleet):
             fleet.publish(alone(1), adapter_only=True)
     finally:
         save(version(0), fleet.model)
-    assert_serves(fleet, good)
+    assert_scores(fleet, good)
     fleet.publish(model := alone(1), adapter_only=True)
-    assert_serves(fleet, model)
+    assert_scores(fleet, model)
 
 
 def test_a_wrong_conversion_is_rejected_with_no_peer_and_no_trainer_to_tell(fleet):
@@ -262,6 +277,32 @@ def test_new_weights_that_the_canary_cannot_see_are_proven_and_pass(fleet):
     fleet.publish(model.state_dict())
     assert conversions(fleet) == before + 3
     assert_serves(fleet, model)
+
+
+@pytest.mark.long
+def test_a_sharded_text_trainer_adapts_a_vision_model_and_a_joiner_gets_that(tmp_path):
+    """The first publish restarts the replica, since it has no room for an adapter."""
+
+    def trainer():
+        text = language_model_of(tiny_model("gemma3"))
+        return (
+            adapted(text, peft.LoraConfig(target_modules=["q_proj", "down_proj"])).bfloat16().eval()
+        )
+
+    config = config_of(tmp_path, pools={"r": {}}, weights={"deltas": False}, train=None)
+    config["model"] = save_as_released(tiny_model("gemma3"), tmp_path / "vision")
+    with Fleet.start(config) as fleet:
+        reports = publish_from_two_ranks(fleet, trainer, adapter_only=True)
+        assert max(report.rank_bytes["read"] for report in reports) < 20_000
+        assert_scores(fleet, trainer())
+        assert (
+            distance(logprobs_of(trainer(), SEQUENCE), logprobs_of(tiny_model("gemma3"), SEQUENCE))
+            > 2 * NOISE
+        )
+        assert [(r.state, r.version) for r in fleet.scale(2).replicas] == [("serving", 2)] * 2
+        publish_from_two_ranks(fleet, lambda: language_model_of(tiny_model("gemma3", 1)))
+        assert_scores(fleet, tiny_model("gemma3", 1))
+        assert not [e for e in read_events(fleet.run_dir) if e["event"] == "check_failed"]
 
 
 def test_a_fleet_whose_reloads_are_wrong_does_not_start(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fleet import PublishRejected
+from fleet.bench.tiny import language_model_of, save_as_released
 from fleet.sync.adapter import factor_names, is_factor, module_of
 from fleet.sync.export import Exporter
 from tests.support.models import adapted, save, tiny_model
@@ -118,3 +119,60 @@ def test_a_head_that_peft_unties_is_refused_and_the_remedy_works(tiny_llama, sav
     with torch.no_grad():
         assert served.equal(model.get_input_embeddings()(torch.arange(len(served))))
         assert served.T.equal(model.get_output_embeddings()(torch.eye(128).bfloat16()))
+
+
+def test_an_adapter_alone_is_exported_without_reading_the_base(exporter):
+    model = adapted(moe(), peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]))
+    factors = {name: t for name, t in received(exporter, model).items() if is_factor(name)}
+    for layer in [*model.modules()]:
+        for name, one in [*layer.named_parameters(recurse=False)]:
+            if not one.requires_grad:
+                setattr(layer, name, torch.nn.Parameter(one.to("meta"), requires_grad=False))
+    assert len(factors) == 6
+    assert_same(received(exporter, model, adapter_only=True), factors)
+
+
+def with_lora(model=None, **options):
+    return adapted(model or moe(), peft.LoraConfig(target_modules=["q_proj"], **options))
+
+
+def changed(model, change):
+    change(model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (moe, "needs a PEFT model with an active adapter"),
+        (lambda: with_lora().state_dict(), "needs a PEFT model"),
+        (lambda: changed(with_lora(), lambda m: m.merge_adapter()), "with an active adapter"),
+        (
+            lambda: changed(
+                with_lora(), lambda m: m.model.model.layers[0].self_attn.q_proj.merge()
+            ),
+            r"merged into model\.layers\.0",
+        ),
+        (lambda: with_lora(modules_to_save=["lm_head"]), "PEFT replaces lm_head"),
+        (lambda: with_lora(trainable_token_indices=[3]), r"PEFT replaces model\.embed_tokens"),
+        (lambda: with_lora(bias="all"), "has bias='all'"),
+        (
+            lambda: changed(with_lora(), lambda m: m.model.model.norm.requires_grad_()),
+            r"model\.norm\.weight is trainable",
+        ),
+        (lambda: with_lora(tiny_model("qwen3_moe", vocab_size=328)), "vocabulary was resized"),
+    ],
+)
+def test_an_adapter_does_not_go_alone_if_the_base_may_have_changed(exporter, make, cause):
+    with pytest.raises(PublishRejected, match=cause):
+        received(exporter, make(), adapter_only=True)
+
+
+def test_a_vision_models_adapter_has_the_checkpoints_names_and_stays_off_the_tower(tmp_path):
+    exporter = Exporter(save_as_released(tiny_model("gemma3"), tmp_path))
+    arrived = received(exporter, with_lora(language_model_of(tiny_model("gemma3"))))
+    assert "lora.language_model.model.layers.0.self_attn.q_proj.A" in arrived
+    with pytest.raises(PublishRejected, match=r"adapter of model\.vision_tower.*exclude_modules"):
+        received(exporter, with_lora(tiny_model("gemma3")))
+    spared = with_lora(tiny_model("gemma3"), exclude_modules=".*vision_tower.*")
+    assert received(exporter, spared).keys() == arrived.keys()

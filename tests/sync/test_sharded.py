@@ -1,5 +1,6 @@
 """Four real ranks export their shards. tests/profiles has such ranks beside real engines."""
 
+import copy
 from importlib.util import find_spec
 
 import pytest
@@ -37,7 +38,7 @@ def sums_together(exporter, tensors, layout):
             return sum(len(block.data) for block in checked_blocks(parts, layout, tally, 1 << 20))
 
     ranks, sharded = Ranks(sharded=True), ShardedExporter(exporter)
-    tally = Tally(layout, exporter.tied)
+    tally = Tally(layout, exporter.tied if layout.has_base else {})
     ranks.each(lambda: sharded.prepare(tensors, layout.manifest))
     read = ranks.each(export)
     ranks.add_up(tally.table)
@@ -53,6 +54,14 @@ def compare(exporter, model, shard, most=1.2 / RANKS, gathers=()):
     sums, read, gathered = sums_together(exporter, dict(tensors_of(shard(model))), layout)
     assert (sums, gathered) == (alone.finish().tolist(), list(gathers))
     assert read <= most
+
+
+def assert_adapter_alone(exporter, whole, sharded):
+    layout = Layout.of({}).extended(exporter.adapter_of(whole, alone=True), alone=True)
+    assert exporter.adapter_of(sharded, alone=True) == layout.manifest
+    alone = Tally(layout, {})
+    list(checked_blocks(exporter.export(whole, layout.manifest), layout, alone))
+    assert sums_together(exporter, dict(sharded), layout)[0] == alone.finish().tolist()
 
 
 def by_columns(model):
@@ -77,7 +86,9 @@ def one_of_the_ranks(rank, folder):
         from peft import LoraConfig
 
         model = adapted(tiny_model(seed=5).float(), LoraConfig(target_modules=["q_proj"]))
-        compare(Exporter(folder / "llama"), model, fully_shard)
+        whole = tensors_of(copy.deepcopy(model))
+        compare(llama := Exporter(folder / "llama"), model, fully_shard)
+        assert_adapter_alone(llama, whole, tensors_of(model))
 
     def without_a_layer(model):
         return {n: t for n, t in by_columns(model).items() if ".layers.1." not in n}

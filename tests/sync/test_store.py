@@ -115,7 +115,7 @@ def test_a_full_disk_shows_before_the_image_is_touched(monkeypatch):
     store.seal(1, NO_SPANS)
     monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(FleetError, match="No space left"):
-        stage(store, 2, np.concatenate([stepped(old), noise(200)]), 1000)
+        stage(store, 2, np.concatenate([stepped(old), noise(200)]), 1200)
     assert image_of(store, 1)[:1000] == old.tobytes()
 
 
@@ -158,3 +158,15 @@ def test_a_self_test_passes_only_if_it_comes_intact():
     bucket.data[-1] ^= 1
     with pytest.raises(TransportError, match="self-test"):
         store.receive(1, ref)
+
+
+def test_a_model_that_follows_an_adapter_is_not_held_twice():
+    adapter, model = noise(1 << 16), noise(1 << 22, 1)
+    before = stored_bytes(os.getpid())
+    stage(store := WeightStore(), 1, adapter)
+    store.seal(1, NO_SPANS)
+    stage(store, 2, model)
+    assert image_of(store, 2) == model.tobytes()
+    assert stored_bytes(os.getpid()) - before < 1.1 * len(model)
+    assert image_of(store, 1)[: len(adapter)] == adapter.tobytes()
+    assert image_of(store, 2) == model.tobytes()
