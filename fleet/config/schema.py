@@ -153,7 +153,7 @@ class Task:
     max_turns: int = bounded(8, 1, 10_000)
     """The most turns that the model may take in one episode with tools."""
     workers: int = bounded(4, 1, 1024)
-    """How many processes run the rewards that take `fleet`, and the functions that are not async."""
+    """How many processes run the rewards that take `fleet`, and all that is not async."""
 
 
 @dataclass

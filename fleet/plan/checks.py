@@ -33,6 +33,7 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
     **dict.fromkeys(["data_parallel_size", "prefill_context_parallel_size"], _TOPOLOGY),
     "distributed_executor_backend": _TOPOLOGY,
     **dict.fromkeys(["max_num_queued_reqs", "max_num_queued_tokens"], "the coordinator queues"),
+    "enable_eplb": "it moves experts between ranks, and each rank reloads those it started with",
     "max_logprobs": "the canary needs the default",
     "seed": "set the top-level `seed`",
 }
@@ -113,7 +114,12 @@ def check_kv_cache(name: str, config: Config, sequence_bytes: int, length: int) 
         )
 
 
-def check_routing(pool: str, engine: Mapping[str, Any], shape: Shape) -> None:
+def check_experts(pool: str, engine: Mapping[str, Any], shape: Shape) -> None:
+    if engine.get("enable_expert_parallel") and shape.experts < engine["tensor_parallel_size"]:
+        raise ConfigError(
+            f"pools.{pool}: enable_expert_parallel needs an expert for each rank, "
+            f"and the model has {shape.experts or 'none'}"
+        )
     if engine.get(ROUTED_EXPERTS) and not shape.experts:
         raise ConfigError(f"pools.{pool}: {ROUTED_EXPERTS} is set, and the model has no experts")
     if engine.get(ROUTED_EXPERTS) and engine.get("enable_prefix_caching") is False:

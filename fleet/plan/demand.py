@@ -34,10 +34,11 @@ class Demand:
 
 def of_replica(plan: Plan, pool: PoolPlan, gpu_bytes: int | None = None) -> Demand:
     """Given `gpu_bytes`, the config's own share of a GPU counts as needed."""
-    config, shape = plan.config, plan.model.shape
+    config, shape = plan.config, pool.model.shape
     asked = config.engine | config.pools[pool.name].engine
     fraction, kv = asked.get("gpu_memory_utilization"), pool.kv_bytes // pool.ranks
-    held = pool.weight_bytes + memory.adapter(shape, config.lora.rank if config.lora else 0)
+    rank = config.lora.rank if config.lora and not pool.frozen else 0
+    held = pool.weight_bytes + memory.adapter(shape, rank)
     beside_kv = memory.engine_on_gpu(shape, pool.engine, held, pool.ranks)
     if asked.get("kv_cache_memory_bytes"):
         return Demand(pool, beside_kv, beside_kv + kv, beside_kv + kv, fraction)
@@ -55,7 +56,7 @@ def of_trainer(plan: Plan, *, frozen: bool = False) -> int:
     if not plan.trainer_gpus:
         return 0
     shape, train = plan.model.shape, plan.config.train or Train()
-    length = max(pool.engine.get("max_model_len", shape.max_positions) for pool in plan.pools)
+    length = max(pool.max_model_len for pool in plan.policy_pools)
     state = memory.weights(shape) // train.workers if frozen else state_in_update(plan)
     return state + memory.trainer_beside_state(shape, train, length, plan.config.lora)
 

@@ -24,10 +24,13 @@ def choose(plan: Plan, capability: int) -> Plan:
     """For GPUs of this compute capability, such as 90. Raises ConfigError if a pool cannot run."""
     if capability < AMPERE:
         raise ConfigError(f"device: BF16 needs a GPU of SM{AMPERE} or later, not SM{capability}")
-    shape, target = plan.model.shape, Target(capability, Version(vllm_version()).release)
+    target = Target(capability, Version(vllm_version()).release)
     pools = []
     for pool in plan.pools:
-        profile = PROFILES[pool.profile]
+        profile, shape = PROFILES[pool.profile], pool.model.shape
+        if not profile.accepts(shape):  # a frozen pool, on the kernels of its checkpoint's format
+            pools.append(pool)
+            continue
         kernels = profile.kernels_on(f"pools.{pool.name}", shape, pool.engine, target)
         weight_bytes = memory.weights(shape, kernels.expert_scale, kernels.dense_scale)
         pools.append(replace(pool, kernels=kernels.text, weight_bytes=weight_bytes))

@@ -10,7 +10,8 @@ from fleet.config import Config, Train
 from fleet.config.schema import Lora
 from fleet.errors import ConfigError
 from fleet.models import published
-from fleet.models.model import Model
+from fleet.models.frozen import check_frozen
+from fleet.models.model import Model, fetch
 from fleet.models.prompts import PromptEncoder
 from fleet.plan import checks, installed, memory
 from fleet.plan.checks import PROCESSOR_OPTIONS
@@ -143,6 +144,8 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     checks.check_chat_template_kwargs(config.chat_template_kwargs)
     config, revision = resumed(config)
     model = find_model(config.model, revision=revision, for_planning=not to_start)
+    if config.weights.frozen:
+        check_frozen(fetch(model, weights=False), config.weights.frozen)
     device = _choose_device(config)
     checks.check_engine_arguments("engine", config.engine, model.shape)
     models = dict.fromkeys(config.pools, model) | {
@@ -218,7 +221,7 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
         if not shape.experts:
             raise ConfigError("train.replay_routing: the model has no experts")
         engine[checks.ROUTED_EXPERTS] = True
-    checks.check_routing(name, engine, shape)
+    checks.check_experts(name, engine, shape)
     if shape.takes_images:
         engine.setdefault("mm_processor_cache_gb", 0)  # engine/images.py goes around it
         if device == "cpu":  # which sizes nothing by that run

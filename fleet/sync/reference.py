@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from fleet.errors import PublishRejected, describe
+from fleet.models.image_inputs import with_images
 from fleet.models.matmul import fast_products
 from fleet.models.vision import Vision
 
@@ -97,8 +98,6 @@ class ModuleReference:
 
     def _inputs(self, ids: torch.Tensor, images: Sequence[Sequence[bytes]]) -> Any:
         if self.vision and images:
-            from fleet.models.image_inputs import with_images
-
             return with_images(self._module, self.vision, ids, images)
         return nullcontext((ids, {}))
 

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from fleet import ConfigError
+from fleet.config import load_config
+from fleet.plan import demand, kernels, make_plan
+from tests.support.sizes import DEFAULT_SIZES
+
+DISTILL = "train.algorithm=distill"
+
+
+@pytest.fixture
+def plan(tiny_llama, tmp_path):
+    def plan(*overrides, **sizes):
+        (tmp_path / "config.json").write_text(json.dumps(DEFAULT_SIZES | sizes))
+        (tmp_path / "model.safetensors").touch()
+        pools = {"a": {}, "judge": {"model": str(tmp_path)}}
+        return make_plan(load_config({"model": tiny_llama, "pools": pools}, overrides))
+
+    return plan
+
+
+def test_it_is_sized_by_its_own_model_and_has_no_room_for_an_adapter(plan):
+    planned = kernels.choose(plan("device=cuda", "pools.judge.tensor_parallel=3"), 90)
+    policy, judge = planned.pools
+    assert judge.weight_bytes == pytest.approx(270e6, rel=0.01) and policy.weight_bytes < 1e6
+    adapted = kernels.choose(
+        plan("device=cuda", "pools.judge.tensor_parallel=3", "lora.rank=8"), 90
+    )
+    assert demand.of_replica(adapted, adapted.pools[1]) == demand.of_replica(planned, judge)
+
+
+@pytest.mark.parametrize(
+    "overrides, message",
+    [
+        ("pools.judge.model=nowhere/at/all", "pools.judge.model: cannot use"),
+        ("pools.judge.model=''", "pools.judge.model: is empty"),
+        ("pools.a.model=other", "none serves the top-level model"),
+        ("pools.judge.tensor_parallel=2", "9 attention heads"),
+        ("pools.judge.profile=nvfp4", "the model has none"),
+        ("pools.judge.chat_template_kwargs.tokenize=true", "judge.chat_template_kwargs.tokenize"),
+        ("pools.a.chat_template_kwargs.enable_thinking=true", "is for a frozen pool"),
+        ("pools.a.engine.mm_processor_kwargs.max_pixels=9", "set it in the top-level engine"),
+        ("pools.a.engine.enable_expert_parallel=true", "the model has none"),
+        ("train.pool=judge", "train.pool: judge is frozen"),
+        ("serve.pool=judge", "serve.pool: judge is frozen"),
+        ("recovery.min_replicas=2", "only 1 in all"),
+        ("train.teacher=judge", "only for train.algorithm=distill"),
+        ("train.samples=1", "train.samples: must be from 2"),
+        ("weights.frozen=[visual.*]", "matches no tensor"),
+        (f"{DISTILL} train.teacher=a", "expected a frozen pool, one of judge"),
+        (f"{DISTILL} pools.b.model=other", "one of judge, b"),
+        (f"{DISTILL} pools.judge.model=null", "distill needs a teacher"),
+        (f"{DISTILL} pools.judge.engine.max_model_len=64", "must score rollouts of up to 512"),
+    ],
+)
+def test_what_cannot_work_is_refused(plan, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(*overrides.split())
+
+
+def test_a_shared_context_must_fit_its_model(plan):
+    with pytest.raises(ConfigError, match="max_model_len: set it"):
+        plan("engine.max_model_len=512", max_position_embeddings=256)
+    plan(
+        "engine.max_model_len=512",
+        "pools.judge.engine.max_model_len=256",
+        max_position_embeddings=256,
+    )
