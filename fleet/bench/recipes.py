@@ -1,6 +1,6 @@
 """The built-in trainer: whether each recipe learns the default task, and its memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 import torch
@@ -15,17 +15,32 @@ from fleet.recipes.job import run_job
 from fleet.recipes.loop import Step
 from fleet.recipes.trainer.policy import Policy, load_model
 
-LEAST_GAIN = 0.15
+LEAST_GAIN, MOST_PERCENT = 0.15, 5
 ROLLOUTS, PROMPT_TOKENS, TOKENS, MOST_GIB = 32, 64, 2000, 4
 
 
 def learning(*overrides: str) -> Iterator[Result]:
-    steps = [step.metrics for step in default_job(*overrides)]
+    yield _gain(default_job(*overrides), overrides)
+
+
+def adapter() -> Iterator[Result]:
+    """What the default job learns with LoRA, and the largest of its publishes."""
+    steps = default_job(override := "lora.rank=16")
+    yield _gain(steps, [override])
+    whole = sum(file.stat().st_size for file in folder_of("smollm2").glob("*.safetensors"))
+    sent = max(step.report.bytes for step in steps)
+    share, target = 100 * sent / whole, f"under {MOST_PERCENT}%"
+    name, profile = f"sent in a step with {override}", {"bytes": float(sent)}
+    yield Result(name, share, "% of the model", 100, target, share < MOST_PERCENT, profile)
+
+
+def _gain(job: list[Step], overrides: Sequence[str]) -> Result:
+    steps = [step.metrics for step in job]
     first, last = (fmean(m["reward_mean"] for m in five) for five in (steps[:5], steps[-5:]))
     shown = "clipped_fraction", "no_signal_fraction", "entropy"
     profile = {name: fmean(m[name] for m in steps if name in m) for name in shown}
     name, target = f"reward with {' '.join(overrides)}", f"at least {LEAST_GAIN} more"
-    yield Result(
+    return Result(
         name, last, "in the last five steps", first, target, last - first >= LEAST_GAIN, profile
     )
 

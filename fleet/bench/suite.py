@@ -35,6 +35,7 @@ BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when t
         for name, algorithm in ALGORITHMS.items()
         if not algorithm.has_teacher
     },
+    "lora": ("recipes", "adapter"),
     "judge": ("jobs", "learning", "judge", "reward_mean"),
     "distill": ("jobs", "learning", "distill", "teacher_kl"),
     "shapes": ("jobs", "learning", "shapes", "reward_mean"),

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from fleet import ConfigError
 from fleet.models.architecture import model_class
 from fleet.recipes.trainer.logprobs import decoder_layers
 
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
 
 LEFT_ALONE = {
     *("experts", "gate", "router", "shared_expert_gate"),  # routed experts, and what weighs them
-    *("kv_b_proj", "indexer"),  # vLLM reads these without their adapters
-    *("mamba", "mixer.in_proj", "mixer.out_proj"),  # as do a state-space layer's fused kernels
+    *("kv_b_proj", "indexer"),  # the attention kernels of vLLM read their weights directly
+    # A state-space layer's fused kernels in transformers would leave its adapters out.
+    *("mamba", "mixer.in_proj", "mixer.x_proj", "mixer.dt_proj", "mixer.out_proj"),
 }
 REORDERED = {"llama4_text": {"q_proj", "k_proj"}}
 """vLLM reorders the rows of these, and would not reorder an adapter's."""
@@ -24,7 +26,8 @@ REORDERED = {"llama4_text": {"q_proj", "k_proj"}}
 
 def with_adapter(model: Any, lora: "Lora", layers: int | None, seed: int) -> Any:
     """A PEFT model that computes what `model` does. Every worker's starts with the same values."""
-    targets = [*_targets(model, layers)]
+    if not (targets := [*_targets(model, layers)]):
+        raise ConfigError("lora: the layers to train have no linear layer that vLLM can adapt")
     config = LoraConfig(
         # With a task, PEFT would later load a vision model without its tower, under other names.
         task_type="CAUSAL_LM" if model_class(model.config) is AutoModelForCausalLM else None,

@@ -101,7 +101,7 @@ class TrainerWorker:
         return metrics
 
     def publish(self) -> PublishReport:
-        return self._fleet.publish(self._policy.model)
+        return self._fleet.publish(self._policy.model, adapter_only=self._policy.has_adapter)
 
     def save(self, folder: Path, steps: int) -> None:
         """Saves what transformers or PEFT loads, and beside it the optimizer's state."""

@@ -68,6 +68,7 @@ def test_the_seed_alone_decides_how_it_starts(tiny_llama):
         ("gemma3", ATTENTION | MLP),
         ("qwen3_moe", ATTENTION),
         ("granitemoe", ATTENTION),
+        ("falcon_h1", ATTENTION | {name.replace("mlp", "feed_forward") for name in MLP}),
         ("glm4_moe", ATTENTION | {name.replace(".", ".shared_experts.") for name in MLP}),
         (
             "llama4_text",
@@ -81,6 +82,11 @@ def test_it_leaves_alone_what_vllm_cannot_adapt(kind, expected):
     assert adapted_in(model, 1) == expected
     assert not [name for name in tensors_of(model).factors if "vision" in name]
     Policy(model, Train(), "cpu").update(EXAMPLES, 1)
+
+
+def test_a_model_with_nothing_to_adapt_is_refused():
+    with pytest.raises(ConfigError, match=r"^lora: the layers to train have no linear layer"):
+        with_adapter(tiny_model("gpt2"), LORA, None, 0)
 
 
 def test_layers_limits_it_to_the_last_ones(tiny_llama):
@@ -118,12 +124,12 @@ def test_peft_loads_a_checkpoint(kind, tmp_path, monkeypatch):
     (weights,) = folder.glob("*.safetensors")
     assert all(".lora_" in name for name in load_file(weights))
     expected = logprobs_of(worker._policy.model, SEQUENCE)
-    options = {"autocast_adapter_dtype": False}
     for loaded in (
-        PeftModel.from_pretrained(load_model(base), folder, **options),
+        PeftModel.from_pretrained(load_model(base), folder),
         AutoPeftModelForCausalLM.from_pretrained(folder),
     ):
         assert logprobs_of(loaded, SEQUENCE) == pytest.approx(expected, abs=0.1)
+        assert tensors_of(loaded).factors == tensors_of(worker._policy.model).factors
     assert logprobs_of(load_model(base), SEQUENCE) != pytest.approx(expected, abs=0.5)
 
 
