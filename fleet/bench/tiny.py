@@ -47,6 +47,7 @@ _QWEN_EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
     "shared_expert_intermediate_size": 64,
 }
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
@@ -84,6 +85,8 @@ TEXT: dict[str, dict[str, Any]] = {
         "first_k_dense_replace": 1,
         "n_group": 1,
         "topk_group": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
         "q_lora_rank": 32,  # vLLM's kernels for latent attention take only the real head's sizes
     },
     "qwen3_next": _DELTA_NET | _QWEN_EXPERTS,
@@ -105,7 +108,7 @@ TEXT: dict[str, dict[str, Any]] = {
         "n_groups": 2,
         "chunk_size": 32,
     },
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "conv_dim": 128,},
     "jamba": {
         "attn_layer_period": 2,
         "attn_layer_offset": 1,
@@ -221,9 +224,13 @@ def language_model_of(model: Any) -> Any:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
     text = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()
-    text.get_decoder().load_state_dict(model.get_decoder().state_dict())
-    text.get_output_embeddings().load_state_dict(model.get_output_embeddings().state_dict())
-    return text
+    return copy_language_model(model, into=text)
+
+
+def copy_language_model(model: Any, *, into: Any) -> Any:
+    into.get_decoder().load_state_dict(model.get_decoder().state_dict())
+    into.get_output_embeddings().load_state_dict(model.get_output_embeddings().state_dict())
+    return into
 
 
 def _idefics3_processor() -> Any:
