@@ -1,4 +1,4 @@
-"""Reloads a tiny copy of each family on vLLM, and compares it with transformers and a cold start."""
+"""Reloads a tiny copy of each family on vLLM, and holds it to transformers and a cold start."""
 
 import copy
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ NOISE = 0.05
 TEXT = list(range(10, tiny.FIRST_MARKER, 4))
 SAMPLING = Sampling(max_tokens=16, ignore_eos=True, seed=0)
 HEADER = """\
-| Family | At the start | After a publish | Sampled | To the old weights | Text-only trainer | Result |
+| Family | At the start | After a publish | Sampled | Old weights | Text-only trainer | Result |
 |---|---|---|---|---|---|---|"""
 
 
@@ -55,7 +55,9 @@ def measure(*families: str) -> Iterator[Row]:
     """Prints as a Markdown table. A family that fails has its row, and fails the command later."""
     for name in families:
         if name not in FAMILIES:
-            raise ConfigError(f"{name} is not one of {', '.join(FAMILIES)}.{suggest(name, FAMILIES)}")
+            raise ConfigError(
+                f"{name} is not one of {', '.join(FAMILIES)}.{suggest(name, FAMILIES)}"
+            )
     print(HEADER)
     failed = []
     for family in families or FAMILIES:
@@ -102,7 +104,7 @@ def reload(family: str, folder: Path, ranks: int = 1) -> Row:
 
 
 class Probe:
-    """A prompt, with an image for a vision model, as the fleet takes it and as transformers does."""
+    """One prompt for the fleet and for transformers. A vision model's has an image."""
 
     def __init__(self, folder: Path, with_image: bool) -> None:
         self._images: list[Image.Image] = []

@@ -28,6 +28,7 @@ DEFAULT = {
 }
 BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when they are named
     "nvfp4-replica": ("engines", "nvfp4_replica"),
+    "fp8-reloads": ("reloads", "measure", "fp8"),
     "memory": ("load", "memory"),
     "trainer-memory": ("recipes", "trainer_memory"),
     **{
@@ -39,6 +40,7 @@ BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when t
     "judge": ("jobs", "learning", "judge", "reward_mean"),
     "distill": ("jobs", "learning", "distill", "teacher_kl"),
     "shapes": ("jobs", "learning", "shapes", "reward_mean"),
+    "families": ("families", "measure"),
     "gpu": ("gpu", "measure"),
     "codecs": ("weights", "codecs"),
     "k3-manifest": ("weights", "k3_manifest"),
@@ -47,14 +49,15 @@ BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when t
 
 
 def run(name: str) -> Iterator[Result]:
-    module, function, *arguments = BENCHMARKS[name]
+    module, function, *arguments = BENCHMARKS[name.partition("=")[0]]
+    arguments += name.partition("=")[2].split(",") if "=" in name else []
     yield from getattr(import_module(f"fleet.bench.{module}"), function)(*arguments)
 
 
 def run_benchmarks(names: list[str], file: Path | None) -> None:
     """A missed target is a result. A benchmark that cannot run fails the command, at its end."""
     for name in names:
-        if name not in BENCHMARKS:
+        if name not in BENCHMARKS and not name.startswith("families="):
             known = ", ".join(BENCHMARKS)
             raise ConfigError(f"{name} is not one of {known}.{suggest(name, BENCHMARKS)}")
     results: list[Result] = []

@@ -108,7 +108,11 @@ TEXT: dict[str, dict[str, Any]] = {
         "n_groups": 2,
         "chunk_size": 32,
     },
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "conv_dim": 128,},
+    "lfm2": {
+        "layer_types": ["conv", "full_attention"],
+        "block_auto_adjust_ff_dim": False,
+        "conv_dim": 128,
+    },
     "jamba": {
         "attn_layer_period": 2,
         "attn_layer_offset": 1,

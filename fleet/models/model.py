@@ -31,6 +31,11 @@ class Model:
         try:
             if folder.is_dir():
                 name, file = str(folder.resolve()), folder / "config.json"
+                if not file.exists() and (folder / "adapter_config.json").exists():
+                    raise ValueError(
+                        "it holds a LoRA adapter, and no model. Merge it into its base model with "
+                        "PEFT's merge_and_unload, or publish it to a fleet of the base model"
+                    )
                 if not any(folder.glob("*.safetensors")):
                     raise ValueError("the folder holds no .safetensors file")
             else:

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fleet.models.sources import config_defaults
+
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+EXPERT_PERIODS = ("decoder_sparse_step", "expert_layer_period", "interleave_moe_layer_step")
+ATTENTION_PATTERNS = ("attn_layer_period", "full_attention_interval", "full_attn_idxs")
+"""Hybrids that list no `layer_types` say with one of these which of their layers attend."""
 PACKED_MXFP4 = "mxfp4-pack-quantized"
 PACKED, SCALE = "_packed", "_scale"
 """A checkpoint of that format stores a weight as two tensors, whose names end in these."""
@@ -34,10 +39,20 @@ class Shape:
     full_attention: bool
     """Whether every layer caches every token. If not, the estimates of KV are too high."""
     takes_images: bool = False
+    tower_parameters: int = 0
+    """An estimate, for a vision tower."""
+    mlp_matrices: int = 3
+    """2 for an MLP without a gate."""
+    architecture: str = ""
+    """The class that config.json names."""
+    has_own_code: bool = False
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
-        config = {**config, **config.get("text_config", {})}
+        if config.get("is_encoder_decoder"):
+            raise ValueError("it is an encoder-decoder model, and the fleet serves only decoders")
+        whole, text = config, config.get("text_config") or {}
+        config = _left_out_of(text) | whole | text
 
         def read(*names: str, default: int | None = None) -> int:
             value = next((config[n] for n in names if isinstance(config.get(n), int)), default)
@@ -45,17 +60,23 @@ class Shape:
                 raise ValueError(f"config.json has no {names[0]}")
             return int(value)
 
-        layers, hidden = read("num_hidden_layers", "n_layer"), read("hidden_size", "n_embd")
+        kinds = _layer_kinds(config)
+        layers = read("num_hidden_layers", "n_layer", default=len(kinds) or None)
+        hidden = read("hidden_size", "n_embd")
+        if "state_size" in config and "num_attention_heads" not in config:
+            raise ValueError("it has no attention layers, and the fleet cannot plan its memory")
         heads = read("num_attention_heads", "n_head")
         mlp_width = read("intermediate_size", "n_inner", default=4 * hidden)
         experts = read(*EXPERT_COUNTS, default=0)
         cached = (config.get("linear_attn_config") or {}).get("full_attn_layers", range(layers))
         kv_rank = read("kv_lora_rank", default=0)
         quantization = config.get("quantization_config") or {}
+        period = read(*EXPERT_PERIODS, default=1) or 1
+        sparse = kinds.count("moe") or (layers - read("first_k_dense_replace", default=0)) // period
         return cls(
-            model_type=config.get("model_type", ""),
+            model_type=whole.get("model_type", ""),
             layers=layers,
-            dense_layers=read("first_k_dense_replace", default=0) if experts else layers,
+            dense_layers=layers - sparse if experts else layers,
             hidden=hidden,
             heads=heads,
             kv_heads=read("num_key_value_heads", default=heads),
@@ -71,15 +92,20 @@ class Shape:
             max_positions=read("max_position_embeddings", "n_positions", default=2048),
             quantization=quantization.get("format") or quantization.get("quant_method"),
             fp32="float32" in (config.get("dtype"), config.get("torch_dtype")),
-            full_attention=set(config.get("layer_types") or ()) <= {"full_attention"}
+            full_attention=set(kinds) <= {"full_attention"}
+            and not any(config.get(key) for key in ATTENTION_PATTERNS)
             and not (config.get("sliding_window") and config.get("use_sliding_window", True)),
-            takes_images="vision_config" in config,
+            takes_images=bool(whole.get("vision_config")),
+            tower_parameters=_tower_parameters(whole.get("vision_config") or {}),
+            mlp_matrices=2 if config.get("mlp_hidden_act") == "relu2" else 3,
+            architecture=next(iter(whole.get("architectures") or ()), ""),
+            has_own_code=any(name.startswith("AutoModel") for name in whole.get("auto_map") or ()),
         )
 
     @property
     def expert_parameters(self) -> int:
         """Of the routed experts."""
-        expert = 3 * (self.latent or self.hidden) * self.expert_width
+        expert = self.mlp_matrices * (self.latent or self.hidden) * self.expert_width
         return (self.layers - self.dense_layers) * self.experts * expert
 
     @property
@@ -91,10 +117,34 @@ class Shape:
         )
         return self.expert_parameters + self.hidden * (
             self.layers * attention
-            + self.dense_layers * 3 * self.mlp_width
+            + self.dense_layers * self.mlp_matrices * self.mlp_width
             + (self.layers - self.dense_layers) * beside_experts
         )
 
     @property
     def parameters(self) -> int:
-        return self.vocabulary * self.hidden * (1 if self.tied else 2) + self.decoder_parameters
+        embeddings = self.vocabulary * self.hidden * (1 if self.tied else 2)
+        return embeddings + self.decoder_parameters + self.tower_parameters
+
+
+def _left_out_of(part: dict[str, Any]) -> dict[str, Any]:
+    """Older checkpoints, such as Gemma 3's, keep only what differs from a part's defaults."""
+    return config_defaults(str(part["model_type"])) if "model_type" in part else {}
+
+
+def _layer_kinds(config: dict[str, Any]) -> list[str]:
+    if pattern := config.get("hybrid_override_pattern"):  # a letter for each layer
+        return [{"E": "moe", "*": "full_attention"}.get(letter, letter) for letter in pattern]
+    return list(config.get("layer_types") or config.get("layers_block_type") or ())
+
+
+def _tower_parameters(tower: dict[str, Any]) -> int:
+    """For the layers of a vision transformer. It is 0 for a tower of another kind."""
+    tower = _left_out_of(tower) | tower
+
+    def read(*names: str) -> int:
+        return next((tower[name] for name in names if isinstance(tower.get(name), int)), 0)
+
+    hidden = read("embed_dim", "hidden_size")
+    mlp_width = read("intermediate_size") or 4 * hidden
+    return read("num_hidden_layers", "depth") * hidden * (4 * hidden + 2 * mlp_width)
