@@ -66,7 +66,7 @@ class CoordinatorActor:
         run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume, spare=saved)
         self._run = run
         send_output_to(run.log_of("coordinator"))
-        versions = {"fleet": installed.fleet_version(), "revision": plan.model.revision}
+        versions = {"fleet": installed.fleet_version(), **plan.revisions}
         run.event("run_opened", **versions, config=run.config_file, **identity)
         nbytes = max(memory.weights(pool.model.shape) for pool in plan.pools)
         coordinator = Coordinator(plan.config, hardware, run, nbytes)

@@ -89,6 +89,12 @@ class Plan:
         return [pool for pool in self.pools if not pool.frozen]
 
     @property
+    def revisions(self) -> dict[str, Any]:
+        """The models' hub commits, as the `run_opened` event has them for a resume."""
+        frozen = {pool.name: pool.model.revision for pool in self.pools if pool.frozen}
+        return {"revision": self.model.revision, "pool_revisions": frozen}
+
+    @property
     def ranks(self) -> int:
         return sum(len(pool.replicas) * pool.ranks for pool in self.pools)
 
@@ -142,14 +148,14 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     checks.check_sinks("dashboard.sinks", config.dashboard.sinks)
     checks.check_profile_names(config)
     checks.check_chat_template_kwargs(config.chat_template_kwargs)
-    config, revision = resumed(config)
-    model = find_model(config.model, revision=revision, for_planning=not to_start)
+    config, revisions = resumed(config)
+    model = find_model(config.model, revision=revisions.get(None), for_planning=not to_start)
     if config.weights.frozen:
         check_frozen(fetch(model, weights=False), config.weights.frozen)
     device = _choose_device(config)
     checks.check_engine_arguments("engine", config.engine, model.shape)
     models = dict.fromkeys(config.pools, model) | {
-        name: _find_frozen(name, pool.model or "", for_planning=not to_start)
+        name: _find_frozen(name, str(pool.model), revisions.get(name), for_planning=not to_start)
         for name, pool in config.frozen_pools.items()
     }
     pools = [_plan_pool(config, name, models[name], device) for name in config.pools]
@@ -172,9 +178,9 @@ def find_model(name: str, *, revision: str | None = None, for_planning: bool = F
     return known or Model.find(name, revision=revision)
 
 
-def _find_frozen(pool: str, name: str, *, for_planning: bool) -> Model:
+def _find_frozen(pool: str, name: str, revision: str | None, *, for_planning: bool) -> Model:
     try:
-        return find_model(name, for_planning=for_planning)
+        return find_model(name, revision=revision, for_planning=for_planning)
     except ConfigError as error:
         raise ConfigError(f"pools.{pool}.{error}") from None
 

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import takewhile
@@ -30,7 +31,13 @@ from fleet.runs.records import run_folder
 FIXED = ("model", "seed", "guards", "max_staleness", "chat_template_kwargs")
 FIXED_IN_TRAIN = ("prompts", "samples", "max_tokens", "stop", "temperature", "layers")
 FIXED_IN_ENGINE = ["disable_sliding_window", "hf_config_path", "hf_overrides", "kv_cache_dtype"]
-FIXED_IN_ENGINE += ["logits_processors", "tokenizer_mode", "tokenizer_revision"]
+FIXED_IN_ENGINE += [
+    "logits_processors",
+    "mm_processor_kwargs",
+    "tokenizer_mode",
+    "tokenizer_revision",
+]
+FIXED_IN_FROZEN_POOL = ("model", "chat_template_kwargs")
 FREE_IN_TASK = ("eval_every", "eval_samples", "eval_temperature", "workers")
 FREE_IN_OPTIONS = ("cache_dir", "keep_in_memory", "num_proc", "storage_options", "token")
 DATA = ("task.dataset", "task.held_out")
@@ -51,10 +58,13 @@ class Start(NamedTuple):
     """Its `run_opened` event."""
 
 
-def resumed(config: Config) -> tuple[Config, str | None]:
-    """The config to go on with, and the model's pinned revision. Raises if a fixed key changed."""
+def resumed(config: Config) -> tuple[Config, dict[str | None, str | None]]:
+    """The config to go on with, and the pinned revisions. Raises if a fixed key changed.
+
+    The revisions are by frozen pool, and the policy's is under None.
+    """
     if not (config.resume and (starts := _starts(run_folder(config.run_dir)))):
-        return config, None
+        return config, {}
     config = _with_former_defaults(config, starts[-1].values)
     now, contents = _fixed_values(values_of(config)), _contents(config)
     for start in starts:  # each key is held to the first start that had it
@@ -63,7 +73,8 @@ def resumed(config: Config) -> tuple[Config, str | None]:
     commit = next(filter(None, (s.event.get("dataset_revision") for s in starts)), None)
     if commit and "${" not in commit:  # or it came from the environment, and was compared above
         config.task.options["revision"] = commit
-    return config, starts[0].event.get("revision")
+    frozen = ChainMap(*(start.event.get("pool_revisions", {}) for start in starts))
+    return config, {None: starts[0].event.get("revision"), **frozen}
 
 
 def has_begun(config: Config) -> bool:
@@ -154,7 +165,10 @@ def _fixed_values(values: dict[str, Any]) -> dict[str, Any]:
         engine = section(values, "engine") | section(pool, "engine")
         fixed[f"pools.{name}.profile"] = pool.get("profile")
         fixed |= {f"pools.{name}.engine.{key}": engine.get(key) for key in FIXED_IN_ENGINE}
-    fixed["pools"] = sorted({str(section(pools, name).get("profile")) for name in pools})
+        if pool.get("model"):
+            fixed |= {f"pools.{name}.{key}": pool.get(key) for key in FIXED_IN_FROZEN_POOL}
+    policy = (section(pools, name) for name in pools if f"pools.{name}.model" not in fixed)
+    fixed["pools"] = sorted({str(pool.get("profile")) for pool in policy})
     for user in ("train", "serve"):
         if len(fixed["pools"]) > 1 and (chosen := section(values, user).get("pool")):
             fixed[f"{user}.pool"] = chosen
@@ -221,6 +235,8 @@ def _digest(key: str, value: Any) -> str:
 def _contents(config: Config) -> dict[str, str]:
     """A digest for each key that names local files or a folder."""
     task, named = config.task, {"model": _existing(config.model)}
+    for name, pool in config.frozen_pools.items():
+        named[f"pools.{name}.model"] = _existing(str(pool.model))
     if config.train and task.dataset not in ("sums", "shapes"):
         named["task.dataset"] = _data_paths(task.dataset)
         if not isinstance(task.held_out, int) and names_files(task.held_out):
@@ -243,7 +259,7 @@ def _digest_of_files(key: str, paths: list[Path]) -> str:
         if number:  # where one file ends and the next begins
             digest.update(digest.digest())
         try:
-            for piece in _model_bytes(path) if key == "model" else _data_bytes(path):
+            for piece in _model_bytes(path) if key.endswith("model") else _data_bytes(path):
                 digest.update(piece)
         except OSError as error:
             raise ConfigError(f"{key}: cannot read {path}: {describe(error)}") from None

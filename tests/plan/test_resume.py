@@ -60,7 +60,7 @@ def start(*overrides):
         RunWriter(Path("run"), dump_config(plan.config), resume=True),
         resume.identity(plan.config),
     )
-    run.event("run_opened", revision=plan.model.revision, config=run.config_file, **opened)
+    run.event("run_opened", **plan.revisions, config=run.config_file, **opened)
     resume.forget_environment(plan.config, Path("run"))
     run.add(GOOD, tag="train", call=run.next_call())
     run.close()
@@ -148,7 +148,21 @@ def test_the_model_stays_at_its_first_revision(push):
     assert start().model.revision == SECOND
 
 
-def test_so_does_a_hub_dataset_whose_token_may_change(push, monkeypatch):
+def test_a_frozen_pool_may_join_and_then_keeps_its_model(push, tmp_path):
+    start()
+    push(FIRST, "models--example--judge")
+    start("pools.judge.model=example/judge")
+    push(SECOND, "models--example--judge")
+    assert start("pools.judge.model=example/judge").pools[1].model.revision == FIRST
+    with pytest.raises(ConfigError, match="the run began with 'example/judge'"):
+        start("pools.judge.model=example/tiny")
+    start(local := f"pools.other.model={save(tiny_model(seed=1), tmp_path / 'other')}")
+    save(tiny_model(seed=2), tmp_path / "other")
+    with pytest.raises(ConfigError, match="does not hold what the run began with"):
+        start(local)
+
+
+def test_a_hub_dataset_stays_too_whose_token_may_change(push, monkeypatch):
     dataset = ["task.dataset=example/set", "task.options=${oc.decode:${oc.env:OPTIONS}}"]
     push(FIRST, "datasets--example--set")
     monkeypatch.setenv("OPTIONS", "{token: first-s3cr3t}")

@@ -130,7 +130,9 @@ class _Recording(DynamicCache):  # type: ignore[misc]
         super().__init__(config=config)
         self.recorded: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         self.recorded.setdefault(layer, (keys, values))
         return keys, values
 
@@ -141,7 +143,9 @@ class _Prefix(DynamicCache):  # type: ignore[misc]
         for layer, (keys, values) in recorded.items():
             super().update(keys, values, layer)
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+    def update(
+        self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, ...]:
         pairs = (self.layers[layer].keys, keys), (self.layers[layer].values, values)
         return tuple(torch.cat([one.expand(len(new), -1, -1, -1), new], -2) for one, new in pairs)
 
