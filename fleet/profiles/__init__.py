@@ -35,12 +35,14 @@ PROFILES: dict[str, "Profile"] = {}
 
 
 class Promise(NamedTuple):
-    """What one of vLLM's MoE methods does at every reload. The audit holds it to this."""
+    """What one of vLLM's quantization methods does at every reload. The audit holds it to this."""
 
     conversion: str
     """The method's own function that turns fresh weights into the kernel's format."""
     keeps_kernel: bool
     """False for a method that builds a new kernel at every load."""
+    scales: Mapping[str, str] = {}
+    """For each tensor of a kept quant config, the layer's tensor that it must equal."""
 
 
 class Audited(NamedTuple):
@@ -107,7 +109,7 @@ class Profile:
     """Environment variables for an engine on GPUs."""
 
     promises: ClassVar[Mapping[str, Promise]] = {}
-    """For each MoE method that the profile selects, by the name of its class."""
+    """For each method that the profile selects, by the name of its class."""
 
     def __init_subclass__(cls, *, name: str) -> None:
         if name in PROFILES:

@@ -1,4 +1,4 @@
-"""Checks that an MoE layer builds its kernel once, and converts its weights at every reload."""
+"""Checks that a layer builds its kernel once, and converts its weights at every reload."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +14,6 @@ POST_LOAD = "process_weights_after_loading"
 # Any profile may leave experts unquantized. A method with no promise may rebuild its kernel.
 UNQUANTIZED = {"UnquantizedFusedMoEMethod": Promise("_setup_kernel", keeps_kernel=True)}
 REBUILDS = Promise(POST_LOAD, keeps_kernel=False)
-GLOBAL_SCALES = {"g1_alphas": "w13_weight_scale_2", "g2_alphas": "w2_weight_scale_2"}
 
 
 def is_experts_layer(module: torch.nn.Module) -> bool:
@@ -22,18 +21,56 @@ def is_experts_layer(module: torch.nn.Module) -> bool:
     return hasattr(method, "moe_kernel") and hasattr(module, "w2_weight")
 
 
-class ExpertsWatch:
-    """Attach it after the cold start, which counts as the first build and the first conversion."""
+def promise_of(module: torch.nn.Module, profile: Profile) -> Promise | None:
+    promises = {**UNQUANTIZED, **profile.promises}
+    lineage = (cls.__name__ for cls in type(getattr(module, "quant_method", None)).__mro__)
+    return next((promises[name] for name in lineage if name in promises), None)
 
-    def __init__(self, layer: Any, profile: Profile) -> None:
-        self._layer = layer
+
+def watch_of(module: torch.nn.Module, profile: Profile) -> "ConversionWatch | None":
+    """Call it after the cold start, which counts as the first build and the first conversion."""
+    promise = promise_of(module, profile)
+    if is_experts_layer(module):
+        return ExpertsWatch(module, promise or REBUILDS)
+    return ConversionWatch(module, promise) if promise else None
+
+
+class ConversionWatch:
+    """All that a dense layer needs, since its kernel is made with the layer."""
+
+    def __init__(self, layer: Any, promise: Promise) -> None:
+        self._layer, self._promise = layer, promise
         self.method = layer.quant_method
-        promises = {**UNQUANTIZED, **profile.promises}
-        lineage = (cls.__name__ for cls in type(self.method).__mro__)
-        self._promise = next((promises[name] for name in lineage if name in promises), REBUILDS)
         self.counts = Counter(builds=1, conversions=1, post_loads=1)
         self._before = self.counts.copy()
-        self._count_calls(self.method, self._promise.conversion, "conversions")
+        self._count_calls(self.method, promise.conversion, "conversions")
+
+    def before_load(self) -> None:
+        self._before = self.counts.copy()
+
+    def after_load(self) -> Iterator[tuple[str, str]]:
+        """Each broken promise: the attribute, and what happened to it."""
+        return self._ran_once("conversions", self._promise.conversion)
+
+    def _count_calls(self, owner: Any, name: str, counter: str) -> None:
+        function = getattr(owner, name)
+
+        @wraps(function)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            self.counts[counter] += 1
+            return result
+
+        setattr(owner, name, counted)
+
+    def _ran_once(self, counter: str, attribute: str) -> Iterator[tuple[str, str]]:
+        if (runs := self.counts[counter] - self._before[counter]) != 1:
+            yield f"quant_method.{attribute}", f"ran {runs} times" if runs else "did not run"
+
+
+class ExpertsWatch(ConversionWatch):
+    def __init__(self, layer: Any, promise: Promise) -> None:
+        super().__init__(layer, promise)
         self._adopt_kernel()
 
     def _adopt_kernel(self) -> None:
@@ -52,11 +89,7 @@ class ExpertsWatch:
         names = {"method": type(self.method).__name__, "experts": type(self.experts).__name__}
         return names | {count: self.counts[count] for count in ("builds", "conversions")}
 
-    def before_load(self) -> None:
-        self._before = self.counts.copy()
-
     def after_load(self) -> Iterator[tuple[str, str]]:
-        """Each broken promise: the attribute, and what happened to it."""
         rebuilt = self.method.moe_kernel is not self._kernel or self.experts is not self._experts
         if self._promise.keeps_kernel:
             if rebuilt:
@@ -65,35 +98,19 @@ class ExpertsWatch:
                 yield from self._ran_once("post_loads", f"moe_kernel.fused_experts.{POST_LOAD}")
             if self.method.moe_quant_config is not self._config:
                 yield "quant_method.moe_quant_config", "was rebuilt"
-        yield from self._ran_once("conversions", self._promise.conversion)
+        yield from super().after_load()
         yield from self._stale_scales()
         self._config = self.method.moe_quant_config
         if rebuilt:
             self.counts["builds"] += 1
             self._adopt_kernel()
 
-    def _count_calls(self, owner: Any, name: str, counter: str) -> None:
-        function = getattr(owner, name)
-
-        @wraps(function)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            self.counts[counter] += 1
-            return result
-
-        setattr(owner, name, counted)
-
-    def _ran_once(self, counter: str, attribute: str) -> Iterator[tuple[str, str]]:
-        if (runs := self.counts[counter] - self._before[counter]) != 1:
-            yield f"quant_method.{attribute}", f"ran {runs} times" if runs else "did not run"
-
     def _stale_scales(self) -> Iterator[tuple[str, str]]:
         if not self._promise.keeps_kernel:
             return
         config = self.method.moe_quant_config
-        for derived, source in GLOBAL_SCALES.items():
-            fresh = getattr(self._layer, source, None)
-            if fresh is not None and not getattr(config, derived).equal(fresh):
+        for derived, source in self._promise.scales.items():
+            if not getattr(config, derived).equal(getattr(self._layer, source)):
                 yield f"quant_method.moe_quant_config.{derived}", f"differs from the new {source}"
         # The config usually shares the layer's storage, which vLLM refreshes only after post-load
         # processing. A stale scale then survives only in what that processing derived from it.

@@ -12,6 +12,7 @@ BLOCK = 16
 """So many values share a scale."""
 PORTABLE = "fleet_nvfp4"
 """The name under which vLLM knows the method in moe.py."""
+SCALES = {"g1_alphas": "w13_weight_scale_2", "g2_alphas": "w2_weight_scale_2"}
 
 
 class Nvfp4(Profile, name="nvfp4"):
@@ -26,7 +27,7 @@ class Nvfp4(Profile, name="nvfp4"):
     sm100 = {"quantization": "nvfp4_per_token", "moe_backend": "flashinfer_trtllm"}
 
     promises = {
-        "Nvfp4OnlineMoEMethod": Promise("_quantize_weights", keeps_kernel=True),
+        "Nvfp4OnlineMoEMethod": Promise("_quantize_weights", keeps_kernel=True, scales=SCALES),
         "Nvfp4MoEMethod": Promise("round_weights", keeps_kernel=True),
     }
 

@@ -22,7 +22,7 @@ from vllm.models.kimi_k3.nvidia.model import KimiRoutedOutputTransform
 from vllm.models.kimi_k3.nvidia.ops.latent_moe_tail import KimiK3LatentMoETailOp
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from fleet.engine.audit.experts import ExpertsWatch
+from fleet.engine.audit.experts import watch_of
 from fleet.profiles import PROFILES
 from fleet.profiles.kimi_k3.miniature_plugin import (
     MiniatureMoEMethod,
@@ -228,7 +228,7 @@ def test_the_audit_of_k3s_own_method_sees_a_skipped_conversion(build):
         patch.object(torch.accelerator, "current_device_index", lambda: "cpu"),
     ):
         layer.quant_method.process_weights_after_loading(layer)
-        watch = ExpertsWatch(layer, K3)
+        watch = watch_of(layer, K3)
         layer.quant_method.process_weights_after_loading(layer)
         assert list(watch.after_load()) == []
         watch.before_load()
