@@ -5,6 +5,7 @@ tests/engine/test_private.py also lists the private names that a subclass or the
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from vllm.lora import layers as lora_layers
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineMoEMethod
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 _EMBEDDINGS = "enable_lora_embedding_modules"
@@ -118,9 +121,56 @@ class Bf16MoEMethod(UnquantizedFusedMoEMethod):
         if reloading:
             self.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
+    def apply(
+        self,
+        layer: RoutedExperts,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        *shared: Any,
+        **named: Any,
+    ) -> Any:
+        """Under expert parallelism, the CPU's kernel takes every id for one of its own experts."""
+        if layer.expert_map is not None and current_platform.is_cpu():
+            own = layer.expert_map[topk_ids]  # -1 for another rank's
+            topk_weights, topk_ids = topk_weights * (own >= 0), own.clamp(min=0).to(topk_ids)
+        return super().apply(layer, x, topk_weights, topk_ids, *shared, **named)
+
 
 def mend_bf16_experts() -> None:
     UnquantizedFusedMoEMethod.register_oot(Bf16MoEMethod)
+
+
+class Fp8MoEMethod(Fp8PtpcOnlineMoEMethod):
+    """Upstream's `_setup_kernel` builds a new kernel and quant config at every load.
+
+    In 0.32 that frees CUTLASS's strides, which captured graphs still read. The first config holds
+    the layer's own scales, which vLLM refreshes in place, and neither kernel reorders its weights.
+    """
+
+    def __init__(self, *, moe: FusedMoEConfig) -> None:
+        if moe.has_bias:  # which CUTLASS ignores, and 0.32 would choose it all the same
+            moe.moe_backend = "triton"
+        super().__init__(moe=moe)
+
+    def _setup_kernel(self, layer: RoutedExperts, *tensors: torch.Tensor, **named: Any) -> None:
+        if self.moe_kernel is None:
+            super()._setup_kernel(layer, *tensors, **named)
+            return
+        names = "w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale"
+        for name, tensor in zip(names, tensors, strict=True):
+            replace_parameter(layer, name, tensor)
+        self.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def mend_fp8_padding() -> None:
+    """When 0.32 pads a layer for CUTLASS, it gives it a second loader, which fails an assertion.
+
+    No reload would use that loader.
+    """
+    if not _HAS_RELOAD_MODES:
+        cutlass: Any = import_module("vllm.model_executor.kernels.linear.scaled_mm.cutlass")
+        cutlass.set_weight_attrs = lambda *_: None
 
 
 def keep_lora_off_experts() -> None:

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from numpy import float32, int32
 from torch import Tensor
 
+from fleet.profiles._floats import as_float, bf16_bits, compiled, nearest
+
 CHUNK = 2048  # words
 BF16_INFINITY = 0x7F80
-
-compiled: Any = njit(cache=True, nogil=True, error_model="numpy")
 
 
 def encode_nvfp4(
@@ -54,31 +53,8 @@ def _words(tensor: Tensor) -> Any:
 
 
 @compiled
-def _as_float(bits: Any) -> Any:
-    return int32(bits).view(float32)
-
-
-@compiled
-def _as_bits(value: Any) -> Any:
-    return float32(value).view(int32)
-
-
-@compiled
-def _round(magnitude: Any, lowest_exponent: int, mantissa_bits: int) -> tuple[Any, Any]:
-    """The nearest value of a small float format, ties to even, and its code.
-
-    Adding a number whose last place is the format's step makes the hardware do the rounding.
-    """
-    exponent = max(int32(_as_bits(magnitude) >> 23), int32(127 + lowest_exponent))
-    large = _as_float((exponent + 23 - mantissa_bits) << 23)
-    total = magnitude + large
-    binade = int32(exponent - 127 - lowest_exponent)
-    return total - large, int32((_as_bits(total) & 0xFF) + (binade << mantissa_bits))
-
-
-@compiled
 def _e2m1_code(value: Any, zero: Any) -> Any:
-    code = _round(min(abs(value), float32(6)), 0, 1)[1]
+    code = nearest(min(abs(value), float32(6)), 0, 1)[1]
     return int32(code | (int32(value < zero) << 3))
 
 
@@ -86,13 +62,7 @@ def _e2m1_code(value: Any, zero: Any) -> Any:
 def _e2m1_value(code: Any) -> Any:
     magnitude = int32(code & 7)
     bits = int32((magnitude + 252) << 22) if magnitude > 1 else int32(magnitude * (126 << 23))
-    return _as_float(bits | ((code & 8) << 28))
-
-
-@compiled
-def _bf16_bits(value: Any) -> Any:
-    bits = _as_bits(value)
-    return int32(int32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) & 0xFFFF
+    return as_float(bits | ((code & 8) << 28))
 
 
 @compiled
@@ -121,8 +91,8 @@ def _spread(per_block: Any, words_per_block: int, per_word: Any) -> None:
 @compiled
 def _pack(words: Any, factors: Any, zero: Any, packed: Any) -> None:
     for i in range(len(words)):
-        low = _e2m1_code(_as_float(words[i] << 16) * factors[i], zero)
-        high = _e2m1_code(_as_float(words[i] & -0x10000) * factors[i], zero)
+        low = _e2m1_code(as_float(words[i] << 16) * factors[i], zero)
+        high = _e2m1_code(as_float(words[i] & -0x10000) * factors[i], zero)
         packed[i] = low | (high << 4)
 
 
@@ -136,8 +106,8 @@ def _encode_nvfp4(words: Any, scale: Any, inverse: Any, packed: Any, blocks: Any
         maxima = _block_maxima(chunk, 8, scratch)
         for i in range(len(maxima)):
             largest = max(largest, maxima[i])
-            wanted = scale * (_as_float(maxima[i] << 16) * float32(1 / 6))
-            block_scale, codes[i] = _round(min(wanted, float32(448)), -6, 3)
+            wanted = scale * (as_float(maxima[i] << 16) * float32(1 / 6))
+            block_scale, codes[i] = nearest(min(wanted, float32(448)), -6, 3)
             step = block_scale * inverse
             per_block[i] = float32(1) / (step if step != 0 else float32(1e8))
         _spread(per_block[: len(maxima)], 8, factors)
@@ -158,7 +128,7 @@ def _encode_mxfp4(words: Any, packed: Any, scales: Any) -> bool:
             largest = max(largest, rounded)
             exponent: Any = max((rounded >> 7) - 2, 0)
             codes[i] = exponent
-            per_block[i] = _as_float((254 - exponent) << 23)
+            per_block[i] = as_float((254 - exponent) << 23)
         _spread(per_block[: len(maxima)], 16, factors)
         # compressed-tensors divides in BF16, where so small a quotient is zero, with no sign.
         _pack(chunk, factors, float32(-(2.0**-134)), packed[start:])
@@ -175,6 +145,6 @@ def _decode(packed: Any, blocks: Any, scale_of: Any, words_per_block: int, words
             per_block[i] = scale_of[codes[i]]
         _spread(per_block[: len(codes)], words_per_block, factors)
         for i in range(len(chunk)):
-            low = _bf16_bits(_e2m1_value(int32(chunk[i] & 15)) * factors[i])
-            high = _bf16_bits(_e2m1_value(int32(chunk[i] >> 4)) * factors[i])
+            low = bf16_bits(_e2m1_value(int32(chunk[i] & 15)) * factors[i])
+            high = bf16_bits(_e2m1_value(int32(chunk[i] >> 4)) * factors[i])
             out[i] = low | (high << 16)

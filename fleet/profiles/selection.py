@@ -95,14 +95,22 @@ BF16_BACKENDS = (  # in the order of vLLM's preference
 )
 
 
+FP8_BACKENDS = (Backend("cutlass", (HOPPER, BLACKWELL)), Backend("triton"))
+"""For a scale per channel. vLLM also has Humming, whose kernel a reload cannot keep."""
+
+
 def as_vllm_reads(backend: str) -> str:
     return backend.lower().replace("-", "_")
 
 
 def moe_backend(engine: Mapping[str, Any]) -> str:
-    """The one that these engine arguments ask for."""
-    asked = as_vllm_reads(engine.get("moe_backend", "auto"))
-    nested = as_vllm_reads(engine.get("kernel_config", {}).get("moe_backend", "auto"))
+    return asked_for("moe_backend", engine)
+
+
+def asked_for(argument: str, engine: Mapping[str, Any]) -> str:
+    """The backend that these engine arguments name, at their top or in `kernel_config`."""
+    asked = as_vllm_reads(str(engine.get(argument, "auto")))
+    nested = as_vllm_reads(str(engine.get("kernel_config", {}).get(argument, "auto")))
     return nested if asked == "auto" else asked
 
 

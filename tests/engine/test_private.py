@@ -19,6 +19,7 @@ LAYERS = "vllm.model_executor.layers"
 NAMES = {
     # Patched in private.py.
     f"{LAYERS}.fused_moe:UnquantizedFusedMoEMethod": ("_setup_kernel",),
+    f"{LAYERS}.quantization.online.fp8:Fp8PtpcOnlineMoEMethod": ("_setup_kernel",),
     f"{LAYERS}.fused_moe.config:FusedMoEConfig": ("is_lora_enabled",),
     "vllm.lora.layers:FusedMoEWithLoRA": ("can_replace_layer",),
     "vllm.lora.layers:FusedMoE3DWithLoRA": ("can_replace_layer",),
@@ -74,6 +75,8 @@ NAMES = {
 NAMES_IN_0_32 = {
     # cpu/repairs.py wraps the first and reads the second. 0.36 no longer has this runner.
     "vllm.v1.worker.cpu_model_runner:CPUModelRunner": ("sample_tokens", "discard_request_mask"),
+    # Patched in private.py.
+    "vllm.model_executor.kernels.linear.scaled_mm.cutlass": ("set_weight_attrs",),
 }
 
 NAMES_IN_0_36 = {"vllm.model_executor.model_loader.reload.lifecycle": ("_weight_update_active",)}

@@ -137,7 +137,7 @@ def test_two_profiles_cannot_have_one_name():
 def test_no_other_code_names_a_quantized_profile():
     """Benchmarks may, in order to measure one."""
     outside = [f for f in Path("fleet").rglob("*.py") if f.parts[1] not in ("profiles", "bench")]
-    naming = re.compile(r"""["'](nvfp4|kimi_k3)["']|fleet\.profiles\.(nvfp4|kimi_k3)""")
+    naming = re.compile(r"""["'](nvfp4|kimi_k3)["']|fleet\.profiles\.(fp8|nvfp4|kimi_k3)""")
     assert outside and [file for file in outside if naming.search(file.read_text())] == []
 
 
@@ -145,6 +145,7 @@ def test_the_codecs_and_the_audit_import_where_there_is_only_torch():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["numba", "omegaconf", "ray", "transformers", "vllm"]))
+import fleet.profiles.fp8.codec
 import fleet.engine.audit.ledger, fleet.profiles.kimi_k3.mxfp4, fleet.profiles.nvfp4.codec
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0

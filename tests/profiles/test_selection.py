@@ -20,16 +20,18 @@ from vllm.model_executor.layers.fused_moe.config import (
     FusedMoEParallelConfig,
     RoutingMethodType,
 )
-from vllm.model_executor.layers.fused_moe.oracle import mxfp4, unquantized
+from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, unquantized
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from fleet import ConfigError
+from fleet.engine.private import Fp8MoEMethod
 from fleet.models import published
 from fleet.plan import find_model
 from fleet.plan.hardware import GPUS
 from fleet.profiles import PROFILES, kimi_k3, selection
+from fleet.profiles.fp8.methods import has_fp8_kernels
 from fleet.profiles.selection import MOE_BACKENDS, Target
 from tests.support.layers import cpu_backend, worker_context
 
@@ -46,8 +48,8 @@ K3 = find_model(kimi_k3.PUBLISHED, for_planning=True).shape
 @pytest.fixture(params=sorted({gpu.capability for gpu in GPUS.values()}))
 def target(request):
     """The platform poses as this GPU, with the libraries of kernels that a CUDA build brings."""
-    for backend in *unquantized.UnquantizedMoeBackend, *mxfp4.Mxfp4MoeBackend:
-        oracle = mxfp4 if isinstance(backend, mxfp4.Mxfp4MoeBackend) else unquantized
+    for backend in *unquantized.UnquantizedMoeBackend, *mxfp4.Mxfp4MoeBackend, *fp8.Fp8MoeBackend:
+        oracle = sys.modules[backend.__module__]
         with suppress(ValueError):  # it is a placeholder
             oracle.backend_to_kernel_cls(backend)
     experts = [module for name, module in sys.modules.items() if ".fused_moe.experts." in name]
@@ -120,6 +122,38 @@ def test_bf16_experts_get_the_same_kernel_and_padding_or_are_refused_by_both(tar
         if ours:
             pad = unquantized.unquantized_round_up_hidden_size_and_intermediate_size
             assert pad(theirs[0], QWEN.hidden, 48)[1] == pytest.approx(48 * ours.padding(QWEN, 16))
+
+
+@pytest.fixture
+def fp8_hardware(target):
+    """What a CUDA build's platform and operators say of this GPU."""
+    supports_fp8 = cut_out("vllm.platforms.cuda", "CudaPlatformBase", "supports_fp8")
+    platform, grouped = type(current_platform), lambda capability: capability >= 90
+    with (
+        patch.object(platform, "supports_fp8", classmethod(supports_fp8)),
+        patch.object(torch.ops._C, "cutlass_group_gemm_supported", grouped, create=True),
+    ):
+        assert has_fp8_kernels() == current_platform.supports_fp8()
+        yield
+
+
+@pytest.mark.parametrize("whole_experts", [False, True])
+def test_fp8_experts_get_the_same_kernel_or_are_refused_by_both(
+    target, fp8_hardware, whole_experts
+):
+    engine = {"tensor_parallel_size": 2, "enable_expert_parallel": whole_experts}
+    if not has_fp8_kernels():
+        assert "held in BF16" in PROFILES["fp8"].kernels_on("", QWEN, engine, target).text
+        return
+    for name in set(KNOWN) - {"humming"}:  # which we refuse
+        ours = or_none(PROFILES["fp8"].kernels_on, "", QWEN, engine | {"moe_backend": name}, target)
+        moe = layer(QWEN, 2, moe_backend=name)
+        moe.moe_parallel_config.use_ep = whole_experts
+        theirs = or_none(lambda moe=moe: Fp8MoEMethod(moe=moe).fp8_backend)
+        assert (name, bool(ours)) == (name, bool(theirs))
+        if ours:
+            assert f"experts on {theirs.name.lower().removeprefix('vllm_')}," in ours.text
+    assert Fp8MoEMethod(moe=layer(QWEN, 2, has_bias=True)).fp8_backend.name == "TRITON"
 
 
 @pytest.mark.skipif(not util.find_spec("humming"), reason="needs a CUDA build's kernel libraries")

@@ -64,11 +64,11 @@ def worker_context(config=None):
 
 
 class MoEBlock(torch.nn.Module):
-    def __init__(self, method):
+    def __init__(self, method, config=Nvfp4Config):
         """`method` makes the layer's quant method from its MoE config."""
         super().__init__()
 
-        class Config(Nvfp4Config):
+        class Config(config):
             def get_quant_method(self, layer, prefix):
                 return method(moe=layer.moe_config) if isinstance(layer, RoutedExperts) else None
 

@@ -9,24 +9,12 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.utils.quant_utils import amax_for_moe_weight_quant
 
-from fleet.engine.private import Bf16MoEMethod
+from fleet.profiles._rounded import RoundedMoEMethod
 from fleet.profiles.nvfp4 import PORTABLE, codec
 
 
-class Nvfp4MoEMethod(Bf16MoEMethod):
-    """Each load rounds the experts to NVFP4, and decodes them for the platform's BF16 kernel.
-
-    The scales are then part of the weights, so the kernel keeps nothing that could go stale.
-    """
-
-    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        self.round_weights(layer)
-        super().process_weights_after_loading(layer)
-
+class Nvfp4MoEMethod(RoundedMoEMethod):
     def round_weights(self, layer: RoutedExperts) -> None:
-        moe = self.moe
-        if moe.intermediate_size_per_partition != moe.intermediate_size_per_partition_unpadded:
-            raise ValueError("this experts kernel pads its weights; set engine.moe_backend=triton")
         for weights in (layer.w13_weight, layer.w2_weight):  # gate and up share a global scale
             codec.dequantize(self.quantize(weights), out=weights)
 
