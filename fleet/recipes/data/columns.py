@@ -1,5 +1,6 @@
 """From rows to problems, or to a message that says what is wrong with one."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from fleet.config import Task
 from fleet.config.data_files import shown
 from fleet.errors import ConfigError, suggest
-from fleet.recipes.data.images import inspect, take_images
+from fleet.recipes.data.images import inspect, looks_like_an_image, take_images
 from fleet.recipes.data.problems import Problem, as_text, fault_of
 from fleet.recipes.data.rows import read_rows
 from fleet.recipes.data.store import Stored
@@ -18,9 +19,12 @@ from fleet.recipes.data.text import MAX_COLUMNS
 VERL_ANSWER = "reward_model.ground_truth"
 OFFERED = " A reward may also take completion, answer, prompt, messages and row."
 READERS, READ_AHEAD = 16, 128  # threads and rows. A network's file system is slow to open a file
+UNSEEN = "%s: the model is not shown %r. A column of images is named image or images"
 ABSENT: Any = object()
 
 Row = Mapping[str, Any]
+
+logger = logging.getLogger(__name__)
 
 
 class Needs(NamedTuple):
@@ -59,6 +63,9 @@ def read_problems(
     if not (problems := Stored(_inspected(checked()))):
         raise ConfigError(f"{shown(source)}: it has no rows")
     first = problems[0]
+    if needs.takes_images and not first.images:
+        for name in (name for name, cell in first.row.items() if looks_like_an_image(cell)):
+            logger.warning(UNSEEN, first.place, name)
     if needs.answer and not has_answers:
         raise _no_column(first.place, first.row, settings.answer_column, "task.answer_column")
     for name in needs.in_some_row:
@@ -79,12 +86,7 @@ def _inspected(problems: Iterator[Problem]) -> Iterator[Problem]:
 
     with ThreadPoolExecutor(READERS) as threads:
         while batch := list(islice(problems, READ_AHEAD)):
-            has_files = any(isinstance(image.source, Path) for one in batch for image in one.images)
-            yield from (
-                threads.map(inspected, batch)
-                if has_files
-                else (inspected(one) if one.images else one for one in batch)
-            )
+            yield from threads.map(inspected, batch) if any(p.images for p in batch) else batch
 
 
 def _problem(

@@ -23,7 +23,7 @@ from fleet.models.prompts import is_unfinished
 COLUMNS = ("images", "image")
 MARK = "<image>"  # verl's
 PLACE = {"type": "image"}  # TRL's
-NAMES_AN_IMAGE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\b", re.IGNORECASE)
+NAMES_AN_IMAGE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)(\?|$)", re.IGNORECASE)
 ZIPPED = re.compile(r"zip://(.+)::(/.+)")  # as `datasets` names a file in a local archive
 COMPRESSED = (b"\x89PNG", b"\xff\xd8")
 END_BYTES = 64 << 10
@@ -50,33 +50,30 @@ def take_images(
     Unless they are `expected`, a column `image` may hold other text, such as a container's name.
     """
     column = next((name for name in COLUMNS if row.get(name) not in (None, "", [])), None)
-    if not (column or any(map(is_image, _written_parts(prompt)))):
+    written = [*filter(is_image, _written_parts(prompt))]
+    cells = [] if column is None else _cells(row[column])
+    if not (written or (expected and cells) or any(map(looks_like_an_image, cells))):
         return ()
-    places = [part for message in _chat(prompt) for part in _parts(message) if is_image(part)]
-    inside = list(map(_held_by, places))
-    cells = _cells(row[column]) if column and (None in inside or not inside) else []
-    if not (
-        expected or any(map(is_image, _written_parts(prompt))) or any(map(_is_surely_one, cells))
-    ):
-        return ()
-    if (inside := inside or [None] * len(cells)).count(None) != len(cells):
-        raise ValueError(
-            f"its prompt has places for {inside.count(None)} image(s), and its column "
-            f"{column or 'images'!r} has {len(cells)}"
-        )
-    if len(inside) > MAX_IMAGES:
+    places = (part for message in _chat(prompt) for part in _parts(message) if is_image(part))
+    held = [*map(_held_by, places)] or [None] * len(cells)
+    if len(held) > MAX_IMAGES:
         raise ValueError(TOO_MANY_IMAGES)
-    for part in filter(is_image, _written_parts(prompt)):
+    if (empty := held.count(None)) and empty != len(cells):
+        has = f"its column {column or COLUMNS[0]!r} has {len(cells)}"
+        raise ValueError(f"its prompt has places for {empty} image(s), and {has}")
+    for part in written:
         part.clear()
         part.update(PLACE)
-    if column and cells:
+    if column and empty:
         row[column] = None
-    return tuple(
-        RowImage(_located(cells.pop(0), folder), column)
-        if one is None
-        else RowImage(_located(one, folder))
-        for one in inside
-    )
+    sources = ((cells.pop(0), column) if one is None else (one, None) for one in held)
+    return tuple(RowImage(_located(source, folder), where) for source, where in sources)
+
+
+def looks_like_an_image(cell: Any) -> bool:
+    if isinstance(cell, Mapping):
+        cell = _held_by(cell)
+    return isinstance(cell, bytes) or (isinstance(cell, str) and bool(NAMES_AN_IMAGE.search(cell)))
 
 
 def inspect(image: RowImage) -> RowImage:
@@ -164,12 +161,6 @@ def _cells(cell: Any) -> list[Any]:
         with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
             cell = ast.literal_eval(cell)
     return [one for one in (cell if isinstance(cell, list) else [cell]) if one is not None]
-
-
-def _is_surely_one(cell: Any) -> bool:
-    if isinstance(cell, Mapping):
-        return _held_by(cell) is not None
-    return isinstance(cell, bytes) or bool(NAMES_AN_IMAGE.search(str(cell)))
 
 
 def _located(given: Any, folder: Path) -> Any:

@@ -120,6 +120,11 @@ def test_a_bad_row_is_named(row, message, write):
         task_of("set/d.jsonl")
 
 
+def test_a_column_of_images_under_another_name_is_pointed_out(write, caplog):
+    task_of(write("set/d.jsonl", [{"prompt": "Q", "picture": "red.png"}]))
+    assert "line 1: the model is not shown 'picture'" in caplog.text
+
+
 def test_a_model_that_takes_no_images_refuses_them_but_not_a_containers_name(write, load):
     (problem,) = load(write("d.jsonl", [{"prompt": "Q", "answer": 1, "image": "python:3.11"}]))
     assert problem.row["image"] == "python:3.11"
