@@ -1,5 +1,5 @@
-# On-policy distillation of a small model from a larger one, with no reward. It fits two CPU cores.
-# Run it from the top of the repository. See docs/judges-and-teachers.md.
+# On-policy distillation of a small model from a larger one. It fits two CPU cores.
+# The task's reward is reported, and not trained on. See docs/judges-and-teachers.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 pools:
@@ -12,17 +12,14 @@ engine:
   block_size: 32  # short enough that these prompts share a cached prefix
 
 task:
-  dataset: jobs/sights.jsonl
-  held_out: 8
-  eval_samples: 6
+  dataset: sums
+  held_out: 32
   eval_every: 12
 
 train:
   algorithm: distill
   steps: 12
-  prompts: 2
-  samples: 8
-  max_tokens: 16
-  learning_rate: 3e-5
-  schedule: linear
-  micro_batch: 8
+  prompts: 16
+  samples: 1
+  max_tokens: 12
+  learning_rate: 2e-5

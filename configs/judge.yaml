@@ -1,4 +1,4 @@
-# GRPO on a judge's verdicts: the model learns to name animals. It fits two CPU cores.
+# GRPO on a judge's verdicts: the model learns to go on with an animal. It fits two CPU cores.
 # Run it from the top of the repository. See docs/judges-and-teachers.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -13,12 +13,12 @@ engine:
 
 task:
   dataset: jobs/sights.jsonl
-  reward: jobs/judge.py:about_animals
+  reward: jobs/judge.py:is_animal
 
 train:
   steps: 10
-  prompts: 3
+  prompts: 4
   samples: 8
-  max_tokens: 12
+  max_tokens: 1  # the next word of a list. So small a judge cannot grade a sentence
   learning_rate: 2e-5
   micro_batch: 8

@@ -14,15 +14,15 @@ engine:
 
 task:
   dataset: shapes
-  held_out: 16
+  held_out: 12
   eval_samples: 4
-  eval_every: 12
+  eval_every: 10
 
 train:
-  steps: 12
+  steps: 10
   prompts: 4
   samples: 8
   max_tokens: 2
-  learning_rate: 1e-5
+  learning_rate: 2e-5
   micro_batch: 8
   layers: 30  # the language model's, and not the vision tower

@@ -4,15 +4,15 @@ import math
 
 from fleet import Sampling
 
-QUESTION = '"{}"\nIs this sentence about animals?'
+QUESTION = 'Is "{}" an animal?'
 ONE_TOKEN = Sampling(max_tokens=1, top_logprobs=20)
 
 
-def about_animals(completion, fleet):
+def is_animal(completion, fleet):
     """The judge's probability of Yes against No, which says more than the one word it samples."""
     chat = [
         {"role": "system", "content": "Answer Yes or No."},
-        {"role": "user", "content": QUESTION.format(completion)},
+        {"role": "user", "content": QUESTION.format(completion.strip())},
     ]
     (verdict,) = fleet.generate([chat], ONE_TOKEN, pool="judge").rollouts
     if verdict.error:
