@@ -32,7 +32,8 @@ def watch_of(module: torch.nn.Module, profile: Profile) -> "ConversionWatch | No
     promise = promise_of(module, profile)
     if is_experts_layer(module):
         return ExpertsWatch(module, promise or REBUILDS)
-    return ConversionWatch(module, promise) if promise else None
+    own = "quant_method" in vars(module)  # a LoRA wrapper passes on its base layer's
+    return ConversionWatch(module, promise) if promise and own else None
 
 
 class ConversionWatch:

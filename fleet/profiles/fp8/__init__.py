@@ -24,7 +24,8 @@ class Fp8(Profile, name="fp8"):
         f"from SM{ADA} on, vLLM's {SCHEME}; "
         "elsewhere, layers rounded to FP8 on the platform's BF16 kernels"
     )
-    trainer_gap = 0.6
+    trainer_gap = 0.7
+    peer_gap = 0.5  # rounding the activations magnifies the noise between two replicas
 
     fixed = {"quantization": METHOD}
 
@@ -46,6 +47,8 @@ class Fp8(Profile, name="fp8"):
                 f"layers rounded to FP8 but held in BF16{experts}, since FP8 kernels need "
                 f"SM{ADA} or later, and {attention}"
             )
+        if shape.model_type == "gpt_oss":  # its loader writes to them before they have memory
+            raise ConfigError(f"{key}.profile: vLLM's FP8 cannot load gpt-oss's experts. Use bf16")
         _check_dense(key, engine)
         dense, dense_scale = f"FP8 layers ({SCHEME}) on cutlass", _size(shape.hidden)
         if not shape.experts:

@@ -25,6 +25,8 @@ from fleet.profiles.fp8 import ADA, METHOD, SCHEME, codec
 ROUTERS = r"re:(.*[._])?(gate|router)(\..*)?$"
 """A rounded router would send tokens to other experts than the trainer's, and it is small."""
 TOWERS = r"re:.*(visual|vision|audio|projector|connector)"
+LATENT_INPUTS = r"re:.*(q|kv)_a_proj"
+"""On Hopper and Blackwell, vLLM gives DeepSeek V3's a BF16 kernel before it is quantized."""
 
 
 @register_weight_loader_v2_supported_method  # as its base is, by name
@@ -55,7 +57,7 @@ class Fp8Config(OnlineQuantizationConfig):
     """On any hardware, upstream's config says which layers are quantized."""
 
     def __init__(self) -> None:
-        ignore = [ROUTERS, TOWERS]
+        ignore = [ROUTERS, TOWERS, LATENT_INPUTS]
         super().__init__(QuantizationConfigArgs(linear=SCHEME, moe=SCHEME, ignore=ignore))
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:

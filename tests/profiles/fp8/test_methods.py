@@ -9,13 +9,14 @@ import pytest
 import torch
 import vllm
 from vllm import AsyncEngineArgs
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineMoEMethod
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from fleet.engine import private
+from fleet.engine import lora, private
 from fleet.engine.audit import Audit
 from fleet.engine.transfer import StoreTransferEngine
 from fleet.profiles import EVERY_PROFILE, PROFILES
@@ -30,6 +31,7 @@ pytestmark = pytest.mark.contract
 
 FP8 = PROFILES["fp8"]
 ON_0_32 = vllm.__version__.startswith("0.32")
+WITH_LORA = lora.engine_arguments(4)
 MODELS = {
     "llama": {"attention_bias": True, "intermediate_size": 136},  # which CUTLASS has to pad
     "qwen3_moe": {},
@@ -51,19 +53,24 @@ def versions(tmp_path_factory):
     return {kind: [saved(kind, seed) for seed in (0, 1)] for kind in MODELS}
 
 
-def configured(folder):
-    arguments = AsyncEngineArgs(str(folder), enforce_eager=True, **EVERY_PROFILE, **FP8.fixed)
+def configured(folder, **options):
+    options |= EVERY_PROFILE | FP8.fixed
+    arguments = AsyncEngineArgs(str(folder), enforce_eager=True, **options)
     return worker_context(arguments.create_engine_config())
 
 
-def cold_start(folder):
-    with configured(folder) as config:
-        return get_model(vllm_config=config), config
+def cold_start(folder, **options):
+    with configured(folder, **options) as config:
+        model = get_model(vllm_config=config)
+        if config.lora_config:
+            manager = LRUCacheWorkerLoRAManager(config, CPU, model.embedding_modules)
+            manager.create_lora_manager(model, config)
+        return model, config
 
 
 class Started:
-    def __init__(self, folder):
-        self.model, self.config = cold_start(folder)
+    def __init__(self, folder, **options):
+        self.model, self.config = cold_start(folder, **options)
         self.audit, self._exporter = Audit(self.model, CPU, FP8), Exporter(folder)
 
     def reload(self, folder, **options):
@@ -81,13 +88,13 @@ class Started:
 
 @pytest.mark.engine
 @pytest.mark.parametrize("hardware", [nullcontext, fp8.hopper])
-@pytest.mark.parametrize("kind", MODELS)
-def test_a_reload_passes_the_audit_and_equals_a_cold_start(versions, kind, hardware):
+@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("qwen3_moe", WITH_LORA)])
+def test_a_reload_passes_the_audit_and_equals_a_cold_start(versions, kind, options, hardware):
     first, second = versions[kind]
     with hardware():
-        started = Started(first)
+        started = Started(first, **options)
         assert [started.reload(folder) for folder in (first, second)] == [[], []]
-        cold = cold_start(second)[0].state_dict()
+        cold = cold_start(second, **options)[0].state_dict()
     watched = started.audit.layers.values()
     assert len(watched) == (8 if kind == "llama" else 6)
     assert {(w.counts["builds"], w.counts["conversions"]) for w in watched} == {(1, 3)}
@@ -135,12 +142,14 @@ def test_a_skipped_conversion_is_caught(versions, layer, skipped):
         ("model.layers.0.mlp.gate", False),
         ("model.layers.0.mlp.shared_expert_gate", False),
         ("model.layers.0.block_sparse_moe.router.layer", False),
+        ("model.layers.0.self_attn.fused_qkv_a_proj", False),
+        ("model.layers.0.self_attn.kv_b_proj", True),
         ("visual.blocks.0.attn.qkv", False),
         ("model.vision_model.encoder.layers.0.mlp.fc1", False),
         ("multi_modal_projector.linear_1", False),
     ],
 )
-def test_routers_and_towers_stay_in_bf16(worker, prefix, quantized):
+def test_which_layers_stay_in_bf16(worker, prefix, quantized):
     layer = ReplicatedLinear(16, 16, quant_config=Fp8Config(), prefix=prefix)
     assert ("Fp8" in type(layer.quant_method).__name__) == quantized
 

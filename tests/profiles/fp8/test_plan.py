@@ -64,6 +64,13 @@ def test_cutlass_takes_no_share_of_an_expert_that_is_out_of_line():
     assert "experts on cutlass" in text(enable_expert_parallel=True)
 
 
+def test_gpt_oss_is_refused_only_where_vllms_own_method_would_load_it():
+    shape = replace(published.find(MOE).shape, model_type="gpt_oss")
+    assert PROFILES["fp8"].kernels_on("a", shape, {}, Target(80, (0, 36))).expert_scale == 1
+    with pytest.raises(ConfigError, match="cannot load gpt-oss"):
+        PROFILES["fp8"].kernels_on("a", shape, {}, Target(90, (0, 36)))
+
+
 def test_a_checkpoint_that_is_already_quantized_is_refused(tmp_path):
     config = published.CONFIGS[DENSE] | {"quantization_config": {"quant_method": "fp8"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
