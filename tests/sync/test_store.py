@@ -115,7 +115,7 @@ def test_a_full_disk_shows_before_the_image_is_touched(monkeypatch):
     store.seal(1, NO_SPANS)
     monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(FleetError, match="No space left"):
-        stage(store, 2, np.concatenate([stepped(old), noise(200)]), 1200)
+        stage(store, 2, noise(1200, 1), 1200)
     assert image_of(store, 1)[:1000] == old.tobytes()
 
 
