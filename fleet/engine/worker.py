@@ -93,9 +93,9 @@ class WorkerExtension:
     def fleet_after_load(self, purpose: str) -> dict[str, Any]:
         transfer, live = self.weight_transfer_engine, self._fleet_live
         transfer.install_adapter()
-        violations = self._fleet_audit.after_load()
-        tensors = self._fleet_audit.addresses.tensors
         left_alone = frozenset(transfer.left_alone())
+        violations = self._fleet_audit.after_load(left_alone)
+        tensors = self._fleet_audit.addresses.tensors
         intact = left_alone & self._fleet_left_alone if self._fleet_woke else left_alone
         self._fleet_left_alone, self._fleet_woke = left_alone, False
         stale = [*live.unwritten(tensors, intact)]

@@ -64,6 +64,9 @@ class Naming(Protocol):
     def is_weight(self, name: str) -> bool:
         """False for a tensor of the checkpoint that replicas do not load."""
 
+    def is_optional(self, name: str) -> bool:
+        """True for a tensor of a tower or a draft head, which a trainer may lack as a whole."""
+
     def to_checkpoint(
         self, tensors: Iterable[tuple[str, "torch.Tensor"]], *, borrowed: bool
     ) -> Iterator[tuple[str, "torch.Tensor"]]:
