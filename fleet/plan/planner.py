@@ -166,7 +166,8 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
         checks.check_colocation(config)
     asked = config.train.gpus_per_worker if config.train else None
     gpus = int(device == "cuda") if asked is None else asked
-    trainer = config.train and _plan_trainer(config.train, config.lora, model, gpus, takes_turns)
+    train = config.train
+    trainer = _plan_trainer(train, config.lora, model, gpus, takes_turns) if train else None
     return Plan(config, model, device, pools, trainer, gpus)
 
 
