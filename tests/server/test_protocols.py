@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+from PIL import Image
 
 from fleet import Sampling
 from fleet.server.generate import parse_generate
@@ -104,3 +105,11 @@ def test_weights_must_be_safetensors_under_the_root(tmp_path):
         assert refusal(allowed_folder, escaping, root)[0] == 403
     for unusable in ("pickled", "absent", "pipe", "a\0", None):
         assert refusal(allowed_folder, unusable, root)[0] == 400
+
+
+@pytest.mark.parametrize("key", ["image_url", "image", "url", "path"])
+def test_a_chat_opens_no_image_by_its_path(key, tmp_path):
+    Image.new("RGB", (8, 8)).save(file := tmp_path / "a.png")
+    chat = {"messages": [{"role": "user", "content": [{"type": "image", key: str(file)}]}]}
+    status, message = refusal(parse_chat, chat)
+    assert status == 400 and "so give a data: URL" in message
