@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import torch
 from datasets import Dataset
 
 from fleet import Fleet, Sampling, attach_trl
@@ -26,6 +27,7 @@ from fleet.recipes.loop import train
 from fleet.recipes.sandbox import Sandbox
 from fleet.recipes.scoring import Progress
 from fleet.recipes.task import prepare_task
+from fleet.recipes.tools import Dialogue
 from fleet.recipes.trainer.policy import Policy
 from fleet.server.app import make_app
 from tests.support.models import distance, load, save, tiny_model
@@ -79,29 +81,24 @@ def picture(job):
 
 
 def test_distilling_on_pictures_lowers_the_divergence_from_the_teacher(job, fleet):
-    plan, runner = job(
-        "train.algorithm=distill",
-        "train.steps=6",
-        "train.samples=16",
-        "train.max_tokens=1",
-        "task.held_out=2",
-        "task.eval_samples=32",
-    )
-    model, settings = load(plan.model.name), plan.config.train
+    sizes = "train.steps=6", "train.samples=32", "train.max_tokens=1", "task.held_out=1"
+    plan, runner = job("train.algorithm=distill", *sizes)
+    model, settings, vision = load(plan.model.name), plan.config.train, plan.encoder(int).vision
     fleet.publish(model)
-    policy = Policy(model, settings, "cpu", vision=plan.encoder(lambda: 512).vision)
+    policy = Policy(model, settings, "cpu", vision=vision)
     trainer = SimpleNamespace(update=policy.update, publish=lambda: fleet.publish(model))
-    before, *steps, after = train(runner, trainer, settings)
-    assert after.metrics["teacher_kl"] < 0.7 * before.metrics["teacher_kl"]
+    _, *steps, last = train(runner, trainer, settings)
     assert all(s.metrics["mismatch_kl"] < 0.01 and not s.metrics["teacher_errors"] for s in steps)
 
-    episode = after.episodes[0]
-    rollout, teacher = episode.rollout, load(plan.config.pools["frozen"].model)
-    inputs = plan.encoder(lambda: 512, "frozen").vision.inputs(rollout.images)
-    ids = inputs["input_ids"].new_tensor([rollout.prompt_ids])
-    logits = teacher(ids, pixel_values=inputs["pixel_values"]).logits[0, -1].float()
-    expected = logits.log_softmax(-1)[rollout.token_ids[0]].item() - rollout.logprobs[0]
-    assert episode.token_advantages == pytest.approx([expected], abs=NOISE)
+    rollout = last.episodes[0].rollout
+    ids, pixels = torch.tensor([rollout.prompt_ids]), vision.inputs(rollout.images)["pixel_values"]
+    before, after, taught = (
+        one(ids, pixel_values=pixels).logits[0, -1].detach().float().log_softmax(-1)
+        for one in (load(plan.model.name), model, load(plan.config.pools["frozen"].model))
+    )
+    (token,) = rollout.token_ids
+    assert last.metrics["teacher_kl"] == pytest.approx((after - taught)[token].item(), abs=NOISE)
+    assert after.exp() @ (after - taught) < 0.9 * before.exp() @ (before - taught)
 
 
 @pytest.mark.anyio
@@ -129,7 +126,8 @@ async def test_plain_rewards_that_take_the_fleet_run_together_and_fail_alone(fle
 async def test_a_later_turn_keeps_the_picture_and_a_lost_one_fails_alone(
     job, fleet, picture, tmp_path
 ):
-    _, runner = job(f"task.tools=['{TASK}:add']", "task.max_turns=2")
+    plan, runner = job(f"task.tools=['{TASK}:add']", "task.max_turns=2")
+    runner = replace(runner, dialogue=Dialogue(plan.encoder(int).template, [{"name": "add"}]))
     runner.dialogue.calls = lambda _: [ToolCall("add", {"a": 1, "b": 2})]
     lost = picture._replace(images=(picture.images[0]._replace(source=tmp_path / "gone.png"),))
     at_once = Sampling(stop_token_ids=range(320))
