@@ -1,4 +1,4 @@
-# GRPO on pictures: a vision model learns to name the color of a shape. It fits two CPU cores.
+# GRPO on pictures: a vision model learns to name a shape. It fits two CPU cores.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 
 pools:
@@ -6,21 +6,18 @@ pools:
 
 engine:
   max_model_len: 256
-  mm_processor_kwargs:  # one tile of 256 pixels. By default an image is 17 tiles of 512
-    do_image_splitting: false
-    size: {longest_edge: 256}
-    max_image_size: {longest_edge: 256}
-    image_seq_len: 16
+  mm_processor_kwargs:
+    do_image_splitting: false  # an image is then one tile of 64 tokens, and not 17
 
 task:
   dataset: shapes
-  held_out: 12
-  eval_samples: 4
-  eval_every: 10
+  held_out: 6
+  eval_samples: 8
+  eval_every: 5
 
 train:
-  steps: 10
-  prompts: 4
+  steps: 5
+  prompts: 3
   samples: 8
   max_tokens: 2
   learning_rate: 2e-5

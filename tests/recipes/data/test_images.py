@@ -166,11 +166,7 @@ def test_shapes_are_seeded_and_differ_only_in_their_pictures():
     drawn, again = task.source.draw(1, 24), task_of("shapes", held_out=8).source.draw(1, 24)
     assert drawn == again and len({problem.prompt for problem in drawn}) == 1
     assert len({fingerprint(problem, Task()) for problem in drawn + task.held_out}) == 32
-    for problem in drawn:
-        colors = Image.open(io.BytesIO(problem.images[0].given)).getcolors()
-        assert Image.new("RGB", (1, 1), problem.answer).getpixel((0, 0)) in dict(
-            map(reversed, colors)
-        )
+    assert {problem.answer for problem in drawn} == {"triangle", "square", "circle"}
 
 
 @pytest.fixture(scope="module")
