@@ -1,19 +1,21 @@
 """Reloads a tiny copy of each family on vLLM, and holds it to transformers and a cold start."""
 
 import copy
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoProcessor
+from transformers.utils.logging import disable_progress_bar
 
 from fleet import Fleet, Sampling
 from fleet.bench import tiny
-from fleet.bench.measure import scratch
 from fleet.errors import ConfigError, FleetError, describe, suggest
 from fleet.models.matmul import fast_products
 
@@ -58,17 +60,21 @@ def measure(*families: str) -> Iterator[Row]:
             raise ConfigError(
                 f"{name} is not one of {', '.join(FAMILIES)}.{suggest(name, FAMILIES)}"
             )
+    disable_progress_bar()
     print(HEADER)
     failed = []
     for family in families or FAMILIES:
-        with scratch() as folder:
-            try:
-                row = reload(family, folder)
-            except ConfigError as error:
-                row = Row(family, refusal=str(error))
-            except Exception as error:  # of any library, and the other families should still run
-                row = Row(family, fault=describe(error)[:300])
-        failed += [family] * bool(row.fault)
+        folder = Path(mkdtemp(prefix=f"fleet-{family}-"))
+        try:
+            row = reload(family, folder)
+        except ConfigError as error:
+            row = Row(family, refusal=str(error).removeprefix("model: "))
+        except Exception as error:  # of any library, and the other families should still run
+            row = Row(family, fault=describe(error))
+        if row.fault:
+            failed.append(f"{family} (see {folder})")
+        else:
+            shutil.rmtree(folder)
         yield row
     if failed:
         raise FleetError(f"these failed: {', '.join(failed)}")

@@ -48,8 +48,8 @@ _QWEN_EXPERTS = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
     "norm_topk_prob": True,
-    "shared_expert_intermediate_size": 64,
 }
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 64}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
 TEXT: dict[str, dict[str, Any]] = {
     "llama": {"tie_word_embeddings": True},
@@ -89,7 +89,7 @@ TEXT: dict[str, dict[str, Any]] = {
         "scoring_func": "sigmoid",
         "q_lora_rank": 32,  # vLLM's kernels for latent attention take only the real head's sizes
     },
-    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS,
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | _SHARED_EXPERT,
     "granitemoehybrid": _MAMBA
     | {
         "layer_types": ["mamba", "attention"],
@@ -112,6 +112,7 @@ TEXT: dict[str, dict[str, Any]] = {
         "layer_types": ["conv", "full_attention"],
         "block_auto_adjust_ff_dim": False,
         "conv_dim": 128,
+        "block_dim": 128,
     },
     "jamba": {
         "attn_layer_period": 2,
@@ -166,7 +167,7 @@ VISION: dict[str, dict[str, Any]] = {
     "qwen3_vl": _QWEN3_VL | {"text_config": _QWEN3_VL_TEXT},
     "qwen3_vl_moe": _QWEN3_VL | {"text_config": _QWEN3_VL_TEXT | _QWEN_EXPERTS},
     "qwen3_5": _QWEN | {"text_config": _QWEN3_5_TEXT},
-    "qwen3_5_moe": _QWEN | {"text_config": _QWEN3_5_TEXT | _QWEN_EXPERTS},
+    "qwen3_5_moe": _QWEN | {"text_config": _QWEN3_5_TEXT | _QWEN_EXPERTS | _SHARED_EXPERT},
 }
 """`SIZES` go in the `text_config`. An image of `PIXELS` by `PIXELS` becomes 4 image tokens."""
 
