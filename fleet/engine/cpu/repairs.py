@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from fleet.models import matmul
 
@@ -31,6 +32,24 @@ def leave_linear_layers_unpacked() -> None:
 
     stock = layer_utils.dispatch_cpu_unquantized_gemm
     layer_utils.dispatch_cpu_unquantized_gemm = wraps(stock)(dispatch)
+
+
+def rotate_heads_as_rows() -> None:
+    """vLLM's rotary kernel for CPUs is right only if all of a token's heads are one row.
+
+    Latent attention gives it a query with a dimension for the heads, and it rotates that wrongly.
+    """
+
+    def forward(self: Any, positions: Any, query: torch.Tensor, key: Any = None) -> Any:
+        if query.ndim < 3 or positions.ndim > 1:
+            return stock(self, positions, query, key)
+        given = query, key
+        rows = stock(self, positions, *(t if t is None else t.flatten(1) for t in given))
+        pairs = zip(given, rows, strict=True)
+        return tuple(t if t is None else t.copy_(row.view_as(t)) for t, row in pairs)
+
+    stock = RotaryEmbedding.forward_cpu
+    RotaryEmbedding.forward_cpu = wraps(stock)(forward)
 
 
 def isa() -> str:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -17,6 +18,7 @@ from fleet.engine.cpu.repairs import (
     LARGE_BYTES,
     Recycler,
     leave_linear_layers_unpacked,
+    rotate_heads_as_rows,
     spare_generators_in_prefill,
 )
 from fleet.models import matmul
@@ -115,3 +117,16 @@ def test_a_sample_that_is_thrown_away_takes_nothing_from_the_seed():
     mask.np[:] = False
     _, of_a_last_chunk = runner.sample_tokens()
     assert of_a_last_chunk == of_a_whole_prompt
+
+
+@pytest.mark.parametrize("repaired", [False, True])
+def test_a_latent_query_is_rotated_wrongly_unless_repaired(worker, monkeypatch, repaired):
+    monkeypatch.setattr(RotaryEmbedding, "forward_cpu", inspect.unwrap(RotaryEmbedding.forward_cpu))
+    if repaired:
+        rotate_heads_as_rows()
+    rope = RotaryEmbedding(64, 64, 32, 10_000, False, torch.float32)
+    positions = torch.arange(32)[:8]  # with room, as has the key, should the kernel miscount
+    query, key = torch.randn(8, 4, 192)[..., 128:], torch.randn(32, 1, 576)[:8, :, 512:]
+    expected = torch.cat(rope.forward_native(positions, query, key), dim=1)
+    rotated = torch.cat(rope.forward_cpu(positions, query, key), dim=1)
+    assert torch.allclose(rotated, expected, atol=1e-5) == repaired
