@@ -65,6 +65,7 @@ def test_they_wake_on_the_published_weights_and_adapter_bit_for_bit(fleet, event
     assert scores(fleet) == before
 
 
+@pytest.mark.long
 def test_an_adapter_alone_wakes_on_the_checkpoint(fleet, events):
     peft = pytest.importorskip("peft")
     with fleet.trainer_turn():

@@ -248,6 +248,7 @@ def test_a_base_that_was_damaged_is_found_and_read_again(fleet, events, check):
     assert [event["check"] for event in events("check_failed")] == [check]
 
 
+@pytest.mark.long
 def test_an_adapter_is_not_served_on_a_checkpoint_that_was_overwritten(fleet):
     fleet.publish(good := version(1))
     try:
@@ -286,7 +287,9 @@ def test_a_sharded_text_trainer_adapts_a_vision_model_and_a_joiner_gets_that(tmp
     def trainer():
         text = language_model_of(tiny_model("gemma3"))
         return (
-            adapted(text, peft.LoraConfig(target_modules=["q_proj", "down_proj"])).bfloat16().eval()
+            adapted(text, peft.LoraConfig(target_modules=["q_proj", "down_proj"], lora_alpha=32))
+            .bfloat16()
+            .eval()
         )
 
     config = config_of(tmp_path, pools={"r": {}}, weights={"deltas": False}, train=None)
