@@ -42,6 +42,9 @@ CASES = {
     "bf16-B200": Case(
         "qwen3_moe", "B200", "bf16", 1, ("Bf16MoEMethod", "TrtLlmBf16ExpertsMonolithic"), "kernel"
     ),
+    "fp8-H100": Case(
+        "qwen3_moe", "H100", "fp8", 2, ("Fp8MoEMethod", "TritonOrCutlassExperts"), "kernel"
+    ),
     "nvfp4-H100": Case(
         "qwen3_moe", "H100", "nvfp4", 4, ("Nvfp4MoEMethod", "FlashInferCuteDSLSm90Experts"), "layer"
     ),

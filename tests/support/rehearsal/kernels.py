@@ -8,8 +8,8 @@ import torch
 import xxhash
 from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
+from vllm.model_executor.layers.fused_moe.experts import cutlass_moe, trtllm_nvfp4_moe
 from vllm.model_executor.layers.fused_moe.experts import flashinfer_cutedsl_sm90_moe as hopper
-from vllm.model_executor.layers.fused_moe.experts import trtllm_nvfp4_moe
 from vllm.model_executor.layers.quantization.online import nvfp4
 from vllm.models.kimi_k3.nvidia import latent_moe_runner
 from vllm.models.kimi_k3.nvidia.model import KimiLinearModel
@@ -20,6 +20,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.metrics import logits
 from vllm.v1.worker.utils import KVBlockZeroer
 
+from tests.support import fp8
 from tests.support.rehearsal.device import answer, gpu
 
 WARM_UP_BYTES = 32 << 20
@@ -73,6 +74,21 @@ def blackwell_experts(*, hidden_states, **given):
     return [stirred(hidden_states, filter(torch.is_tensor, read))]
 
 
+def quantize_rows(out, rows, scales, _):
+    for place, found in zip((out, scales), fp8.oracle(rows), strict=True):
+        place.copy_(found)
+
+
+def scaled_product(out, a, b, a_scales, b_scales, bias):
+    product = a.float() @ b.float() * a_scales * b_scales.t()
+    out.copy_(product if bias is None else product + bias)
+
+
+def fp8_experts(self, output, hidden_states, w1, w2, *_):
+    read = w1, w2, self.w1_scale, self.w2_scale, self.ab_strides1, self.c_strides1
+    output.copy_(stirred(hidden_states.float() / 448, read))
+
+
 def k3_layers(self, input_ids, positions, intermediate_tensors, inputs_embeds):
     return stirred(self.embed_tokens(input_ids), [*self.parameters(), *self.buffers()])
 
@@ -104,6 +120,9 @@ flashinfer.nvfp4_block_scale_interleave = lambda scales: scales.flatten().flip(0
 flashinfer.fp4_quantization.nvfp4_block_scale_interleave = flashinfer.nvfp4_block_scale_interleave
 trtllm_nvfp4_moe.quantize_nvfp4_per_token_input = lambda hidden: (hidden, hidden, None)
 nvfp4.cutlass_fp4_supported = answer(False)  # so it quantizes with its own reference
+torch.library.impl("_C::dynamic_per_token_scaled_fp8_quant", "CPU", quantize_rows)
+torch.library.impl("_C::cutlass_scaled_mm", "CPU", scaled_product)
+cutlass_moe.CutlassExpertsFp8.apply = fp8_experts
 
 KVBlockZeroer.zero_block_ids = answer()  # too slow to interpret, and `k3_layers` reads no cache
 tokenspeed_mla.warmup_compile_prefill = answer()
