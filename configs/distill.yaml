@@ -13,13 +13,13 @@ engine:
 
 task:
   dataset: sums
-  held_out: 32
+  held_out: 24
   eval_every: 12
 
 train:
   algorithm: distill
   steps: 12
-  prompts: 16
+  prompts: 8
   samples: 1
   max_tokens: 12
-  learning_rate: 2e-5
+  learning_rate: 1e-5
