@@ -44,9 +44,9 @@ def rotate_heads_as_rows() -> None:
         if query.ndim < 3 or positions.ndim > 1:
             return stock(self, positions, query, key)
         given = query, key
-        rows = stock(self, positions, *(t if t is None else t.flatten(1) for t in given))
+        rows = stock(self, positions, *(t if t is None else t.flatten(1).clone() for t in given))
         pairs = zip(given, rows, strict=True)
-        return tuple(t if t is None else t.copy_(row.view_as(t)) for t, row in pairs)
+        return tuple(t if t is None else row.view_as(t) for t, row in pairs)
 
     stock = RotaryEmbedding.forward_cpu
     RotaryEmbedding.forward_cpu = wraps(stock)(forward)

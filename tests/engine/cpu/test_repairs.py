@@ -119,14 +119,14 @@ def test_a_sample_that_is_thrown_away_takes_nothing_from_the_seed():
     assert of_a_last_chunk == of_a_whole_prompt
 
 
-@pytest.mark.parametrize("repaired", [False, True])
-def test_a_latent_query_is_rotated_wrongly_unless_repaired(worker, monkeypatch, repaired):
+@pytest.mark.parametrize(("repaired", "tokens"), [(False, 8), (True, 8), (True, 1)])
+def test_a_latent_query_is_rotated_wrongly_unless_repaired(worker, monkeypatch, repaired, tokens):
     monkeypatch.setattr(RotaryEmbedding, "forward_cpu", inspect.unwrap(RotaryEmbedding.forward_cpu))
     if repaired:
         rotate_heads_as_rows()
     rope = RotaryEmbedding(64, 64, 32, 10_000, False, torch.float32)
-    positions = torch.arange(32)[:8]  # with room, as has the key, should the kernel miscount
-    query, key = torch.randn(8, 4, 192)[..., 128:], torch.randn(32, 1, 576)[:8, :, 512:]
+    positions = torch.arange(32).flip(0)[:tokens]  # it and the key have room for a miscount
+    query, key = torch.randn(tokens, 4, 192)[..., 128:], torch.randn(32, 1, 576)[:tokens, :, 512:]
     expected = torch.cat(rope.forward_native(positions, query, key), dim=1)
     rotated = torch.cat(rope.forward_cpu(positions, query, key), dim=1)
     assert torch.allclose(rotated, expected, atol=1e-5) == repaired
