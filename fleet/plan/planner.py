@@ -13,7 +13,7 @@ from fleet.models import published
 from fleet.models.frozen import check_frozen
 from fleet.models.model import Model, fetch
 from fleet.models.prompts import PromptEncoder
-from fleet.plan import checks, installed, memory
+from fleet.plan import architectures, checks, installed, memory
 from fleet.plan.checks import PROCESSOR_OPTIONS
 from fleet.plan.resume import resumed
 from fleet.profiles import EVERY_PROFILE, PROFILES, Profile
@@ -223,6 +223,8 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
         # Left unset inside a placement group, vLLM would choose its Ray executor.
         "distributed_executor_backend": "uni" if ranks == 1 else executors[device],
     }
+    key = f"pools.{name}.model" if frozen else "model"
+    architectures.check_served(key, model, engine, device, lora=bool(config.lora) and not frozen)
     train = None if frozen else config.train
     if train and train.replay_routing and train.pool in (None, name):
         if not shape.experts:
@@ -273,6 +275,7 @@ def _plan_trainer(
     shape = model.shape
     if shape.quantization and not model.loader:
         raise ConfigError("train: the built-in trainer cannot hold this model. Set train: null")
+    architectures.check_trainable(model)
     if train.layers is not None and train.layers > shape.layers:
         raise ConfigError(f"train.layers: the model has only {shape.layers}")
     state_bytes = memory.trainer_state(shape, train.layers, lora) // train.workers
