@@ -43,7 +43,9 @@ class ImageInputs:
     def limit(self) -> int:
         """How many images the engine takes in one prompt."""
         config = self._llm.model_config.multimodal_config
-        processor = config and self._llm.renderer.mm_processor
+        processor = (
+            config and config.get_limit_per_prompt("image") and self._llm.renderer.mm_processor
+        )
         return int(processor.info.allowed_mm_limits.get("image", 0)) if processor else 0
 
     async def prompt(self, ids: list[int], images: Sequence[bytes]) -> Any:
