@@ -302,6 +302,8 @@ async def test_a_checkpoint_that_changed_is_not_served_as_version_0(start, repli
     await settle()
     assert (rig.states()[0], rig.failed_checks()) == ("stale", [("r-0", "digests")])
     assert rig.coordinator.status().replicas[0].reason.startswith("w differs from the checkpoint")
+    for replica in rig.replicas:
+        replica.findings = Findings()  # a load of whole weights reads no checkpoint
     assert "r-0" in (await rig.publish(9)).replicas
 
 

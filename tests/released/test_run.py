@@ -135,7 +135,8 @@ def test_the_trainer_takes_up_the_checkpoint_and_trains_on(monkeypatch):
     )
     published = []
 
-    def publish(model):
+    def publish(model, adapter_only):
+        assert not adapter_only
         published.append({name: model.state_dict()[name].clone() for name in weights})
 
     status = SimpleNamespace(version=3, step=5)
