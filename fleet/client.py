@@ -14,13 +14,12 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import ExitStack, aclosing, contextmanager, suppress
+from contextlib import ExitStack, aclosing, contextmanager
 from functools import cached_property, partial
 from itertools import islice, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, TypeVar
 
-import ray
 from ray import ObjectRef
 from ray.actor import ActorProxy
 
@@ -28,17 +27,14 @@ from fleet.cluster import connection, placement, rollouts
 from fleet.cluster.actors import CoordinatorActor
 from fleet.cluster.launch import find, launch
 from fleet.cluster.rollouts import PendingBatch as PendingBatch
-from fleet.cluster.waiting import while_responsive
+from fleet.cluster.waiting import repeating, while_responsive
 from fleet.config.load import Source, load_config
 from fleet.control.calls import Call, known_pool
-from fleet.engine import canary
-from fleet.errors import FleetError, PublishRejected, describe
+from fleet.errors import FleetError
 from fleet.models.prompts import Prompt, PromptEncoder
 from fleet.packed import unpack
 from fleet.plan import Plan, make_plan
 from fleet.runs.records import TRAIN_TAG, reward_lines
-from fleet.sync.staging import Staging
-from fleet.sync.transports import BucketRef
 from fleet.types import (
     MAX_LABEL_CHARS,
     MAX_ROLLOUTS,
@@ -52,10 +48,9 @@ from fleet.types import (
 )
 
 if TYPE_CHECKING:
+    from fleet.cluster.publishing import Publishing
     from fleet.sync.export import Weights
-    from fleet.sync.ranks import Ranks
-    from fleet.sync.reference import Reference, Scorer
-    from fleet.sync.source import WeightSource
+    from fleet.sync.reference import Reference
 
 NEARLY_FULL = "the disk of %s is nearly full: %d sound rollouts of step %d were not stored"
 
@@ -75,7 +70,7 @@ class Fleet:
         self._coordinator: ActorProxy[CoordinatorActor] | None = coordinator
         pools = None, *plan.config.frozen_pools
         self._encoders = {pool: plan.encoder(self._context, pool) for pool in pools}
-        self._publishing = threading.Lock()
+        self._one_publish = threading.Lock()
         self._resources = ExitStack()  # stays empty in a copy that was passed to an actor
         self._trainer: dict[str, Any] | None = None
         self._borrowed: list[placement.GpuId] = []
@@ -206,7 +201,12 @@ class Fleet:
             reference = of_weights(weights, self._encoders[None].vision)
         score = partial(ask, reference) if reference else None
         weights = tensors_of(weights)
-        return self._publish(weights, score, Ranks(sharded=is_sharded(weights)), adapter_only)
+        ranks = Ranks(sharded=is_sharded(weights))
+        with self._one_publish:
+            report = self._publishing.publish(weights, score, ranks, adapter_only=adapter_only)
+        if report.unstored and not ranks.rank:
+            logger.warning(NEARLY_FULL, self.run_dir, report.unstored, report.step)
+        return report
 
     @contextmanager
     def trainer_turn(self) -> Iterator[None]:
@@ -219,7 +219,7 @@ class Fleet:
                 name = secrets.token_hex(8)
                 turn.callback(lambda: self._wait(self._actor.end_turn.remote(name)))
                 renew = partial(self._actor.renew_turn.remote, name)
-                turn.enter_context(_repeating(renew, self._plan.config.timeouts.stall / 5))
+                turn.enter_context(repeating(renew, self._plan.config.timeouts.stall / 5))
                 if not self._wait(self._actor.begin_turn.remote(name)):
                     raise FleetError("the trainer was silent for timeouts.stall, and lost its turn")
             yield
@@ -274,8 +274,8 @@ class Fleet:
 
     def __exit__(self, *exception: Any) -> None:
         try:
-            if "_source" in vars(self):
-                self._source.close()
+            if "_publishing" in vars(self):
+                self._publishing.close()
             self._resources.__exit__(*exception)  # which records why the run ended
         finally:
             self._coordinator = None
@@ -284,14 +284,10 @@ class Fleet:
         return type(self), (self._plan, self._coordinator, self.run_dir)
 
     @cached_property
-    def _source(self) -> "WeightSource":
-        from fleet.sync.source import WeightSource
+    def _publishing(self) -> "Publishing":
+        from fleet.cluster.publishing import Publishing  # which imports torch
 
-        def lay_out(manifest: Any) -> Any:
-            return self._wait(*self._wait(self._actor.lay_out.remote([ray.put(manifest)])))
-
-        node = ray.get_runtime_context().get_node_id()
-        return WeightSource(self._plan, self.run_dir, node, lay_out)
+        return Publishing(self._plan, self.run_dir, self._actor)
 
     def _encoder_of(self, pool: str | None) -> PromptEncoder:
         if pool is not None:
@@ -312,10 +308,8 @@ class Fleet:
         images: Sequence[Collection[Any]] | None,
     ) -> tuple[Call, list[Callable[[], rollouts.Encoded]]]:
         """The call, and for each prompt a function that encodes it."""
-        sampling, encode = (
-            Sampling() if sampling is None else sampling,
-            self._encoder_of(pool).encode,
-        )
+        sampling = Sampling() if sampling is None else sampling
+        encode = self._encoder_of(pool).encode
         if tag is None:  # a judge's rollouts are not what the policy trains on
             tag = pool if pool in self._plan.config.frozen_pools else TRAIN_TAG
         if isinstance(prompts, str | Mapping):
@@ -328,59 +322,6 @@ class Fleet:
         texts = () if labels is None else _labels(labels, len(given))
         encodings: list[Any] = [partial(encode, *pair) for pair in _paired(given, images)]
         return Call((), sampling, pool, tag, labels=texts), encodings
-
-    def _publish(
-        self, weights: "Weights", score: "Scorer | None", ranks: "Ranks", adapter_only: bool
-    ) -> PublishReport:
-        """Every rank sends its own shards. The first begins the publish, and commits it."""
-
-        def begin(_: object) -> Staging:
-            return self._wait(self._actor.begin_publish.remote(own.adapter, bool(score), origins))
-
-        def deliver(refs: Mapping[str, BucketRef]) -> Callable[[], int]:
-            return partial(self._wait, self._actor.write_bucket.remote(staging.publish_id, refs))
-
-        def commit(score: "Scorer | None") -> PublishReport:
-            committing = self._actor.commit.remote(staging.publish_id, own.tally.finish(), sent)
-            try:
-                if score:
-                    self._score_canary(staging.publish_id, score)
-            except Exception:
-                with suppress(PublishRejected):  # for the same reason. Unread, Ray would print it
-                    self._wait(committing)
-                raise
-            return self._wait(committing)
-
-        publish_id = None
-        with self._publishing:
-            try:
-                own = ranks.each(lambda: self._source.prepare(weights, adapter_only=adapter_only))
-                origins = ranks.gather(own.origin)
-                staging = ranks.first(begin)
-                publish_id = staging.publish_id
-                sent = ranks.gather(ranks.each(partial(self._source.send, own, staging, deliver)))
-                ranks.add_up(own.tally.table)
-                report = ranks.first(commit, score)
-            except PublishRejected as rejection:
-                if not ranks.rank:
-                    self._wait(self._actor.reject.remote(publish_id, str(rejection)))
-                raise
-        if report.unstored and not ranks.rank:
-            logger.warning(NEARLY_FULL, self.run_dir, report.unstored, report.step)
-        return report
-
-    def _score_canary(self, publish_id: int, score: "Scorer") -> None:
-        """On the caller's thread, which is where its model expects to run."""
-        answer = partial(self._actor.scored.remote, publish_id)
-        while request := self._wait(self._actor.next_to_score.remote(publish_id)):
-            try:
-                with _repeating(lambda: answer(None), self._plan.config.timeouts.stall / 5):
-                    images = {index: canary.image() for index in request.with_image}
-                    scores = score(request.sequences, request.jittered, images)
-            except BaseException as error:  # the fleet must not wait for an answer
-                self._wait(answer(describe(error)))
-                raise
-            self._wait(answer(scores))
 
     @property
     def _actor(self) -> ActorProxy[CoordinatorActor]:
@@ -417,20 +358,6 @@ def _paired(
     if len(images) != len(prompts) or not all(isinstance(own, list | tuple) for own in images):
         raise ValueError("images must have a list of images for each prompt")
     return zip(prompts, images, strict=True)
-
-
-@contextmanager
-def _repeating(work: Callable[[], object], seconds: float) -> Iterator[None]:
-    def keep_working() -> None:
-        while not done.wait(seconds):
-            work()
-
-    done = threading.Event()
-    threading.Thread(target=keep_working, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
 
 
 def _at_most(limit: int, items: Iterable[Any]) -> list[Any]:

@@ -206,7 +206,7 @@ def _serve(config: Config, listener: socket.socket) -> None:
     from fleet.dashboard.process import dashboard_process
 
     settings = config.serve
-    if settings.pool is None and len({pool.profile for pool in config.policy_pools.values()}) > 1:
+    if settings.pool is None and config.mixes_profiles:
         raise ConfigError("serve.pool: is required, since the pools differ in profile")
     root = Path(settings.weights_root).expanduser().resolve() if settings.weights_root else None
     if root and root.is_file():

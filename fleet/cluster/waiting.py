@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -108,3 +109,19 @@ async def stream_while_responsive(
     finally:
         coming.cancel()
         ray.cancel(stream, recursive=False)
+
+
+@contextmanager
+def repeating(work: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Through a long block, so that an actor that waits on this process knows that it lives."""
+
+    def keep_working() -> None:
+        while not done.wait(seconds):
+            work()
+
+    done = threading.Event()
+    threading.Thread(target=keep_working, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

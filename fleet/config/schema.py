@@ -264,6 +264,11 @@ class Config:
         return {name: pool for name, pool in self.pools.items() if pool.model is not None}
 
     @property
+    def mixes_profiles(self) -> bool:
+        """Whether the policy's pools differ in their numerics, so that a call must name one."""
+        return len({pool.profile for pool in self.policy_pools.values()}) > 1
+
+    @property
     def teacher(self) -> str | None:
         """The pool that the built-in trainer distils from, if it does."""
         if not (self.train and self.train.algorithm == "distill"):

@@ -164,7 +164,7 @@ class Calls:
         pools = frozenset(policy if pool is None else [known_pool(pool, self._config.pools)])
         if pools <= policy.keys() and not self._versions.current.is_loadable:
             raise FleetError("a resumed run has no weights yet: publish your checkpoint first")
-        if pool is None and len({settings.profile for settings in policy.values()}) > 1:
+        if pool is None and self._config.mixes_profiles:
             raise ValueError(f"the pools differ in profile, so pass pool= one of {list(policy)}")
         if not self._replicas.may_serve(pools):
             raise FleetError(self._replicas.why_none_serves())

@@ -117,9 +117,7 @@ class Requests:
         if version is None or rollout is None:
             rollout = _failed(prompt, ErrorKind.REPLICA_LOST, replica.reason)
         elif sound:
-            rollout = self._inspect(
-                replica, version, request.begun, rollout._replace(prompt_ids=prompt)
-            )
+            rollout = self._inspect(replica, version, request.begun, rollout)
         elif rollout.error is not ErrorKind.NON_FINITE:  # which no retry may hide
             rollout = _failed(prompt, ErrorKind.REPLICA_LOST, replica.reason)
         return rollout._replace(prompt_ids=prompt, replica=replica.name)
@@ -148,7 +146,9 @@ class Requests:
         return result, replica.epoch == epoch
 
     def _inspect(self, replica: Replica, version: int, begun: Packed, rollout: Packed) -> Packed:
-        self._count_non_finite(replica, version, rollout._replace(images=begun.images))
+        replica.rollouts += 1
+        if rollout.error is ErrorKind.NON_FINITE:
+            self._count_non_finite(replica, version, begun)
         if rollout.error and not rollout.tokens:  # not even those that it began with
             return rollout
         added = Counter[int]()
@@ -165,13 +165,10 @@ class Requests:
             return rollout
         return rollout._replace(error=ErrorKind.WRONG_VERSION, error_detail=reason)
 
-    def _count_non_finite(self, replica: Replica, version: int, rollout: Packed) -> None:
+    def _count_non_finite(self, replica: Replica, version: int, begun: Packed) -> None:
         """Reload a replica that has too many. If its peers have them too, the weights are why."""
-        replica.rollouts += 1
-        if rollout.error is not ErrorKind.NON_FINITE:
-            return
         replica.non_finite += 1
-        replica.failing_prompts.add(hash((rollout.prompt_ids, rollout.images)))
+        replica.failing_prompts.add(hash((begun.prompt_ids, begun.images)))
         limit = self._config.recovery.max_non_finite
         if not self._guards.enforced or replica.non_finite <= limit:
             return

@@ -1,5 +1,6 @@
 """What can be known of a model from its config.json, without torch and without its weights."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,9 @@ class Shape:
     architecture: str = ""
     """The class that config.json names."""
     has_own_code: bool = False
+    quant_method: str = ""
+    weight_bits: int = 16
+    """Of the layers that the checkpoint has quantized."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -100,6 +104,8 @@ class Shape:
             mlp_matrices=2 if config.get("mlp_hidden_act") == "relu2" else 3,
             architecture=next(iter(whole.get("architectures") or ()), ""),
             has_own_code=any(name.startswith("AutoModel") for name in whole.get("auto_map") or ()),
+            quant_method=str(quantization.get("quant_method") or "").lower(),
+            weight_bits=_weight_bits(quantization),
         )
 
     @property
@@ -136,6 +142,16 @@ def _layer_kinds(config: dict[str, Any]) -> list[str]:
     if pattern := config.get("hybrid_override_pattern"):  # a letter for each layer
         return [{"E": "moe", "*": "full_attention"}.get(letter, letter) for letter in pattern]
     return list(config.get("layer_types") or config.get("layers_block_type") or ())
+
+
+def _weight_bits(quantization: dict[str, Any]) -> int:
+    """The most, if its layers differ. Formats give it as a number, or else in their name."""
+    groups = (quantization.get("config_groups") or {}).values()
+    schemes = [quantization, *(group.get("weights") or {} for group in groups)]
+    stated = [one.get(key) for one in schemes for key in ("bits", "w_bit", "num_bits")]
+    name = " ".join(str(quantization.get(key)) for key in ("quant_method", "quant_algo", "format"))
+    named = map(int, re.findall(r"fp([48])", name.lower()))
+    return max([bits for bits in stated if isinstance(bits, int)] or named, default=16)
 
 
 def _tower_parameters(tower: dict[str, Any]) -> int:

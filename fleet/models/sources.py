@@ -27,6 +27,14 @@ def table(module: str, name: str) -> dict[str, Any]:
     return {}
 
 
+def literals(module: str, name: str) -> set[Any]:
+    """The values of a type that is a Literal."""
+    for node in _statements(module):
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+            return {part.value for part in ast.walk(node.value) if isinstance(part, ast.Constant)}
+    return set()
+
+
 def transformers_module(model_type: str, kind: str) -> str:
     """`kind` is `configuration` or `modeling`."""
     special = table(f"{AUTO}.auto_mappings", "SPECIAL_MODEL_TYPE_TO_MODULE_NAME")

@@ -1,11 +1,15 @@
 """A vision-language model's processor, which turns images into tokens and tensors."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fleet.models.images import decode
+from PIL import Image
+
+from fleet.errors import describe
+from fleet.models.images import decode, read_image
 
 
 class Vision:
@@ -37,6 +41,22 @@ class Vision:
     def inputs(self, images: Sequence[bytes]) -> dict[str, Any]:
         """The model's arguments for one row that has these images and no text."""
         return dict(self._process(self.processor.image_token * len(images), images))
+
+    def check_options(self) -> None:
+        """Raises ValueError if the processor cannot follow them, or the tower could not."""
+        blank = [read_image(Image.new("RGB", (224, 224)))]
+        plain = Vision(self._folder, {}, self._trust_remote_code).inputs(blank)
+        try:
+            given = self.inputs(blank)
+        except Exception as error:  # a model's processor can raise anything
+            raise ValueError(f"the image processor fails with them: {describe(error)}") from None
+        tower = json.loads((self._folder / "config.json").read_bytes())["vision_config"]
+        fixed = (tower.get("image_size"),) * 2  # most towers have a position for each patch of this
+        usual, tile = (getattr(one.get("pixel_values"), "shape", ())[-2:] for one in (plain, given))
+        if usual == fixed != tile:
+            raise ValueError(
+                f"they make tiles of {tile[0]} pixels, and the vision tower takes only {fixed[0]}"
+            )
 
     def _process(self, text: str, images: Sequence[bytes]) -> Any:
         return self.processor(

@@ -17,6 +17,9 @@ REGISTRY = "vllm.model_executor.models.registry"
 GENERATING = ["_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS"]
 GENERATES = re.compile("(ForCausalLM|ForConditionalGeneration|ChatModel|LMHeadModel)$")
 """How vLLM tells whether a class that it does not list has an output head."""
+QUANTIZATION = "vllm.model_executor.layers.quantization"
+OTHER_SPELLINGS = {"", "auto-round", "compressed_tensors"}
+"""Of `quant_method`, which vLLM turns into one that it lists."""
 TRAINABLE = ["MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"]
 OTHER_CLASS = {"hf_overrides", "hf_config_path", "model_class_overrides", "model_impl"}
 """Engine arguments with which config.json no longer tells what vLLM will run."""
@@ -37,6 +40,12 @@ def check_served(
     classes = {n: at for table in GENERATING for n, at in sources.table(REGISTRY, table).items()}
     if not (name and classes) or model.loader or OTHER_CLASS & engine.keys():
         return
+    methods = sources.literals(QUANTIZATION, "QuantizationMethods")
+    if methods and shape.quant_method not in methods | OTHER_SPELLINGS and not _has_plugins():
+        raise ConfigError(
+            f"{key}: vLLM cannot read weights that {shape.quant_method} quantized. "
+            "Use a checkpoint in FP8, AWQ, GPTQ or compressed-tensors"
+        )
     if name not in classes:
         reason = _why_unserved(shape, classes, bool(engine.get("trust_remote_code")))
         if reason and not _has_plugins():

@@ -7,7 +7,9 @@ from typing import Any
 
 from fleet.config import Config, Pool
 from fleet.errors import ConfigError, suggest
+from fleet.models.model import Model, fetch
 from fleet.models.shape import Shape
+from fleet.models.vision import Vision
 from fleet.plan import installed
 from fleet.profiles import EVERY_PROFILE, PROFILES
 from fleet.profiles.selection import ATTENTION_BACKENDS, MOE_BACKENDS, as_vllm_reads
@@ -187,6 +189,16 @@ def check_pool_model(name: str, config: Config, shape: Shape) -> None:
             f"{key}.engine.max_model_len: set it, since the pool's model takes "
             f"{shape.max_positions:,} tokens and not {length:,}"
         )
+
+
+def check_processor_options(key: str, model: Model, engine: Mapping[str, Any]) -> None:
+    """It imports transformers, so only where there are any."""
+    if model.shape.takes_images and (options := engine.get(PROCESSOR_OPTIONS)):
+        trust = bool(engine.get("trust_remote_code"))
+        try:
+            Vision(fetch(model, weights=False), options, trust).check_options()
+        except ValueError as error:
+            raise ConfigError(f"{key}.{PROCESSOR_OPTIONS}: {error}") from None
 
 
 def check_one_export(config: Config) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleet.config.schema import Lora, Train
-from fleet.models.shape import PACKED_MXFP4, Shape
+from fleet.models.shape import Shape
 from fleet.types import KEPT_ACTIVATIONS, LOGIT_ROWS
 
 GIB = 1 << 30
@@ -44,11 +44,12 @@ def usable(gpu_bytes: int) -> int:
 
 def weights(shape: Shape, expert_scale: float = 1, dense_scale: float = 1) -> int:
     """As the checkpoint has them, unless kernels pad or quantize the layers by those scales."""
-    each = 17 / 32 if shape.quantization == PACKED_MXFP4 else 2  # 16 bytes and a scale per 32
-    experts = shape.expert_parameters
+    bits, experts = shape.weight_bits, shape.expert_parameters
+    each = bits / 8 + (bits < 8) / 32  # with a byte of scale for 32 values
+    dense_each = 2 if experts else each  # many formats quantize only an MoE's experts
     embeddings = shape.parameters - shape.decoder_parameters
     dense = shape.decoder_parameters - experts
-    return int(2 * (embeddings + dense * dense_scale) + experts * each * expert_scale)
+    return int(2 * embeddings + dense * dense_each * dense_scale + experts * each * expert_scale)
 
 
 def kv_per_rank(shape: Shape, ranks: int, tokens: int) -> int:

@@ -231,6 +231,7 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
             raise ConfigError("train.replay_routing: the model has no experts")
         engine[checks.ROUTED_EXPERTS] = True
     checks.check_experts(name, engine, shape)
+    checks.check_processor_options(f"pools.{name}.engine" if frozen else "engine", model, engine)
     if shape.takes_images:
         engine.setdefault("mm_processor_cache_gb", 0)  # engine/images.py goes around it
         if device == "cpu":  # which sizes nothing by that run

@@ -42,7 +42,7 @@ def run_job(plan: Plan, report: Callable[[Step | Evaluation], None]) -> None:
     config, settings = plan.config, plan.config.train
     if settings is None:
         raise ConfigError("train: is null, so this fleet is for an outside trainer")
-    task, dialogue = _prepare(plan, settings)
+    task, dialogue = prepare_task(plan, settings)
 
     def show(folder: Path) -> None:
         last_to_end.enter_context(dashboard_process(folder, config.dashboard))
@@ -70,7 +70,7 @@ def evaluate_model(config: Config) -> Evaluation:
     """As the loop would, with no trainer beside the replicas."""
     settings = config.train or Train()
     plan = make_plan(replace(_without_idle_pools(config), train=None, colocate=False, resume=False))
-    task, dialogue = _prepare(plan, settings)
+    task, dialogue = prepare_task(plan, settings)
     problems = problems_to_evaluate(task)
     with ExitStack() as stack:
         stack.enter_context(connection.connect(plan))
@@ -91,15 +91,6 @@ def _without_idle_pools(config: Config) -> Config:
         return config
     idle = config.frozen_pools.keys() - {None if scorers else config.teacher}
     return replace(config, pools={n: pool for n, pool in config.pools.items() if n not in idle})
-
-
-def _prepare(plan: Plan, settings: Train) -> tuple[LoadedTask, Dialogue | None]:
-    if (
-        settings.pool is None
-        and len({pool.profile for pool in plan.config.policy_pools.values()}) > 1
-    ):
-        raise ConfigError("train.pool: is required, since the pools differ in profile")
-    return prepare_task(plan, settings)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import numpy as np
 from fleet.config import Task, Train
 from fleet.config.data_files import names_files, shown
 from fleet.errors import ConfigError, describe
+from fleet.models.model import fetch
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.resume import has_begun
 from fleet.recipes.data.columns import Needs, read_problems
@@ -50,6 +51,15 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
 
     `train` is not always the plan's: `fleet eval` plans no trainer.
     """
+    if train.pool is None and plan.config.mixes_profiles:
+        raise ConfigError(
+            "train.pool: is required, since the pools differ in profile. "
+            "With a trainer of your own, set train: null"
+        )
+    if plan.trainer and plan.config.lora:
+        from fleet.recipes.trainer.adapter import check_adaptable  # slow to import
+
+        check_adaptable(fetch(plan.model, weights=False), train.layers)
     teacher = teacher_of(plan, train)
     task = load_task(
         plan.config.task,

@@ -8,6 +8,7 @@ import pytest
 from fleet import FleetError, main
 from fleet.bench import suite
 from fleet.bench.measure import compare
+from tests.support.models import save, tiny_model
 
 HEAVY = "{'torch', 'ray', 'vllm', 'transformers', 'huggingface_hub'}"
 
@@ -25,6 +26,27 @@ def test_check_prints_placement_and_memory(tiny_llama, capsys):
     task = "train.prompts=512", "train.samples=8", "train.max_tokens=256", "train.steps=1024"
     assert exit_status("check", "configs/local.yaml", f"model={tiny_llama}", *task) == 0
     assert "up to 8.0 MiB a step, and 8.0 GiB in all" in capsys.readouterr().out
+
+
+TILES = "engine.mm_processor_kwargs"
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "cause"),
+    [
+        ("llama", "pools.other.profile=fp8", "train.pool: is required"),
+        ("llama", "pools.other.profile=fp8 train.pool=other lora.rank=4", None),
+        ("gpt2", "lora.rank=4 engine.model_impl=transformers", "lora: the layers to train have no"),
+        ("idefics3", f"{TILES}.max_image_size.longest_edge=16", f"{TILES}: they make tiles of 16"),
+        ("idefics3", f"{TILES}.max_image_size=big", f"{TILES}: the image processor fails"),
+        ("idefics3", f"{TILES}.do_image_splitting=false", None),
+    ],
+)
+def test_check_refuses_what_would_fail_after_the_start(kind, overrides, cause, tmp_path, capsys):
+    model = f"model={save(tiny_model(kind), tmp_path)}"
+    status = exit_status("check", "configs/local.yaml", model, *overrides.split())
+    assert status == (2 if cause else 0)
+    assert not cause or f"error: {cause}" in capsys.readouterr().err
 
 
 def test_check_plans_for_hardware_without_the_hub_or_vllm_and_imports_nothing_slow():

@@ -68,3 +68,29 @@ def test_a_shared_context_must_fit_its_model(plan):
         "pools.judge.engine.max_model_len=256",
         max_position_embeddings=256,
     )
+
+
+INT4 = {"config_groups": {"all": {"weights": {"num_bits": 4}}}, "format": "pack-quantized"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "bytes_each"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 1),
+        ({"quant_method": "awq", "bits": 4}, 0.53),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 0.53),
+        ({"quant_method": "compressed-tensors", **INT4}, 0.53),
+        ({"quant_method": "torchao"}, 2),
+    ],
+)
+def test_a_quantized_checkpoint_is_planned_at_its_own_size(plan, stored, bytes_each):
+    judge = kernels.choose(plan("device=cuda", quantization_config=stored), 90).pools[1]
+    embeddings, decoder = 28.3e6, 106.2e6
+    assert judge.weight_bytes == pytest.approx(2 * embeddings + bytes_each * decoder, rel=0.01)
+
+
+def test_a_format_that_vllm_cannot_read_is_refused(plan):
+    stored = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    with pytest.raises(ConfigError, match=r"judge\.model: vLLM cannot read .* bitsandbytes"):
+        plan(architectures=["LlamaForCausalLM"], quantization_config=stored)
+    assert plan(architectures=["LlamaForCausalLM"], quantization_config={"quant_method": "AWQ"})

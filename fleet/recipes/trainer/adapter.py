@@ -1,11 +1,11 @@
 """The LoRA adapter that the trainer trains, on the linear layers that vLLM can adapt."""
 
-from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from fleet import ConfigError
 from fleet.models.architecture import model_class
@@ -26,8 +26,7 @@ REORDERED = {"llama4_text": {"q_proj", "k_proj"}}
 
 def with_adapter(model: Any, lora: "Lora", layers: int | None, seed: int) -> Any:
     """A PEFT model that computes what `model` does. Every worker's starts with the same values."""
-    if not (targets := [*_targets(model, layers)]):
-        raise ConfigError("lora: the layers to train have no linear layer that vLLM can adapt")
+    targets = _targets(model, layers)
     config = LoraConfig(
         # With a task, PEFT would later load a vision model without its tower, under other names.
         task_type="CAUSAL_LM" if model_class(model.config) is AutoModelForCausalLM else None,
@@ -51,11 +50,21 @@ def name_base(adapted: Any, name: str, revision: str | None) -> None:
     base.name_or_path = base.config.name_or_path = name  # for the model card
 
 
-def _targets(model: Any, layers: int | None) -> Iterator[str]:
+def check_adaptable(folder: Path, layers: int | None) -> None:
+    """On a model without weights, so that it needs no more than config.json."""
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        _targets(model_class(config).from_config(config), layers)
+
+
+def _targets(model: Any, layers: int | None) -> list[str]:
     paths = {module: path for path, module in model.named_modules()}
     skipped = LEFT_ALONE | REORDERED.get(model.config.get_text_config().model_type, set())
-    for layer in decoder_layers(model)[-(layers or 0) :]:
-        for name, module in layer.named_modules():
-            left_alone = any(f".{part}." in f".{name}." for part in skipped)
-            if isinstance(module, torch.nn.Linear) and not left_alone:
-                yield paths[module]
+    if targets := [
+        paths[module]
+        for layer in decoder_layers(model)[-(layers or 0) :]
+        for name, module in layer.named_modules()
+        if isinstance(module, torch.nn.Linear) and not any(f".{p}." in f".{name}." for p in skipped)
+    ]:
+        return targets
+    raise ConfigError("lora: the layers to train have no linear layer that vLLM can adapt")

@@ -42,6 +42,9 @@ MODELS = {
 def _as_in_a_worker(monkeypatch, _process_groups):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     import_module("fleet.engine.worker")
+    # vLLM 0.36 runs Llama on transformers' own class, which this would alter for all later tests.
+    backend = "vllm.model_executor.models.transformers.base"
+    monkeypatch.setattr(f"{backend}.support_torch_compile", lambda **_: lambda cls: cls)
 
 
 @pytest.fixture(scope="module")
