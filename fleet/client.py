@@ -7,7 +7,6 @@ import secrets
 import threading
 from collections.abc import (
     AsyncGenerator,
-    Callable,
     Collection,
     Iterable,
     Iterator,
@@ -16,7 +15,7 @@ from collections.abc import (
 )
 from contextlib import ExitStack, aclosing, contextmanager
 from functools import cached_property, partial
-from itertools import islice, repeat
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, TypeVar
 
@@ -31,7 +30,7 @@ from fleet.cluster.waiting import repeating, while_responsive
 from fleet.config.load import Source, load_config
 from fleet.control.calls import Call, known_pool
 from fleet.errors import FleetError
-from fleet.models.prompts import Prompt, PromptEncoder
+from fleet.models.prompts import Given, Prompt, PromptEncoder
 from fleet.packed import unpack
 from fleet.plan import Plan, make_plan
 from fleet.runs.records import TRAIN_TAG, reward_lines
@@ -119,7 +118,9 @@ class Fleet:
         `images` has a list for each prompt, where prompts are token ids that have image tokens.
         """
         call, given = self._call(prompts, sampling, pool, tag, labels, images)
-        return rollouts.generate(lambda: self._actor, call, [encode() for encode in given])
+        return rollouts.generate(
+            lambda: self._actor, call, self._encoder_of(pool).encode_all(given)
+        )
 
     def submit(
         self,
@@ -133,7 +134,7 @@ class Fleet:
     ) -> PendingBatch:
         """Like `generate`, but it returns at once, so that the caller can train meanwhile."""
         call, given = self._call(prompts, sampling, pool, tag, labels, images)
-        return PendingBatch(lambda: self._actor, call, [encode() for encode in given])
+        return PendingBatch(lambda: self._actor, call, self._encoder_of(pool).encode_all(given))
 
     async def stream(
         self,
@@ -149,8 +150,10 @@ class Fleet:
 
         Closing the generator, or cancelling its task, frees the requests that are unfinished.
         """
+        encode = self._encoder_of(pool).encode_all
         arguments = prompts, sampling, pool, tag, labels, images
-        stream = rollouts.stream(self._actor, *await asyncio.to_thread(self._call, *arguments))
+        call, given = await asyncio.to_thread(self._call, *arguments)
+        stream = rollouts.stream(self._actor, call, given, encode)
         async with aclosing(stream):
             async for pair in stream:
                 yield pair
@@ -306,10 +309,9 @@ class Fleet:
         tag: str | None,
         labels: Sequence[str] | None,
         images: Sequence[Collection[Any]] | None,
-    ) -> tuple[Call, list[Callable[[], rollouts.Encoded]]]:
-        """The call, and for each prompt a function that encodes it."""
+    ) -> tuple[Call, list[Given]]:
+        """The call, and its prompts, which are still to be encoded."""
         sampling = Sampling() if sampling is None else sampling
-        encode = self._encoder_of(pool).encode
         if tag is None:  # a judge's rollouts are not what the policy trains on
             tag = pool if pool in self._plan.config.frozen_pools else TRAIN_TAG
         if isinstance(prompts, str | Mapping):
@@ -320,8 +322,7 @@ class Fleet:
             raise ValueError(f"tag must be 1 to 64 printable characters, not {tag!r}")
         given = _at_most(MAX_ROLLOUTS // sampling.n, prompts)
         texts = () if labels is None else _labels(labels, len(given))
-        encodings: list[Any] = [partial(encode, *pair) for pair in _paired(given, images)]
-        return Call((), sampling, pool, tag, labels=texts), encodings
+        return Call((), sampling, pool, tag, labels=texts), _paired(given, images)
 
     @property
     def _actor(self) -> ActorProxy[CoordinatorActor]:
@@ -350,14 +351,12 @@ def _labels(labels: Sequence[str], count: int) -> list[str]:
     return [label.encode(errors="replace").decode() for label in labels]  # as of an odd file name
 
 
-def _paired(
-    prompts: list[Any], images: Sequence[Collection[Any]] | None
-) -> Iterable[tuple[Any, Collection[Any]]]:
+def _paired(prompts: list[Any], images: Sequence[Collection[Any]] | None) -> list[Any]:
     if images is None:
-        return zip(prompts, repeat(()))
+        return [(prompt, ()) for prompt in prompts]
     if len(images) != len(prompts) or not all(isinstance(own, list | tuple) for own in images):
         raise ValueError("images must have a list of images for each prompt")
-    return zip(prompts, images, strict=True)
+    return [*zip(prompts, images, strict=True)]
 
 
 def _at_most(limit: int, items: Iterable[Any]) -> list[Any]:

@@ -227,6 +227,8 @@ class Status:
     replicas: list[ReplicaStatus]
     halted: str | None = None
     """Why the fleet does no more work."""
+    calls: int = 0
+    """How many calls of any client are generating, scoring or scaling."""
 
     def max_model_len(self, pool: str | None = None) -> int:
         """The longest sequence that every replica of a pool, or else of the policy, takes."""

@@ -1,7 +1,6 @@
 """A client's side of generating: its prompts go out packed, and come back as Rollouts."""
 
 import asyncio
-import operator
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from ray.actor import ActorProxy
 from fleet.cluster.actors import CoordinatorActor
 from fleet.cluster.waiting import items_while_responsive, stream_while_responsive, while_responsive
 from fleet.control.calls import Call, Finished
-from fleet.models.prompts import images_of
+from fleet.models.prompts import Given, images_of
 from fleet.packed import Packed, pack
 from fleet.types import Batch, ErrorKind, Rollout
 
@@ -69,7 +68,10 @@ def generate(coordinator: Callable[[], Coordinator], call: Call, prompts: list[E
 
 
 async def stream(
-    coordinator: Coordinator, call: Call, prompts: Sequence[Callable[[], Encoded]]
+    coordinator: Coordinator,
+    call: Call,
+    prompts: Sequence[Given],
+    encode: Callable[[Sequence[Given]], list[Encoded]],
 ) -> AsyncGenerator[tuple[int, Rollout]]:
     """No more is begun than would fill the replicas twice, beyond what has been read."""
     n, size = call.sampling.n, max(1, len(prompts))
@@ -90,8 +92,8 @@ async def stream(
     try:
         while firsts or parts:
             if firsts and unread <= (PARTS_AHEAD - 1) * size * n:
-                some = map(operator.call, prompts[(first := firsts.popleft()) : first + size])
-                encoded = await asyncio.to_thread(list, some)
+                first = firsts.popleft()
+                encoded = await asyncio.to_thread(encode, prompts[first : first + size])
                 parts.add(task := asyncio.create_task(receive(call._replace(first=first), encoded)))
                 task.add_done_callback(arrived.put_nowait)
                 unread += len(encoded) * n

@@ -95,6 +95,7 @@ class Coordinator:
             step=self._run.step,
             replicas=[r.status for r in self._replicas if r.state is not ReplicaState.REMOVED],
             halted=self._replicas.halted or self._run.stopped,
+            calls=self.turns.calls.count,
         )
 
     async def close(self, failure: str | None = None) -> None:

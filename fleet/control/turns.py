@@ -24,7 +24,7 @@ class Turns:
         self._trainers: set[str] = set()
         """Those that have the turn or wait for it, as each rank of one trainer does."""
         self._lapses: dict[str, asyncio.TimerHandle] = {}
-        self._calls = InFlight()
+        self.calls = InFlight()
         self._beginning = asyncio.Lock()
 
     @contextmanager
@@ -35,7 +35,7 @@ class Turns:
         if self._replicas.config.colocate:
             for replica in self._replicas.having(ReplicaState.ASLEEP):
                 self._replicas.report(replica, Event.OUTDATED)
-        with self._calls.one():
+        with self.calls.one():
             yield
 
     async def begin(self, trainer: str) -> bool:
@@ -48,10 +48,10 @@ class Turns:
         async with self._beginning:
             while trainer in self._trainers and replicas.may_start.is_set():
                 replicas.check()
-                await self._calls.until_idle()
+                await self.calls.until_idle()
                 await replicas.until(lambda: all(r.state in LOADABLE for r in self._awake()))
                 async with self._versions.lock:
-                    if self._calls.count or trainer not in self._trainers:  # one has given up
+                    if self.calls.count or trainer not in self._trainers:  # one has given up
                         continue
                     if not self._awake():
                         replicas.may_start.clear()

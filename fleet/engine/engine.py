@@ -58,6 +58,8 @@ NO_ROOM_TO_WAKE = "it could not wake. Does another process, or the trainer, hold
 REFUSALS = (VLLMClientError, GracefulHTTPError)  # they fail a request, and the engine is sound
 final_only = partial(SamplingParams, output_kind=RequestOutputKind.FINAL_ONLY)
 greedy_ids = partial(final_only, temperature=0, ignore_eos=True, detokenize=False)
+TRANSFORMERS_FORMATS = dict.fromkeys(["config_format", "load_format", "tokenizer_mode"], "hf")
+"""vLLM would prefer Mistral's own, where a folder has both. Its names and tokens are not ours."""
 CANARY = greedy_ids(max_tokens=canary.TOKENS, logprobs=MAX_TOP_LOGPROBS)
 
 
@@ -88,7 +90,9 @@ class Engine:
     async def create(cls, pool: PoolPlan, lora_rank: int) -> Self:
         """Load version 0, with room for an adapter if `lora_rank` is above 0."""
         arguments = engine_arguments(pool) | (lora.engine_arguments(lora_rank) if lora_rank else {})
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(fetch(pool.model)), **arguments))
+        folder = fetch(pool.model)
+        formats = TRANSFORMERS_FORMATS if any(folder.glob("consolidated*.safetensors")) else {}
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(folder), **formats | arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
         return cls(llm, 1 + pool.weight_bytes // pool.ranks // PART_BYTES, frozen=pool.frozen)
@@ -143,7 +147,7 @@ class Engine:
             async with asyncio.timeout(request.timeout):  # vLLM aborts a cancelled request
                 output = await self._run(
                     name,
-                    await self._images.prompt(begun.prompt_ids + begun.token_ids, begun.images),
+                    await self._images.prompt(begun.prompt_ids, begun.images, begun.token_ids),
                     max_tokens=int(sampling.max_tokens) - len(begun.token_ids),
                     temperature=float(sampling.temperature),
                     top_p=float(sampling.top_p),

@@ -17,6 +17,8 @@ from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 from fleet.errors import describe
 from fleet.models.images import decode
 
+FEWEST_TOKENS = 4  # that any model makes of an image
+
 
 class BadImage(ValueError):
     """It fails its request, and the engine is sound."""
@@ -36,6 +38,8 @@ class Processed:
 class ImageInputs:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
+        token = getattr(llm.model_config.hf_config, "image_token_id", None)
+        self._place = [token] * FEWEST_TOKENS if isinstance(token, int) else []
         self._tasks = WeakValueDictionary[bytes, asyncio.Task[Processed]]()
         """So that the samples of a prompt share the work. Nothing here depends on the weights."""
 
@@ -48,9 +52,13 @@ class ImageInputs:
         )
         return int(processor.info.allowed_mm_limits.get("image", 0)) if processor else 0
 
-    async def prompt(self, ids: list[int], images: Sequence[bytes]) -> Any:
-        """The images fill the first image tokens. Any later ones were sampled, and stay tokens."""
+    async def prompt(
+        self, given: list[int], images: Sequence[bytes], sampled: Sequence[int] = ()
+    ) -> Any:
+        """The images fill the first image tokens. A stray later one stays a token."""
+        ids = [*given, *sampled]
         if not images:
+            self._refuse_unfilled(given)
             return tokens_input(ids)
         if len(images) > self.limit:
             raise BadImage(f"it has {len(images)} image(s), and the engine takes {self.limit}")
@@ -62,6 +70,7 @@ class ImageInputs:
             if ids[start:end] != one.span or overlong:
                 raise BadImage(f"image {index} takes {len(one.span)} tokens, which its ids lack")
             ranges.append(PlaceholderRange(start, end - start, one.is_embed))
+        self._refuse_unfilled(given[end:])
         tensors = MultiModalKwargsItems({"image": [one.tensors for one in processed]})
         return mm_input(ids, tensors, {"image": [one.hash for one in processed]}, {"image": ranges})
 
@@ -69,6 +78,12 @@ class ImageInputs:
         if not (task := self._tasks.get(image)):
             task = self._tasks[image] = asyncio.create_task(self._process(image))
         return await asyncio.shield(task)
+
+    def _refuse_unfilled(self, ids: list[int]) -> None:
+        """The model would answer without seeing the image, and nothing would show it."""
+        places = (ids[at : at + FEWEST_TOKENS] for at in range(len(ids)))
+        if self._place and self._place[0] in ids and self._place in places:
+            raise BadImage("its ids have the tokens of an image that was not given with them")
 
     async def _process(self, image: bytes) -> Processed:
         renderer = self._llm.renderer

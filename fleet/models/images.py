@@ -45,9 +45,10 @@ def read_image(given: Any, *, paths: bool = True) -> bytes:
 
 def decode(data: bytes) -> Image.Image:
     """The client, the engines and the trainer all see the pixels that this gives."""
+    image = _open(data)
     try:
-        return _as_rgb(_open(data))
-    except OSError as error:
+        return _as_rgb(image)
+    except Exception as error:  # Pillow's decoders raise many unrelated types
         raise ValueError(f"an image is damaged: {error}") from None
 
 

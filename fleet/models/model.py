@@ -12,6 +12,7 @@ from fleet.errors import ConfigError, describe
 from fleet.models.shape import Shape
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
+COPIES = ["*/*", "consolidated*"]  # of the weights, in other formats
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,6 @@ def fetch(model: Model, *, weights: bool = True) -> Path:
     patterns = SMALL_FILES + ["*.safetensors"] * weights
     with huggingface_hub.utils.disable_progress_bars():  # drawn even when all is cached
         folder = huggingface_hub.snapshot_download(
-            model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns="*/*"
+            model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=COPIES
         )
     return Path(folder)

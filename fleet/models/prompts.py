@@ -3,8 +3,9 @@
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from itertools import takewhile
+from itertools import filterfalse, starmap, takewhile
 from typing import Any, NamedTuple
 
 from fleet.errors import ConfigError, describe
@@ -23,6 +24,8 @@ from fleet.types import MAX_PROMPT_CHARS, MAX_TOKENS, ErrorKind, Rollout
 
 Chat = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Chat
+Given = tuple[Prompt, Collection[Any]]
+"""With its images, if it is token ids."""
 
 SLOT = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for a message's text in a template
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
@@ -57,10 +60,12 @@ class PromptEncoder:
         context: Callable[[], int] = lambda: MAX_TOKENS,
         options: Mapping[str, Any] | None = None,
         processor_options: Mapping[str, Any] | None = None,
+        max_images: int = MAX_IMAGES,
     ) -> None:
         """`context` gives the longest sequence that is served. `options` go to the template."""
         self._options, self._processor_options = options or {}, processor_options or {}
         self._model, self._trust_remote_code, self._context = model, trust_remote_code, context
+        self.max_images = max_images * model.shape.takes_images
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -71,7 +76,7 @@ class PromptEncoder:
 
     @cached_property
     def vision(self) -> Vision | None:
-        if not self._model.shape.takes_images:
+        if not self.max_images:
             return None
         folder = fetch(self._model, weights=False)
         return Vision(folder, self._processor_options, self._trust_remote_code)
@@ -98,6 +103,14 @@ class PromptEncoder:
             detail = str(error) if too_long else describe(error)
             return Rollout(prompt_ids=[], error=kind, error_detail=ascii(detail)[1:-1])
 
+    def encode_all(self, given: Sequence[Given]) -> list[list[int] | Rollout]:
+        """An image processor takes tenths of a second, and releases the GIL for most of that."""
+        if not self.max_images or len(given) < 2:
+            return [*starmap(self.encode, given)]
+        first = self.encode(*given[0])  # alone, since it loads the processor
+        with ThreadPoolExecutor() as threads:
+            return [first, *threads.map(lambda pair: self.encode(*pair), given[1:])]
+
     def token_ids(self, values: Any, images: Collection[Any] = ()) -> list[int]:
         no_list = isinstance(values, str | bytes | bytearray | Mapping | Set)
         if no_list or not hasattr(values, "__len__"):
@@ -111,7 +124,7 @@ class PromptEncoder:
             raise ValueError(f"token ids must be from 0 to {self._model.shape.vocabulary - 1}")
         if not len(images := images_of(values) or images):
             return ids
-        if not self._model.shape.takes_images:
+        if not self.max_images:
             raise ValueError(BLIND)
         if len(images) > MAX_IMAGES:
             raise ValueError(TOO_MANY_IMAGES)
@@ -207,7 +220,8 @@ class Template:
 
     def applied_in(self, chat: Chat) -> str | None:
         """The user's first message, if that is a whole templated prompt."""
-        text = text_of(next((m.get("content") for m in chat if m["role"] == "user"), None))
+        content = next((m.get("content") for m in chat if m["role"] == "user"), None)
+        text = text_of([*filterfalse(is_image, content)] if isinstance(content, list) else content)
         return text if text and self.is_applied(text) else None
 
     def refuse_applied(self, chat: Chat) -> None:
@@ -228,6 +242,8 @@ class Template:
             raise ValueError(BLIND)
         if len(images) > MAX_IMAGES:
             raise ValueError(TOO_MANY_IMAGES)
+        if self.applied_in(chat):
+            raise ValueError("its text already has the chat template. With images, leave that out")
         if own := self._vision.processor.chat_template:  # the tokenizer's may know no images
             options = {"chat_template": own} | options
         text = self._render(chat, **options)

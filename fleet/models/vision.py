@@ -12,6 +12,10 @@ from fleet.errors import describe
 from fleet.models.images import decode, read_image
 
 
+def has_processor(folder: Path) -> bool:
+    return any(folder.glob("*processor_config.json"))
+
+
 class Vision:
     def __init__(
         self, folder: Path, options: Mapping[str, Any], trust_remote_code: bool = False

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Container, Iterable, Mapping
 from importlib import util
+from pathlib import Path
 from typing import Any
 
 from fleet.config import Config, Pool
 from fleet.errors import ConfigError, suggest
 from fleet.models.model import Model, fetch
 from fleet.models.shape import Shape
-from fleet.models.vision import Vision
+from fleet.models.vision import Vision, has_processor
 from fleet.plan import installed
 from fleet.profiles import EVERY_PROFILE, PROFILES
 from fleet.profiles.selection import ATTENTION_BACKENDS, MOE_BACKENDS, as_vllm_reads
@@ -49,7 +50,7 @@ REFUSED_TEMPLATE_KEYS = {
 
 # Arguments that the plan or the router computes with, and the most that each may be.
 _POSITIVE = {"max_num_seqs": 2**31, "kv_cache_memory_bytes": 2**63, "gpu_memory_utilization": 1}
-_SECTIONS = {"attention_config", "compilation_config", "kernel_config"}
+_SECTIONS = {"attention_config", "compilation_config", "kernel_config", "limit_mm_per_prompt"}
 _SCALARS: dict[str, set[type]] = {
     "int": {int},
     "float": {int, float},
@@ -191,14 +192,19 @@ def check_pool_model(name: str, config: Config, shape: Shape) -> None:
         )
 
 
-def check_processor_options(key: str, model: Model, engine: Mapping[str, Any]) -> None:
-    """It imports transformers, so only where there are any."""
-    if model.shape.takes_images and (options := engine.get(PROCESSOR_OPTIONS)):
+def check_processor(prefix: str, model: Model, engine: Mapping[str, Any]) -> None:
+    """Of a pool that takes images. Trying options imports transformers, so only if it has any."""
+    if Path(model.name).is_absolute() and not has_processor(Path(model.name)):
+        raise ConfigError(
+            f"{prefix}model: it takes images, and its folder has no processor. "
+            f"Save one there with save_pretrained, or set {prefix}engine.language_model_only: true"
+        )
+    if options := engine.get(PROCESSOR_OPTIONS):
         trust = bool(engine.get("trust_remote_code"))
         try:
             Vision(fetch(model, weights=False), options, trust).check_options()
         except ValueError as error:
-            raise ConfigError(f"{key}.{PROCESSOR_OPTIONS}: {error}") from None
+            raise ConfigError(f"{prefix}engine.{PROCESSOR_OPTIONS}: {error}") from None
 
 
 def check_one_export(config: Config) -> None:

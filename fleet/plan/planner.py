@@ -11,6 +11,7 @@ from fleet.config.schema import Lora
 from fleet.errors import ConfigError
 from fleet.models import published
 from fleet.models.frozen import check_frozen
+from fleet.models.images import MAX_IMAGES
 from fleet.models.model import Model, fetch
 from fleet.models.prompts import PromptEncoder
 from fleet.plan import architectures, checks, installed, memory
@@ -54,6 +55,14 @@ class PoolPlan:
     @property
     def max_model_len(self) -> int:
         return int(self.engine.get("max_model_len", self.model.shape.max_positions))
+
+    @property
+    def max_images(self) -> int:
+        """In one prompt."""
+        if not self.model.shape.takes_images or self.engine.get("language_model_only"):
+            return 0
+        limit = (self.engine.get("limit_mm_per_prompt") or {}).get("image", MAX_IMAGES)
+        return int(limit.get("count", MAX_IMAGES) if isinstance(limit, Mapping) else limit)
 
     @property
     def bundles(self) -> list[dict[str, float]]:
@@ -125,16 +134,18 @@ class Plan:
         """For the model of this pool, or else the policy. `context` is the longest sequence."""
         model, settings = self.model, self.config.frozen_pools.get(pool or "")
         options, for_images = self.config.chat_template_kwargs, self.processor_options
+        max_images = max(one.max_images for one in self.policy_pools)
         if settings:
             (frozen,) = (one for one in self.pools if one.name == pool)
             model, options = frozen.model, settings.chat_template_kwargs
-            for_images = frozen.engine.get(PROCESSOR_OPTIONS) or {}
+            for_images, max_images = frozen.engine.get(PROCESSOR_OPTIONS) or {}, frozen.max_images
         return PromptEncoder(
             model,
             trust_remote_code=self.trusts_remote_code,
             context=context,
             options=options,
             processor_options=for_images,
+            max_images=max_images,
         )
 
     @property
@@ -160,8 +171,6 @@ def make_plan(config: Config, *, to_start: bool = True) -> Plan:
     }
     pools = [_plan_pool(config, name, models[name], device) for name in config.pools]
     checks.check_one_export(config)
-    if config.train and config.teacher:
-        _check_teacher(config.teacher, config.train.pool, pools)
     if takes_turns := config.colocate and device == "cuda":
         checks.check_colocation(config)
     asked = config.train.gpus_per_worker if config.train else None
@@ -184,16 +193,6 @@ def _find_frozen(pool: str, name: str, revision: str | None, *, for_planning: bo
         return find_model(name, revision=revision, for_planning=for_planning)
     except ConfigError as error:
         raise ConfigError(f"pools.{pool}.{error}") from None
-
-
-def _check_teacher(name: str, student: str | None, pools: list[PoolPlan]) -> None:
-    (teacher,) = (pool for pool in pools if pool.name == name)
-    longest = min(p.max_model_len for p in pools if not p.frozen and student in (None, p.name))
-    if teacher.max_model_len < longest:
-        raise ConfigError(
-            f"pools.{name}: it takes {teacher.max_model_len:,} tokens, and must score rollouts of "
-            f"up to {longest:,}. Set one engine.max_model_len for both"
-        )
 
 
 def _choose_device(config: Config) -> str:
@@ -231,7 +230,6 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
             raise ConfigError("train.replay_routing: the model has no experts")
         engine[checks.ROUTED_EXPERTS] = True
     checks.check_experts(name, engine, shape)
-    checks.check_processor_options(f"pools.{name}.engine" if frozen else "engine", model, engine)
     if shape.takes_images:
         engine.setdefault("mm_processor_cache_gb", 0)  # engine/images.py goes around it
         if device == "cpu":  # which sizes nothing by that run
@@ -262,7 +260,10 @@ def _plan_pool(config: Config, name: str, model: Model, device: str) -> PoolPlan
         resources["GPU"] = ranks
     replicas = [f"{name}-{index}" for index in range(pool.replicas)]
     sizes = weight_bytes, kv_bytes, resources
-    return PoolPlan(name, model, frozen, pool.profile, replicas, ranks, engine, *sizes, spans)
+    planned = PoolPlan(name, model, frozen, pool.profile, replicas, ranks, engine, *sizes, spans)
+    if planned.max_images:
+        checks.check_processor(f"pools.{name}." * frozen, model, engine)
+    return planned
 
 
 def _merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

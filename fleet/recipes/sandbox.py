@@ -12,7 +12,7 @@ import ray
 from ray.actor import ActorProxy
 from ray.exceptions import RayError
 
-from fleet import Fleet, FleetError, errors
+from fleet import Fleet, FleetError, Status, errors
 from fleet.cluster.nodes import on_node
 from fleet.cluster.waiting import kill
 from fleet.config import Timeouts
@@ -111,6 +111,7 @@ class Sandbox:
         # A reward that asks a judge mostly waits, and a large pool has room for thousands.
         self._for_async, self._for_judged = Shared(1), Shared(workers if self._fleet else 0)
         self._actors: set[Actor] = set()
+        self._asking: asyncio.Task[Status] | None = None
 
     async def run(self, call: FunctionCall) -> Outcome:
         if call.function.harmless:
@@ -135,7 +136,7 @@ class Sandbox:
                 actor = await self._start(ConcurrentActor, max_concurrency=ASYNC_CALLS)
                 shared.actors[index] = actor
         try:
-            return await asyncio.wait_for(actor.run.remote(call), self._timeouts.reward)
+            return await self._outcome(actor, call)
         except (TimeoutError, RayError):
             self._kill(actor)
             return None
@@ -144,7 +145,7 @@ class Sandbox:
         actor = await self._idle.get()
         try:
             actor = actor or await self._start(SerialActor)
-            return await asyncio.wait_for(actor.run.remote(call), self._timeouts.reward)
+            return await self._outcome(actor, call)
         except (TimeoutError, RayError) as error:
             assert actor  # or `_start` would have raised a FleetError
             self._kill(actor)
@@ -152,6 +153,29 @@ class Sandbox:
             return Outcome(failure=overdue if type(error) is TimeoutError else "its process died")
         finally:
             self._idle.put_nowait(actor)
+
+    async def _outcome(self, actor: Actor, call: FunctionCall) -> Outcome:
+        """Raises TimeoutError. A judge that is slow or restarting is no fault of the reward's."""
+        limits, busy = self._timeouts, False
+        if not call.function.takes_fleet:
+            return await asyncio.wait_for(actor.run.remote(call), limits.reward)
+        running = asyncio.ensure_future(actor.run.remote(call))
+        try:
+            async with asyncio.timeout(limits.reward + limits.rollout + limits.start):
+                while not (await asyncio.wait([running], timeout=limits.reward))[0]:
+                    busy, was_busy = await self._fleet_is_busy(), busy
+                    if not (busy or was_busy or running.done()):
+                        raise TimeoutError
+            return running.result()
+        finally:
+            running.cancel()
+
+    async def _fleet_is_busy(self) -> bool:
+        """Calls that began together share one answer."""
+        assert self._fleet
+        if not self._asking or self._asking.done():
+            self._asking = asyncio.create_task(asyncio.to_thread(self._fleet.status))
+        return (await asyncio.shield(self._asking)).calls > 0
 
     async def _start(self, kind: type[SerialActor | ConcurrentActor], **options: Any) -> Actor:
         here = on_node(ray.get_runtime_context().get_node_id())

@@ -60,18 +60,23 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
         from fleet.recipes.trainer.adapter import check_adaptable  # slow to import
 
         check_adaptable(fetch(plan.model, weights=False), train.layers)
-    teacher = teacher_of(plan, train)
+    teacher, context = teacher_of(plan, train), context_of(plan, train.pool)
+    if teacher and teacher.max_model_len < context:
+        raise ConfigError(
+            f"pools.{teacher.name}: it takes {teacher.max_model_len:,} tokens, and must score "
+            f"rollouts of up to {context:,}. Set one engine.max_model_len for both"
+        )
+    sees = all(pool.max_images for pool in _chosen(plan, train.pool))
     task = load_task(
-        plan.config.task,
-        plan.config.seed,
-        needs_reward=not teacher,
-        takes_images=plan.model.shape.takes_images,
+        plan.config.task, plan.config.seed, needs_reward=not teacher, takes_images=sees
     )
-    context = context_of(plan, train.pool)
     encoder = plan.encoder(lambda: max(context, task.settings.max_prompt_tokens or 0))
     if teacher:
         teachers = plan.encoder(lambda: context, teacher.name)
         check_vocabulary(teacher.name, encoder.tokenizer, teachers.tokenizer)
+    if any(scorer.function.takes_fleet for scorer in task.scorers):
+        for judge in plan.config.frozen_pools:
+            plan.encoder(lambda: context, judge).encode("?")  # it raises if the template is bad
     dialogue = Dialogue(encoder.template, task.schemas) if task.tools else None
     if task.settings.dataset != "sums":
         ruler = Ruler(task.settings, encoder, dialogue.begin if dialogue else None)
@@ -80,6 +85,12 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
         task = _fit(task, ruler, room, plan.config.seed)
         if teacher and ruler.pictured:
             check_images(teacher.name, ruler.pictured, encoder, teachers)
+        for pool in filter(None, [*_chosen(plan, train.pool), teacher]):
+            if ruler.pictured and (most := len(ruler.pictured.images)) > pool.max_images:
+                raise ConfigError(
+                    f"{ruler.pictured.place}: it has {most} images, and by its "
+                    f"engine.limit_mm_per_prompt, {pool.name} takes {pool.max_images}"
+                )
     return task, dialogue
 
 
@@ -114,7 +125,11 @@ def _limit_evaluation(problems: int, settings: Task) -> None:
 
 def context_of(plan: Plan, chosen: str | None) -> int:
     """The longest sequence that the chosen pool takes, or that all of the policy's do."""
-    return min(pool.max_model_len for pool in plan.policy_pools if chosen in (None, pool.name))
+    return min(pool.max_model_len for pool in _chosen(plan, chosen))
+
+
+def _chosen(plan: Plan, name: str | None) -> list[PoolPlan]:
+    return [pool for pool in plan.policy_pools if name in (None, pool.name)]
 
 
 def teacher_of(plan: Plan, train: Train) -> PoolPlan | None:

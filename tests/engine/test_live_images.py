@@ -40,11 +40,20 @@ def save_in_int8(model, folder):
     return folder
 
 
+def add_mistrals_format(folder):
+    """Its releases have both, and vLLM would choose this one."""
+    names = dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+    save_file({"output.weight": torch.zeros(1)}, folder / "consolidated.safetensors")
+    (folder / "params.json").write_text("{}")
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     judge = {"model": str(save_in_int8(tiny_model(seed=7), folder / "judge"))}
     config = {"model": save(tiny_model("idefics3"), folder / "model"), "run_dir": folder / "run"}
+    add_mistrals_format(folder / "judge")
     config |= {"pools": {"r": {}, "judge": judge}, "colocate": True, "train": None}
     config["engine"] = {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 24}
     with Fleet.start(config) as fleet:
@@ -98,9 +107,11 @@ def test_ids_with_their_images_continue_and_score_as_the_chat_did(fleet):
 
 def test_an_image_that_does_not_fit_its_ids_fails_alone(fleet):
     ids = fleet.generate([asking(RED)], GREEDY).rollouts[0].prompt_ids
-    images = [[RED, RED], [RED], [RED]]
-    batch = fleet.generate([ids, [5, 6, 7], ids], GREEDY, images=images)
-    assert [r.error for r in batch.rollouts] == ["invalid_prompt", "invalid_prompt", None]
+    images = [[RED, RED], [RED], [], [RED], [RED]]
+    batch = fleet.generate([ids, [5, 6, 7], ids, ids * 2, ids], GREEDY, images=images)
+    assert [r.error for r in batch.rollouts] == ["invalid_prompt"] * 4 + [None]
+    with pytest.raises(FleetError, match="an image that was not given"):
+        fleet.score([ids])
     with pytest.raises(FleetError, match="which its ids lack"):
         fleet.score([[5, 6, 7]], images=[[RED]])
 

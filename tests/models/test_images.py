@@ -1,6 +1,7 @@
 import base64
 import io
 import os
+import random
 
 import pytest
 from PIL import Image
@@ -90,3 +91,21 @@ def test_a_text_model_refuses_an_image(tiny_llama):
     for refused in encode(asking({"type": "image", "image": RED})), encode([5], [RED]):
         assert refused.error == "invalid_prompt" and "takes none" in refused.error_detail
     assert "is for token ids" in encode("text", [RED]).error_detail
+
+
+def test_a_png_with_a_broken_chunk_is_damaged():
+    noise = Image.frombytes("RGB", (200, 200), random.Random(0).randbytes(120_000))
+    head, mark, tail = file_of(noise).rpartition(b"IDAT")
+    assert mark in head
+    with pytest.raises(ValueError, match="damaged: broken PNG"):
+        decode(read_image(head + bytes(4) + tail))
+
+
+def test_text_with_an_image_is_not_templated_twice(tmp_path):
+    encoder = PromptEncoder(Model.find(str(save(tiny_model("idefics3"), tmp_path))))
+    text = encoder.template.apply([{"role": "user", "content": "?"}], add_generation_prompt=True)
+    parts = [{"type": "image", "image": RED}, {"type": "text", "text": text}]
+    given = [([{"role": "user", "content": parts}], ()), (asking(parts[0]), ()), ([5], [RED])]
+    refused, *rest = encoder.encode_all(given)
+    assert "already has the chat template" in refused.error_detail
+    assert rest == [encoder.encode(*pair) for pair in given[1:]]

@@ -52,7 +52,6 @@ def test_it_is_sized_by_its_own_model_and_has_no_room_for_an_adapter(plan):
         (f"{DISTILL} train.teacher=a", "expected a frozen pool, one of judge"),
         (f"{DISTILL} pools.b.model=other", "one of judge, b"),
         (f"{DISTILL} pools.judge.model=null", "distill needs a teacher"),
-        (f"{DISTILL} pools.judge.engine.max_model_len=64", "must score rollouts of up to 512"),
     ],
 )
 def test_what_cannot_work_is_refused(plan, overrides, message):

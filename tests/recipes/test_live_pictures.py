@@ -5,6 +5,7 @@ import base64
 import select
 import socket
 import sys
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ from fleet.recipes.task import prepare_task
 from fleet.recipes.tools import Dialogue
 from fleet.recipes.trainer.policy import Policy
 from fleet.server.app import make_app
+from tests.support.live import in_workers
 from tests.support.models import distance, load, save, tiny_model
 from tests.support.task import judged
 
@@ -120,6 +122,24 @@ async def test_plain_rewards_that_take_the_fleet_run_together_and_fail_alone(fle
         calls = (FunctionCall(function, {"completion": t}, float) for t in ["raise", *"0" * 31])
         raised, *rest = await asyncio.wait_for(asyncio.gather(*map(sandbox.run, calls)), 60)
     assert "KeyError" in raised.failure and rest == [(fleet.status().step, None)] * 31
+
+
+@pytest.mark.anyio
+async def test_a_slow_judge_fails_no_reward_and_a_reward_that_hangs_still_fails(fleet, tmp_path):
+    def pause(model):
+        def once(*_):
+            hook.remove()
+            time.sleep(4)
+
+        hook = model.logits_processor.register_forward_pre_hook(once)
+
+    function = Function.find("task.reward", f"{TASK}:asking_once").as_reward()
+    with closing(Sandbox([function], 1, Timeouts(reward=1), tmp_path / "log", fleet)) as sandbox:
+        in_workers(fleet, "frozen-0", pause)
+        asked = {"completion": "1", "mark": tmp_path / "asked"}
+        assert await sandbox.run(FunctionCall(function, asked, float)) == (1, None)
+        hung = await sandbox.run(FunctionCall(function, {"completion": "hang"}, float))
+    assert hung.failure == "unfinished after 1 s"
 
 
 @pytest.mark.anyio

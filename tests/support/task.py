@@ -76,6 +76,14 @@ async def judged_async(messages, fleet):
     return verdict([rollout async for _, rollout in fleet.stream([chat], GREEDY, pool="frozen")])
 
 
+def asking_once(completion, fleet, mark=None):
+    """With `mark`, it raises if it is run again."""
+    if mark:
+        mark.touch(exist_ok=False)
+    fleet.generate([[5]], Sampling(max_tokens=1), pool="frozen")
+    return moody(completion)
+
+
 def waiting(completion, fleet):
     """It returns only once 32 calls are in it at once."""
     TOGETHER.wait()

@@ -40,13 +40,13 @@ class Ruler:
         """By a prompt's roles, no less than the tokens that the template adds."""
         self._image_tokens: dict[tuple[int, int], int] = {}
         self.pictured: Problem | None = None
-        """The first problem that had images."""
+        """The first of those with the most images."""
 
     def length(self, problem: Problem, short: int) -> int:
         """With images it may be a few tokens off, since they are counted apart from the text."""
         if not problem.images:
             return self._of_text(problem, short)
-        if self.pictured is None:
+        if self.pictured is None or len(problem.images) > len(self.pictured.images):
             self.pictured = problem
             self._count(problem.place, opening(problem, self._settings))  # it raises if it cannot
         added = sum(self._of_image(problem.place, image.size) for image in problem.images)

@@ -10,7 +10,7 @@ import ray
 
 from fleet import Fleet, FleetError, PublishReport
 from fleet.models.model import fetch
-from fleet.models.vision import Vision
+from fleet.models.vision import Vision, has_processor
 from fleet.plan import Plan
 from fleet.plan.installed import threads_each
 from fleet.plan.memory import CUDA_CONTEXT, GIB
@@ -52,7 +52,8 @@ class TrainerWorker:
         torch.set_num_threads(threads_each(self._settings.workers))
         self._loaded = load_model(folder := fetch(self._model))
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._vision = Vision(folder, *self._processing) if self._model.shape.takes_images else None
+        sees = self._model.shape.takes_images and has_processor(folder)
+        self._vision = Vision(folder, *self._processing) if sees else None
         if self._lora:
             from fleet.recipes.trainer.adapter import name_base, with_adapter
 

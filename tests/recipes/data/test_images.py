@@ -216,3 +216,40 @@ def test_a_teacher_must_share_the_vocabulary_and_the_tokens_of_an_image(models, 
     shutil.copy(models["idefics3"] / "tokenizer.json", blind)
     with pytest.raises(ConfigError, match=r"pools.t.model: it takes no images"):
         distil(blind)
+    with pytest.raises(ConfigError, match=r"pools.t.model: it takes no images"):
+        distil(models["idefics3"], "pools.t.engine.language_model_only=true")
+    with pytest.raises(ConfigError, match="must score rollouts of up to 512"):
+        distil(models["idefics3"], "pools.t.engine.max_model_len=64")
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        ("language_model_only=true", "the model takes none"),
+        ("limit_mm_per_prompt.image=0", "the model takes none"),
+        ("limit_mm_per_prompt.image.count=1", "row 2: it has 2 images, .* r takes 1"),
+    ],
+)
+def test_more_images_than_the_engines_take_are_refused(models, write, limit, message):
+    rows = [{"prompt": "Q", "answer": 1, "images": [png("red")] * count} for count in (1, 2, 1)]
+    prepare(models["qwen3_vl"], name := write("d.parquet", rows))
+    with pytest.raises(ConfigError, match=message):
+        prepare(models["qwen3_vl"], name, f"engine.{limit}")
+
+
+def test_a_vision_model_without_a_processor_serves_only_text(models):
+    ignored = shutil.ignore_patterns("*processor_config.json")
+    bare = shutil.copytree(models["idefics3"], "bare", ignore=ignored)
+    with pytest.raises(ConfigError, match=r"^model: .* its folder has no processor"):
+        prepare(bare, "sums")
+    prepare(bare, "sums", "engine.language_model_only=true")
+
+
+def test_a_judges_template_is_tried_with_its_arguments(models, tiny_llama):
+    judged = f"pools.judge.model={tiny_llama}", "task.reward=tests.support.task:judged"
+    prepare(models["idefics3"], "shapes", *judged)
+    judge = shutil.copytree(tiny_llama, Path("judge"))
+    (judge / "chat_template.jinja").write_text("{{ raise_exception('no') if loud }}")
+    loud = f"pools.judge.model={judge}", "pools.judge.chat_template_kwargs.loud=true"
+    with pytest.raises(ConfigError, match="the chat template fails with them"):
+        prepare(models["idefics3"], "shapes", *judged, *loud)
