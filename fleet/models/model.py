@@ -1,9 +1,11 @@
 """Find the model that a config names, and fetch its files."""
 
 import json
+import math
 import os
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub
@@ -24,11 +26,13 @@ class Model:
     shape: Shape
     loader: Callable[[str], Path] | None = None
     """Gives the folder of a model that was found otherwise, such as one that a profile brings."""
+    found_at: float = field(default=math.inf, compare=False)
+    """For a user's folder, a time after which any file that was written may have other weights."""
 
     @classmethod
     def find(cls, name: str, *, revision: str | None = None) -> "Model":
         """In a folder, or else on the hub, of which it downloads only config.json."""
-        folder, commit = Path(os.path.expanduser(name)), None
+        folder, commit, found_at = Path(os.path.expanduser(name)), None, math.inf
         try:
             if folder.is_dir():
                 name, file = str(folder.resolve()), folder / "config.json"
@@ -37,12 +41,13 @@ class Model:
                         "it holds a LoRA adapter, and no model. Merge it into its base model with "
                         "PEFT's merge_and_unload, or publish it to a fleet of the base model"
                     )
-                if not any(folder.glob("*.safetensors")):
+                if not (times := [one.stat().st_mtime for one in folder.glob("*.safetensors")]):
                     raise ValueError("the folder holds no .safetensors file")
+                found_at = max(time.time(), *times)  # a file server's clock may be ahead
             else:
                 file = _download_config(name, revision)
                 commit = file.parent.name
-            return cls(name, commit, Shape.of(json.loads(file.read_bytes())))
+            return cls(name, commit, Shape.of(json.loads(file.read_bytes())), found_at=found_at)
         except (OSError, ValueError) as error:
             raise ConfigError(f"model: cannot use '{name}': {error}") from None
 

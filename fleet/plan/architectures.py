@@ -20,6 +20,7 @@ GENERATES = re.compile("(ForCausalLM|ForConditionalGeneration|ChatModel|LMHeadMo
 QUANTIZATION = "vllm.model_executor.layers.quantization"
 OTHER_SPELLINGS = {"", "auto-round", "compressed_tensors"}
 """Of `quant_method`, which vLLM turns into one that it lists."""
+NEEDS_TRUST = "it needs the checkpoint's own code. Set engine.trust_remote_code"
 TRAINABLE = ["MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"]
 OTHER_CLASS = {"hf_overrides", "hf_config_path", "model_class_overrides", "model_impl"}
 """Engine arguments with which config.json no longer tells what vLLM will run."""
@@ -46,6 +47,8 @@ def check_served(
             f"{key}: vLLM cannot read weights that {shape.quant_method} quantized. "
             "Use a checkpoint in FP8, AWQ, GPTQ or compressed-tensors"
         )
+    if _needs_own_config(shape) and not engine.get("trust_remote_code"):
+        raise ConfigError(f"{key}: vLLM cannot generate with {name}: {NEEDS_TRUST}")
     if name not in classes:
         reason = _why_unserved(shape, classes, bool(engine.get("trust_remote_code")))
         if reason and not _has_plugins():
@@ -88,7 +91,14 @@ def _why_unserved(shape: Shape, classes: Mapping[str, Any], trusted: bool) -> st
         return None
     if not shape.has_own_code:
         return "neither it nor transformers has such a class. A newer version may"
-    return None if trusted else "it needs the checkpoint's own code. Set engine.trust_remote_code"
+    return None if trusted else NEEDS_TRUST
+
+
+def _needs_own_config(shape: Shape) -> bool:
+    """vLLM has its own class for the configs of some types that transformers lacks."""
+    known = sources.table(f"{sources.AUTO}.auto_mappings", "CONFIG_MAPPING_NAMES")
+    in_vllm = shape.model_type in sources.text_of("vllm.transformers_utils.config")
+    return bool(shape.has_own_code and known) and not (shape.model_type in known or in_vllm)
 
 
 def _has_plugins() -> bool:

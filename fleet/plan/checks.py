@@ -31,6 +31,7 @@ REFUSED_ENGINE_KEYS: dict[str, str] = {
     **dict.fromkeys(["model", "model_weights", "revision", "tokenizer"], _NOT_THE_MODEL),
     **dict.fromkeys(["speculative_config", "cpu_offload_gb", "offload_group_size"], _NOT_RELOADED),
     **dict.fromkeys(["enable_lora", "max_lora_rank", "lora_dtype"], "set the top-level `lora`"),
+    "lora_target_modules": "the trainer's adapter decides which layers have one",
     **dict.fromkeys(["kv_transfer_config", "kv_offloading_size"], _STALE_KV),
     **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "nnodes"], _TOPOLOGY),
     **dict.fromkeys(["data_parallel_size", "prefill_context_parallel_size"], _TOPOLOGY),

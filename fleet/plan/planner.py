@@ -128,24 +128,20 @@ class Plan:
 
     @property
     def trusts_remote_code(self) -> bool:
-        return any(pool.engine.get("trust_remote_code") for pool in self.pools)
+        """Of the policy's checkpoint."""
+        return any(pool.engine.get("trust_remote_code") for pool in self.policy_pools)
 
     def encoder(self, context: Callable[[], int], pool: str | None = None) -> PromptEncoder:
         """For the model of this pool, or else the policy. `context` is the longest sequence."""
-        model, settings = self.model, self.config.frozen_pools.get(pool or "")
-        options, for_images = self.config.chat_template_kwargs, self.processor_options
-        max_images = max(one.max_images for one in self.policy_pools)
-        if settings:
-            (frozen,) = (one for one in self.pools if one.name == pool)
-            model, options = frozen.model, settings.chat_template_kwargs
-            for_images, max_images = frozen.engine.get(PROCESSOR_OPTIONS) or {}, frozen.max_images
+        settings = self.config.frozen_pools.get(pool or "")
+        pools = [one for one in self.pools if one.name == pool] if settings else self.policy_pools
         return PromptEncoder(
-            model,
-            trust_remote_code=self.trusts_remote_code,
+            pools[0].model,
+            trust_remote_code=any(one.engine.get("trust_remote_code") for one in pools),
             context=context,
-            options=options,
-            processor_options=for_images,
-            max_images=max_images,
+            options=(settings or self.config).chat_template_kwargs,
+            processor_options=pools[0].engine.get(PROCESSOR_OPTIONS),
+            max_images=max(one.max_images for one in pools),
         )
 
     @property

@@ -56,6 +56,11 @@ def prepare_task(plan: Plan, train: Train) -> tuple[LoadedTask, Dialogue | None]
             "train.pool: is required, since the pools differ in profile. "
             "With a trainer of your own, set train: null"
         )
+    if plan.trainer and plan.config.weights.frozen:
+        raise ConfigError(
+            "weights.frozen: is for a trainer of your own, so set train: null. "
+            "For the built-in one to train only a part, set train.layers or lora"
+        )
     if plan.trainer and plan.config.lora:
         from fleet.recipes.trainer.adapter import check_adaptable  # slow to import
 

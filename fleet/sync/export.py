@@ -1,6 +1,7 @@
 """Turn whatever a trainer publishes into exactly the manifest's tensors, or refuse it."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 
 from fleet.errors import FleetError, PublishRejected, describe
 from fleet.models.frozen import frozen_among
+from fleet.models.sources import config_defaults
 from fleet.profiles import PROFILES, Naming, Profile
 from fleet.sync.adapter import is_factor, manifest_of
 from fleet.sync.checklist import Checklist, wire_dtype
@@ -47,8 +49,9 @@ class Exporter:
         frozen: Sequence[str] = (),
         *,
         trust_remote_code: bool = False,
+        found_at: float = math.inf,
     ) -> None:
-        """`frozen` has the patterns of `weights.frozen`."""
+        """`frozen` has the patterns of `weights.frozen`, and `found_at` is the Model's."""
         stored = dict(read_headers(folder))
         own = profile.naming(folder, stored.keys())
         self._naming = naming = own or _default_naming(folder, trust_remote_code)
@@ -62,7 +65,7 @@ class Exporter:
                 entry = Entry(str(wire).removeprefix("torch."), wire.itemsize, shape)
                 self.manifest[name] = entries.setdefault(entry, entry)
         named = frozen_among(stored, frozen)
-        self._lacking = Lacking(folder, self.manifest, named, naming)
+        self._lacking = Lacking(folder, self.manifest, named, naming, found_at)
         self._vocabulary = _vocabulary_of(folder)
         self._modules: dict[str, str] = {}
         self._checked_base: list[tuple[str, torch.Size, torch.dtype]] = []
@@ -155,7 +158,7 @@ class Exporter:
         headers = [(name, t.shape, t.dtype) for name, t in named_tensors(base, sharded=True)]
         if headers != self._checked_base:
             empty = ((n, torch.empty(s, dtype=dtype, device="meta")) for n, s, dtype in headers)
-            self.ticked(self.renamed(empty, borrowed=False), self.manifest)
+            self.ticked(self.renamed(empty, borrowed=False), self.manifest).finish()
             self._checked_base = headers
 
     def _completed(self, parts: Iterable[Part], manifest: Manifest) -> Iterator[Part]:
@@ -195,15 +198,16 @@ def reading() -> Iterator[None]:
 
 
 def _default_naming(folder: Path, trust_remote_code: bool) -> Naming:
-    from fleet.sync.naming import TransformersNaming  # slow to import
+    from fleet.sync.naming import naming_of  # slow to import
 
-    return TransformersNaming(folder, trust_remote_code)
+    return naming_of(folder, trust_remote_code)
 
 
 def _vocabulary_of(folder: Path) -> int | None:
     file = folder / "config.json"
     config = json.loads(file.read_bytes()) if file.exists() else {}
-    size: int | None = (config.get("text_config") or config).get("vocab_size")
+    text = config.get("text_config") or config
+    size: int | None = (config_defaults(text.get("model_type", "")) | text).get("vocab_size")
     return size
 
 

@@ -13,14 +13,19 @@ from xxhash import xxh3_64_intdigest
 
 from fleet.errors import PublishRejected
 from fleet.profiles import Naming
-from fleet.sync.checkpoint import read_checkpoint
+from fleet.sync.checkpoint import read_checkpoint, shards
 
 
 class Lacking:
     def __init__(
-        self, folder: Path, names: Collection[str], frozen: Container[str], naming: Naming
+        self,
+        folder: Path,
+        names: Collection[str],
+        frozen: Container[str],
+        naming: Naming,
+        found_at: float,
     ) -> None:
-        self._folder, self._names = folder, names
+        self._folder, self._names, self._found_at = folder, names, found_at
         self._frozen, self._naming = frozen, naming
         self._digests: dict[str, int] = {}
 
@@ -34,9 +39,13 @@ class Lacking:
         return excused
 
     def read(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Refuses what differs from the first time, as when a trainer saves over the checkpoint."""
+        """Refuses what may not be version 0's, as when a trainer saves over the checkpoint."""
         unread = set(names)
-        for name, tensor in read_checkpoint(self._folder, set(names)) if names else ():
+        # A file's time decides only until there is a digest, since it may be saved unchanged.
+        sound = unread <= self._digests.keys() or all(
+            file.stat().st_mtime <= self._found_at for file in shards(self._folder)
+        )
+        for name, tensor in read_checkpoint(self._folder, set(names)) if names and sound else ():
             digest = xxh3_64_intdigest(tensor.reshape(-1).view(torch.uint8).numpy().data)
             if self._digests.setdefault(name, digest) == digest:
                 unread.remove(name)

@@ -4,6 +4,7 @@ Checkpoints of one family differ in their names, and transformers takes them all
 first followed in that direction, as it would load them, and the way back is the one that was taken.
 """
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -21,11 +22,42 @@ from transformers.core_model_loading import (
 )
 
 from fleet.models.architecture import model_class
+from fleet.profiles import Naming
 from fleet.sync.checkpoint import NamedTensors, read_checkpoint
 from fleet.sync.manifest import layer_of, layer_order
 
 # What transformers passes over in any checkpoint, and the usual name of a draft head.
 IGNORED = [r"rotary_emb\.inv_freq", r"(^|\.)mtp"]
+
+
+def naming_of(folder: Path, trust_remote_code: bool) -> Naming:
+    """transformers' own class comes first, since only that has conversions."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") in CONFIG_MAPPING:
+        return TransformersNaming(folder)
+    has_own_code = trust_remote_code and "AutoConfig" in config.get("auto_map", ())
+    return TransformersNaming(folder, trust_remote_code) if has_own_code else CheckpointNaming()
+
+
+class CheckpointNaming:
+    """For a model that transformers cannot build. Its trainer must use the checkpoint's names."""
+
+    def __init__(self) -> None:
+        self.tied, self.fp32 = dict[str, str](), set[str]()
+
+    def is_weight(self, name: str) -> bool:
+        return not re.search("|".join(IGNORED), name)
+
+    def is_optional(self, name: str) -> bool:
+        return not self.is_weight(name)
+
+    def to_checkpoint(
+        self, tensors: NamedTensors, *, borrowed: bool
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return iter(tensors)
+
+    def pack(self, name: str, rows: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+        return [(name, rows)]
 
 
 class TransformersNaming:

@@ -33,7 +33,11 @@ class WeightSource:
     ) -> None:
         frozen, trust = plan.config.weights.frozen, plan.trusts_remote_code
         self._exporter = Exporter(
-            fetch(plan.model), plan.export_profile, frozen, trust_remote_code=trust
+            fetch(plan.model),
+            plan.export_profile,
+            frozen,
+            trust_remote_code=trust,
+            found_at=plan.model.found_at,
         )
         self._sharded = ShardedExporter(self._exporter)
         self._layout = lay_out(self._exporter.manifest)

@@ -36,6 +36,8 @@ TILES = "engine.mm_processor_kwargs"
     [
         ("llama", "pools.other.profile=fp8", "train.pool: is required"),
         ("llama", "pools.other.profile=fp8 train.pool=other lora.rank=4", None),
+        ("llama", "weights.frozen=[model.norm.*]", "weights.frozen: is for a trainer of your own"),
+        ("llama", "engine.lora_target_modules=[o_proj]", "engine.lora_target_modules: cannot be"),
         ("gpt2", "lora.rank=4 engine.model_impl=transformers", "lora: the layers to train have no"),
         ("idefics3", f"{TILES}.max_image_size.longest_edge=16", f"{TILES}: they make tiles of 16"),
         ("idefics3", f"{TILES}.max_image_size=big", f"{TILES}: the image processor fails"),

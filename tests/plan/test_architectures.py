@@ -62,8 +62,9 @@ def test_a_model_that_it_can_run_is_planned(folder, kind, name, override):
     assert plan(folder(kind, name), override).pools
 
 
-def test_a_model_with_its_own_code_needs_trust_and_another_trainer(folder):
-    model, trust = folder("novel", "NovelForCausalLM", **OWN_CODE), "engine.trust_remote_code=true"
+@pytest.mark.parametrize("named", [("novel", "NovelForCausalLM"), ("novel", "Qwen2ForCausalLM")])
+def test_a_model_with_its_own_code_needs_trust_and_another_trainer(folder, named):
+    model, trust = folder(*named, **OWN_CODE), "engine.trust_remote_code=true"
     with pytest.raises(ConfigError, match=r"Set engine\.trust_remote_code"):
         plan(model)
     assert plan(model, trust).pools

@@ -93,3 +93,8 @@ def test_a_format_that_vllm_cannot_read_is_refused(plan):
     with pytest.raises(ConfigError, match=r"judge\.model: vLLM cannot read .* bitsandbytes"):
         plan(architectures=["LlamaForCausalLM"], quantization_config=stored)
     assert plan(architectures=["LlamaForCausalLM"], quantization_config={"quant_method": "AWQ"})
+
+
+def test_trust_in_its_code_is_not_trust_in_the_policys(plan):
+    assert not plan("pools.judge.engine.trust_remote_code=true").trusts_remote_code
+    assert plan("engine.trust_remote_code=true").trusts_remote_code

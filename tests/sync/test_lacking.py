@@ -1,6 +1,7 @@
 """What a trainer lacks comes from the checkpoint. test_sharded.py has a sharded trainer's case."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from fleet import ConfigError, PublishRejected
 from fleet.models.frozen import check_frozen
+from fleet.models.model import Model
 from fleet.profiles import PROFILES
 from fleet.sync.export import Exporter
 from fleet.sync.naming import TransformersNaming
@@ -86,6 +88,16 @@ def test_a_checkpoint_that_was_overwritten_is_not_taken_for_version_0(folder, tr
     save_file(trained | now, folder / "model.safetensors")
     with pytest.raises(PublishRejected, match="no longer holds version 0's"):
         received(exporter, trained)
+
+
+def test_nor_is_one_that_was_overwritten_before_its_first_read(folder, trained):
+    found_at = Model.find(str(folder)).found_at
+    early, late = (Exporter(folder, WithTowers, found_at=found_at) for _ in range(2))
+    received(early, trained)
+    os.utime(folder / "model.safetensors", (found_at + 1,) * 2)
+    received(early, trained)
+    with pytest.raises(PublishRejected, match="no longer holds version 0's"):
+        received(late, trained)
 
 
 def test_a_pattern_that_matches_nothing_is_refused(folder, tmp_path):

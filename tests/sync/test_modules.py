@@ -161,6 +161,7 @@ def changed(model, change):
             r"model\.norm\.weight is trainable",
         ),
         (lambda: with_lora(tiny_model("qwen3_moe", vocab_size=328)), "vocabulary was resized"),
+        (lambda: with_lora(tiny_model("qwen3_moe", num_hidden_layers=1)), "tensors are missing"),
     ],
 )
 def test_an_adapter_does_not_go_alone_if_the_base_may_have_changed(exporter, make, cause):

@@ -1,11 +1,12 @@
 """Every family's trainer must export its checkpoint's tensors, whatever habits that has."""
 
+import json
 import re
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, Qwen2AudioConfig
 
 from fleet import PublishRejected
 from fleet.bench.tiny import TEXT, VISION, language_model_of, save_as_released
@@ -81,3 +82,34 @@ def test_a_buffer_that_both_have_is_required(tmp_path):
     save(model := tiny_model("glm4_moe"), tmp_path)
     with pytest.raises(PublishRejected, match=f"missing: {BIAS}"):
         received(Exporter(tmp_path), model.named_parameters())
+
+
+def with_config(folder, **keys):
+    config = json.loads((file := folder / "config.json").read_text())
+    file.write_text(json.dumps(config | keys))
+    return folder
+
+
+def test_transformers_own_class_is_used_even_if_the_checkpoints_code_is_trusted(tmp_path):
+    code = {"AutoConfig": "missing.Config", "AutoModelForCausalLM": "missing.Model"}
+    folder = with_config(save(model := tiny_model("deepseek_v3"), tmp_path), auto_map=code)
+    exporter = Exporter(folder, trust_remote_code=True)
+    assert_same(received(exporter, model), load_file(folder / "model.safetensors"))
+
+
+def test_a_model_that_transformers_lacks_is_published_under_its_checkpoints_names(tmp_path):
+    folder = with_config(save(tiny_model(), tmp_path), model_type="novel")
+    stored = load_file(folder / "model.safetensors")
+    assert_same(received(Exporter(folder), stored), stored)
+    with pytest.raises(PublishRejected, match="the model has no other"):
+        received(Exporter(folder), stored | {"other": torch.ones(1)})
+
+
+def test_a_trainer_may_lack_an_audio_tower(tmp_path):
+    tower = {"encoder_layers": 1, "d_model": 16, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
+    text = tiny_model("qwen3_moe")
+    config = Qwen2AudioConfig(audio_config=tower, text_config=text.config.to_dict())
+    AutoModelForMultimodalLM.from_config(config).bfloat16().save_pretrained(tmp_path)
+    exporter = Exporter(tmp_path)
+    assert any("audio" in name for name in exporter.manifest)
+    assert received(exporter, text).keys() == exporter.manifest.keys()

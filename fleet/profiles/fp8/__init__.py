@@ -53,8 +53,9 @@ class Fp8(Profile, name="fp8"):
         dense, dense_scale = f"FP8 layers ({SCHEME}) on cutlass", _size(shape.hidden)
         if not shape.experts:
             return Kernels(f"{dense}, and {attention}", dense_scale=dense_scale)
-        asked = selection.moe_backend(engine)
-        backend = selection.choose(key, asked, selection.FP8_BACKENDS, "FP8 experts", target)
+        asked, gated = selection.moe_backend(engine), shape.mlp_matrices == 3
+        backends = tuple(one for one in selection.FP8_BACKENDS if gated or one.name == "triton")
+        backend = selection.choose(key, asked, backends, "FP8 experts", target)
         ranks = 1 if engine.get("enable_expert_parallel") else engine["tensor_parallel_size"]
         hidden, width = shape.latent or shape.hidden, max(1, shape.expert_width // ranks)
         if backend.name == "cutlass" and (hidden % ALIGNMENT or width % ALIGNMENT):

@@ -27,6 +27,8 @@ ROUTERS = r"re:(.*[._])?(gate|router)(\..*)?$"
 TOWERS = r"re:.*(visual|vision|audio|projector|connector)"
 LATENT_INPUTS = r"re:.*(q|kv)_a_proj"
 """On Hopper and Blackwell, vLLM gives DeepSeek V3's a BF16 kernel before it is quantized."""
+MAMBA_INPUTS = r"re:.*mixer\.in_proj"
+"""With more ranks than groups, Mamba 2's own loader would write to them before they have memory."""
 
 
 @register_weight_loader_v2_supported_method  # as its base is, by name
@@ -57,7 +59,7 @@ class Fp8Config(OnlineQuantizationConfig):
     """On any hardware, upstream's config says which layers are quantized."""
 
     def __init__(self) -> None:
-        ignore = [ROUTERS, TOWERS, LATENT_INPUTS]
+        ignore = [ROUTERS, TOWERS, LATENT_INPUTS, MAMBA_INPUTS]
         super().__init__(QuantizationConfigArgs(linear=SCHEME, moe=SCHEME, ignore=ignore))
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:

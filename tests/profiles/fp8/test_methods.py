@@ -157,6 +157,21 @@ def test_which_layers_stay_in_bf16(worker, prefix, quantized):
     assert ("Fp8" in type(layer.quant_method).__name__) == quantized
 
 
+def test_a_mamba_layer_with_more_ranks_than_groups_is_loaded(tmp_path, monkeypatch):
+    from vllm.model_executor.layers import linear
+    from vllm.model_executor.layers.mamba import mamba_mixer2
+
+    with configured(save(tiny_model("granitemoehybrid"), tmp_path)), fp8.hopper():
+        for module in linear, mamba_mixer2:
+            monkeypatch.setattr(module, "get_tensor_model_parallel_world_size", lambda: 2)
+        sizes = {"n_groups": 1, "num_heads": 8, "head_dim": 32}
+        mixer = mamba_mixer2.MambaMixer2(
+            128, 16, 4, 256, True, False, **sizes, quant_config=Fp8Config(), prefix="0.mixer"
+        )
+        mixer.in_proj.weight.weight_loader(mixer.in_proj.weight, torch.ones(552, 128))
+    assert not mixer.in_proj.weight.is_meta and (mixer.in_proj.weight == 1).all()
+
+
 def reloaded_block(method, plant=lambda _: None):
     with fp8.hopper():
         block = MoEBlock(method, Fp8Config)

@@ -64,6 +64,13 @@ def test_cutlass_takes_no_share_of_an_expert_that_is_out_of_line():
     assert "experts on cutlass" in text(enable_expert_parallel=True)
 
 
+def test_experts_without_a_gate_run_on_triton():
+    pool = pool_on("H100", MOE)
+    ungated = replace(pool.model.shape, mlp_matrices=2)
+    chosen = PROFILES["fp8"].kernels_on("pools.a", ungated, pool.engine, Target(90, (0, 36)))
+    assert "experts on triton" in chosen.text
+
+
 def test_gpt_oss_is_refused_only_where_vllms_own_method_would_load_it():
     shape = replace(published.find(MOE).shape, model_type="gpt_oss")
     assert PROFILES["fp8"].kernels_on("a", shape, {}, Target(80, (0, 36))).expert_scale == 1
