@@ -24,6 +24,7 @@ ROUNDS = 3
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 CHANGED = 0.02
 

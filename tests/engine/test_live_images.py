@@ -92,6 +92,21 @@ def test_a_publish_of_only_the_tower_changes_what_the_same_image_gives(fleet, ev
     assert not events("check_failed")
 
 
+def test_a_tower_that_the_trainer_lacks_is_version_0s_after_a_sleep_and_a_rollback(fleet):
+    whole, other = tiny_model("idefics3"), tiny_model("idefics3", 4)
+    whole.model.text_model, whole.lm_head = other.model.text_model, other.lm_head
+    towers = "model.vision_model.", "model.connector."
+    text = {name: t for name, t in whole.state_dict().items() if not name.startswith(towers)}
+    fleet.publish(with_tower(1))
+    fleet.publish(text)
+    with fleet.trainer_turn():
+        pass
+    with pytest.raises(PublishRejected, match="not finite"):
+        fleet.publish(faults.overflowing(with_tower(2)), reference=False)
+    (rollout,) = fleet.generate([asking(RED)], GREEDY).rollouts
+    assert gap(fleet, rollout, whole) < NOISE < gap(fleet, rollout, other)
+
+
 def test_ids_with_their_images_continue_and_score_as_the_chat_did(fleet):
     (first,) = fleet.generate([asking(RED)], GREEDY).rollouts
     (again,) = fleet.generate([first.prompt_ids], GREEDY, images=[[RED]]).rollouts

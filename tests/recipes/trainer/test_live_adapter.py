@@ -61,3 +61,20 @@ def test_vllm_serves_all_that_the_trainer_adapts(kind, options, tmp_path):
     done = run(model, tmp_path / "run", f"{options} train.steps=3")
     assert done.returncode == 0, done.stderr
     assert_trained(model, tmp_path / "run", 3)
+
+
+@pytest.mark.long
+def test_an_adapter_on_fp8_is_distilled_while_it_generates_and_then_evaluated(tmp_path):
+    model, teacher = (save(tiny_model(seed=seed), tmp_path / str(seed)) for seed in (0, 1))
+    options = f"pools.rollout.profile=fp8 pools.teacher.model={teacher} train.algorithm=distill"
+    done = run(model, folder := tmp_path / "run", f"{options} max_staleness=1 train.steps=8")
+    assert done.returncode == 0, done.stderr
+    steps = [step for step in read_steps(folder) if step["published"]]
+    assert [(s["errors"], s["metrics"]["teacher_errors"]) for s in steps] == [({}, 0)] * 8
+    assert "check_failed" not in {event["event"] for event in read_events(folder)}
+    assert steps[-1]["metrics"]["mismatch_kl"] < steps[-1]["metrics"]["reference_kl"] / 2
+
+    command = [BIN / "fleet", "eval", f"model={model}", f"run_dir={tmp_path / 'eval'}"]
+    command += f"{options} pools.rollout.replicas=1 task.held_out=4".split()
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0 and "teacher_kl" in done.stdout, done.stderr
