@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
+from transformers.core_model_loading import Transpose
 
 from fleet import FleetError
 from fleet.models.architecture import model_class
@@ -36,6 +37,12 @@ def load_model(folder: Path) -> Any:
     """Memory-mapped, but for an MoE's experts, which transformers joins in memory."""
     whole = model_class(AutoConfig.from_pretrained(folder))
     model = whole.from_pretrained(folder, dtype=torch.bfloat16)
+    # transformers transposes some experts as it loads them, and would not save them as it found
+    # them. vLLM reads only that form.
+    for conversion in getattr(model, "_weight_conversions", None) or ():
+        for operation in getattr(conversion, "operations", ()):
+            if isinstance(operation, Transpose):
+                operation.check_dims = False
     return model.eval()  # no dropout: the rollouts had none
 
 

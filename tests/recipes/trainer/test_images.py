@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 from fleet import FleetError, Rollout
+from fleet.bench.tiny import save_as_released
 from fleet.config import DEFAULT_CONFIG, Train, load_config
 from fleet.config.schema import Lora
 from fleet.models.images import decode
@@ -18,6 +20,7 @@ from fleet.recipes.trainer.policy import Policy, load_model
 from fleet.recipes.trainer.worker import TrainerWorker
 from tests.support.models import load, save, tiny_model
 from tests.support.pictures import picture, question, rollout_with
+from tests.support.weights import assert_same
 
 pytestmark = pytest.mark.contract  # vLLM 0.36 comes with another version of transformers
 
@@ -139,3 +142,10 @@ def test_a_checkpoint_has_the_tower_and_the_processor(folder, rollouts, tmp_path
     assert all(map(torch.equal, load(tmp_path).parameters(), worker._policy.model.parameters()))
     saved, first = (AutoProcessor.from_pretrained(one) for one in (tmp_path, folder))
     assert (saved.to_dict(), saved.chat_template) == (first.to_dict(), first.chat_template)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl_moe"])
+def test_a_checkpoint_has_the_names_and_shapes_of_the_release_which_vllm_reads(kind, tmp_path):
+    released = save_as_released(tiny_model(kind), tmp_path / "released")
+    load_model(released).save_pretrained(tmp_path / "saved")
+    assert_same(*(load_file(one / "model.safetensors") for one in (tmp_path / "saved", released)))

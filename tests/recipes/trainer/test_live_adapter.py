@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from fleet.bench.tiny import save_as_released
 from fleet.runs.records import read_events, read_steps
 from tests.support.cluster import BIN
 from tests.support.models import save, tiny_model
@@ -57,7 +58,7 @@ def test_an_adapter_is_trained_on_images_published_alone_and_resumed(tmp_path):
     ],
 )
 def test_vllm_serves_all_that_the_trainer_adapts(kind, options, tmp_path):
-    model = save(tiny_model(kind), tmp_path / "model")
+    model = save_as_released(tiny_model(kind), tmp_path / "model")
     done = run(model, tmp_path / "run", f"{options} train.steps=3")
     assert done.returncode == 0, done.stderr
     assert_trained(model, tmp_path / "run", 3)
