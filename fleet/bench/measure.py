@@ -14,8 +14,8 @@ import psutil
 import torch
 from torch.distributed.tensor import DTensor
 
+from fleet.heap import trim_heap as trim_heap  # so that reuse counts as growth
 from fleet.models.model import Model, fetch
-from fleet.recipes.trainer.heap import trim_heap as trim_heap  # so that reuse counts as growth
 
 if TYPE_CHECKING:
     from fleet import Fleet

@@ -26,6 +26,7 @@ from fleet.engine import environment
 from fleet.engine.canary import Probe
 from fleet.engine.protocol import EngineInfo, Findings, Image, Progress, Request
 from fleet.errors import FleetError, describe
+from fleet.heap import trim_heap
 from fleet.packed import Packed
 from fleet.plan import Plan, PoolPlan, installed, memory
 from fleet.runs import live
@@ -49,6 +50,7 @@ UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
 UNRECORDED: dict[str, Any] = {"enable_task_events": False}
 STORE_THREADS = 16  # for buckets, which each rank of a trainer sends two at a time
 DEFAULT_CAPACITY = 256
+TRIMMED_EVERY = 10  # steps. The heap of each of many threads would keep the most that it ever held
 
 T = TypeVar("T")
 
@@ -124,7 +126,10 @@ class CoordinatorActor:
 
     @ray.method
     async def commit(self, publish_id: int, sums: Sums, sent: list[Sent]) -> PublishReport:
-        return await self._coordinator.publisher.commit(publish_id, sums, sent)
+        report = await self._coordinator.publisher.commit(publish_id, sums, sent)
+        if not report.version % TRIMMED_EVERY:
+            self._coordinator.spawn(asyncio.to_thread(trim_heap))
+        return report
 
     @ray.method
     async def reject(self, publish_id: int | None, reason: str) -> None:
@@ -330,6 +335,8 @@ class WeightStoreActor:
     @ray.method
     def keep(self, publish_id: int | None) -> None:
         self._store.keep(publish_id)
+        if publish_id and not publish_id % TRIMMED_EVERY:
+            trim_heap()
 
     @ray.method(concurrency_group="pings")  # or it would queue behind buckets that never come
     def ping(self) -> None:

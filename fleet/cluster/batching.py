@@ -12,7 +12,8 @@ from typing import Generic, TypeVar
 
 from fleet.errors import FleetError, describe
 
-RESULTS_AT_ONCE = 32  # their requests all end in one turn of the loop
+BATCH = 128
+ENDED_AT_ONCE = 4  # requests, in one turn of the caller's loop
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -64,13 +65,18 @@ class Caller(Generic[Q, R]):
 
     async def _sending(self) -> None:
         while self._unsent:
+            known = 0
+            while known < (known := len(self._unsent)) < BATCH:  # while each turn brings more
+                await asyncio.sleep(0)
             batch, self._unsent = self._unsent, {}
             await self._submit(batch)
 
     async def _receiving(self) -> None:
         while not all(result.done() for result in self._results.values()):
-            for id, outcome in await self._collect():
+            for count, (id, outcome) in enumerate(await self._collect(), 1):
                 self._resolve(id, outcome)
+                if not count % ENDED_AT_ONCE:
+                    await asyncio.sleep(0)
 
     def _resolve(self, id: int, outcome: R | Exception) -> None:
         if (result := self._results.get(id)) and not result.done():
@@ -95,7 +101,7 @@ class Callee(Generic[Q, R]):
 
     async def collect(self) -> list[tuple[int, R | FleetError]]:
         first = await self._finished.get()
-        more = min(self._finished.qsize(), RESULTS_AT_ONCE - 1)
+        more = min(self._finished.qsize(), BATCH - 1)
         return [first, *(self._finished.get_nowait() for _ in range(more))]
 
     async def _run(self, id: int, request: Q) -> None:

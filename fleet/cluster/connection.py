@@ -106,6 +106,9 @@ def private_environment() -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it keeps Ray on loopback
         "RAY_worker_niceness": "0",  # or a busy trainer in the driver would starve the coordinator
+        # Nothing reads them here, and they would grow in Ray's own processes.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     }
 

@@ -17,7 +17,7 @@ from fleet.packed import WIDTH, Packed
 from fleet.types import ErrorKind, Sampling
 
 BEGUN_PER_SLOT = 2  # a call's further samples wait without a task
-AT_ONCE = 64  # samples that begin before the loop does anything else
+AT_ONCE = 32  # samples that begin before the loop does anything else
 CHUNK_BYTES = 4 << 20  # of rollouts that go to the client together, pickled on the loop
 
 Finished = list[tuple[int, Packed]]
@@ -91,6 +91,8 @@ class Calls:
                         if (place := places.pop(task)) is not None:
                             chunk.append((place, rollout._replace(prompt_ids=b"", images=())))
                             nbytes += rollout.nbytes
+                        if ended.empty():  # more may end in the next turn, and a chunk costs much
+                            await asyncio.sleep(0)
                     await self._let_the_disk_keep_up()
                     if chunk:
                         yield chunk

@@ -23,7 +23,7 @@ OVERLOAD = 1.125
 """How far beyond its fair share, or its capacity, a replica is loaded for the sake of its cache."""
 REMEMBERED_PREFIXES = 1 << 16
 BLOCK = 32
-ADMITTED_AT_ONCE = 64  # they all begin in one turn of the loop
+ADMITTED_AT_ONCE = 16  # they all begin in one turn of the loop
 
 
 def prefix_keys(prompt: bytes, images: Sequence[bytes] = ()) -> list[int]:

@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, DynamicLayer, GradientCheckpointingLayer
 
 from fleet import FleetError, Rollout
+from fleet.heap import trim_heap
 from fleet.models.image_inputs import with_images
 from fleet.models.matmul import fast_products
-from fleet.recipes.trainer.heap import trim_heap
 from fleet.recipes.trainer.routing import Replay, routing_of
 from fleet.types import KEPT_ACTIVATIONS, LOGIT_ROWS
 
