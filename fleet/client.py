@@ -30,7 +30,7 @@ from fleet.cluster.waiting import repeating, while_responsive
 from fleet.config.load import Source, load_config
 from fleet.control.calls import Call, known_pool
 from fleet.errors import FleetError
-from fleet.models.prompts import Given, Prompt, PromptEncoder
+from fleet.models.prompts import Given, Prompt, PromptEncoder, Template
 from fleet.packed import unpack
 from fleet.plan import Plan, make_plan
 from fleet.runs.records import TRAIN_TAG, reward_lines
@@ -145,15 +145,17 @@ class Fleet:
         tag: str | None = None,
         labels: Sequence[str] | None = None,
         images: Sequence[Collection[Any]] | None = None,
+        in_pieces: bool = False,
     ) -> AsyncGenerator[tuple[int, Rollout]]:
         """Like `generate`, giving each rollout as it finishes, with its place in the batch.
 
+        With `in_pieces`, its new tokens come before it, as rollouts whose finish_reason is "piece".
         Closing the generator, or cancelling its task, frees the requests that are unfinished.
         """
         encode = self._encoder_of(pool).encode_all
         arguments = prompts, sampling, pool, tag, labels, images
         call, given = await asyncio.to_thread(self._call, *arguments)
-        stream = rollouts.stream(self._actor, call, given, encode)
+        stream = rollouts.stream(self._actor, call._replace(in_pieces=in_pieces), given, encode)
         async with aclosing(stream):
             async for pair in stream:
                 yield pair
@@ -267,6 +269,11 @@ class Fleet:
     def tokenizer(self) -> Any:
         """The model's, from transformers."""
         return self.tokenizer_of(None)
+
+    @property
+    def template(self) -> Template:
+        """What turns the policy's text and chats into token ids."""
+        return self._encoder_of(None).template
 
     def tokenizer_of(self, pool: str | None) -> Any:
         """That of a pool's model."""

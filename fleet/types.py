@@ -1,5 +1,6 @@
 """What a trainer asks for, what it gets back, and what the fleet reports about itself."""
 
+import json
 import operator
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,6 +18,8 @@ MAX_TOKENS = 1 << 22
 MAX_PROMPT_CHARS = 1 << 24
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # an engine searches for each after every token
 MAX_LABEL_CHARS = 1024
+MAX_BIASES = 1024  # as in vLLM's V2 model runner
+MAX_CONSTRAINT_CHARS = 1 << 20
 KEPT_ACTIVATIONS = 1 << 24
 """Tokens x layers x width, or about 1 GiB. A trainer recomputes the layers of a larger pass."""
 LOGIT_ROWS = 512
@@ -27,7 +30,24 @@ _INTEGERS = {
     "max_tokens": (1, MAX_TOKENS),
     "top_k": (0, 2**31 - 1),
     "top_logprobs": (0, MAX_TOP_LOGPROBS),
+    "min_tokens": (0, MAX_TOKENS),
 }
+_REALS = {
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+_CONSTRAINTS: dict[str, Any] = {
+    "json": dict | str,
+    "json_object": bool,
+    "regex": str,
+    "choice": list,
+    "grammar": str,
+    "structural_tag": str,
+}
+PIECE = "piece"
+"""The finish_reason of a rollout's newest tokens, which no check has vouched for yet."""
 
 
 class ErrorKind(StrEnum):
@@ -62,6 +82,16 @@ class Sampling:
     ignore_eos: bool = False
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
+    min_tokens: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    structured_outputs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """One constraint, in vLLM's form, such as {"json": schema}."""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, expected: str) -> None:
@@ -82,6 +112,17 @@ class Sampling:
         require("stop", _is_list(stop, MAX_STOPS, _is_text), texts)
         holds = _is_list(ids := self.stop_token_ids, MAX_STOP_LENGTH, _is_token)
         require("stop_token_ids", holds, f"up to {MAX_STOP_LENGTH:,} token ids")
+        require("min_tokens", self.min_tokens <= self.max_tokens, "at most max_tokens")
+        for name, (least, most) in _REALS.items():
+            holds = isinstance(value := getattr(self, name), Real) and least <= float(value) <= most
+            require(name, holds, f"from {least} to {most}")
+        biases = self.logit_bias
+        holds = isinstance(biases, Mapping) and _is_list(biases.items(), MAX_BIASES, _is_bias)
+        require("logit_bias", holds, f"up to {MAX_BIASES:,} token ids, each with -100 to 100")
+        one = f"one of {', '.join(_CONSTRAINTS)}, in up to {MAX_CONSTRAINT_CHARS:,} characters"
+        require("structured_outputs", _is_constraint(self.structured_outputs), one)
+        object.__setattr__(self, "logit_bias", {int(t): float(v) for t, v in biases.items()})
+        object.__setattr__(self, "structured_outputs", dict(self.structured_outputs))
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "stop_token_ids", tuple(map(operator.index, ids)))
 
@@ -99,6 +140,22 @@ def _is_text(text: object) -> object:
 
 def _is_token(value: Any) -> bool:
     return hasattr(value, "__index__") and 0 <= value < 2**31
+
+
+def _is_bias(pair: tuple[Any, Any]) -> bool:
+    return _is_token(pair[0]) and isinstance(pair[1], Real) and abs(float(pair[1])) <= 100
+
+
+def _is_constraint(given: object) -> bool:
+    if not (isinstance(given, Mapping) and len(given) <= 1):
+        return False
+    try:
+        text = json.dumps(dict(given), ensure_ascii=False).encode().decode()
+    except (TypeError, ValueError, RecursionError):
+        return False
+    fits = (isinstance(value, _CONSTRAINTS.get(kind, ())) for kind, value in given.items())
+    is_typed = all(fits) and all(isinstance(one, str) for one in given.get("choice", ()))
+    return is_typed and len(text) <= MAX_CONSTRAINT_CHARS
 
 
 @dataclass(frozen=True, kw_only=True)

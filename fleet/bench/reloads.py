@@ -63,7 +63,7 @@ def tower() -> Iterator[Result]:
         with fast_products(ids.device):
             logits = model(ids[None], pixel_values=pixels).logits[0, start - 1 : -1].float()
         expected = logits.log_softmax(-1).gather(1, ids[start:, None])[:, 0]
-        return (expected - torch.tensor(rollout.logprobs)).abs().mean().item()
+        return float((expected - torch.tensor(rollout.logprobs)).abs().mean())
 
     name = "from transformers with SmolVLM's new tower, and with its old one"
     yield compare(name, gap(new), "a token", gap(old), at_most=0.2)

@@ -19,7 +19,16 @@ from fleet.config import Task, Train, dump_config, load_config
 from fleet.control.calls import Call
 from fleet.control.coordinator import Coordinator
 from fleet.engine.canary import TOKENS, Probe, Sample
-from fleet.engine.protocol import INTERRUPTED, EngineInfo, Findings, Image, Progress, Rank, Request
+from fleet.engine.protocol import (
+    INTERRUPTED,
+    EngineInfo,
+    Findings,
+    Image,
+    Progress,
+    Rank,
+    Report,
+    Request,
+)
 from fleet.packed import WIDTH, Packed, pack, unpack
 from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.functions import FunctionCall
@@ -186,6 +195,9 @@ class SleepingReplica:
     async def probe(self) -> Probe:
         candidates = {token: self._logprob - token for token in range(MAX_TOP_LOGPROBS)}
         return [Sample([1], [0] * TOKENS, [candidates] * TOKENS, [self._version] * TOKENS)] * 8
+
+    async def stream(self, request: Request, report: Report) -> Packed:
+        return await self.generate(request)
 
     async def score(self, sequence: Packed) -> bytes:
         return pack([-1.0] * (len(sequence.prompt_ids) // WIDTH - 1), "f")

@@ -6,7 +6,7 @@ Each actor is a thin shell around a plain class. `ray.method` lets mypy check ev
 import asyncio
 import gc
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ import ray
 from ray import ObjectRef
 from ray.actor import ActorProxy
 
-from fleet.cluster.batching import Callee, Caller
+from fleet.cluster.batching import Callee, Caller, Outcomes
 from fleet.cluster.waiting import PING_SECONDS, awaited, kill, unwrapped
 from fleet.config import dump_config
 from fleet.control.calls import Call, Finished
@@ -24,7 +24,7 @@ from fleet.control.coordinator import Coordinator
 from fleet.control.verify import ScoreReply, ScoreRequest
 from fleet.engine import environment
 from fleet.engine.canary import Probe
-from fleet.engine.protocol import EngineInfo, Findings, Image, Progress, Request
+from fleet.engine.protocol import EngineInfo, Findings, Image, Progress, Report, Request
 from fleet.errors import FleetError, describe
 from fleet.heap import trim_heap
 from fleet.packed import Packed
@@ -202,7 +202,11 @@ def collect_garbage_less_often() -> None:
 class ReplicaActor:
     def __init__(self, name: str, plan: Plan, pool: PoolPlan, log: Path) -> None:
         self._name, self._plan, self._pool, self._log = name, plan, pool, log
-        self._requests = Callee[Request, Packed](lambda request: self._engine.generate(request))
+        self._requests = Callee(self._generate)
+
+    def _generate(self, request: Request, report: Report) -> Awaitable[Packed]:
+        engine = self._engine
+        return engine.stream(request, report) if request.in_pieces else engine.generate(request)
 
     @ray.method
     async def start(self, lora_rank: int) -> EngineInfo:
@@ -232,7 +236,7 @@ class ReplicaActor:
         self._requests.submit(requests)
 
     @ray.method
-    async def collect(self) -> list[tuple[int, Packed | FleetError]]:
+    async def collect(self) -> Outcomes[Packed]:
         return await self._requests.collect()
 
     @ray.method
@@ -300,6 +304,9 @@ class RemoteEngine:
 
     async def generate(self, request: Request) -> Packed:
         return await self._requests(request)
+
+    async def stream(self, request: Request, report: Report) -> Packed:
+        return await self._requests(request, report)
 
     async def reload(self, version: int, image: Image | None) -> Findings:
         large = (self._layouts(image.layout), self._sums(image.sums)) if image else (None, None)

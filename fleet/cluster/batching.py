@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from fleet.errors import FleetError, describe
@@ -21,24 +22,35 @@ R = TypeVar("R")
 logger = logging.getLogger(__name__)
 
 
+@dataclass
+class Interim(Generic[R]):
+    """What a request reports before its result."""
+
+    value: R
+
+
+Outcomes = list[tuple[int, R | Interim[R] | FleetError]]
+
+
 class Caller(Generic[Q, R]):
     """Whoever awaits a request sets its deadline."""
 
     def __init__(
         self,
         submit: Callable[[dict[int, Q | None]], Awaitable[None]],
-        collect: Callable[[], Awaitable[list[tuple[int, R | FleetError]]]],
+        collect: Callable[[], Awaitable[Outcomes[R]]],
     ) -> None:
         self._submit, self._collect = submit, collect
         self._ids = itertools.count()
         self._unsent: dict[int, Q | None] = {}
         """None cancels a request."""
         self._results: dict[int, asyncio.Future[R]] = {}
+        self._reports: dict[int, Callable[[R], None] | None] = {}
         self._tasks: dict[Callable[[], Awaitable[None]], asyncio.Task[None]] = {}
 
-    async def __call__(self, request: Q) -> R:
+    async def __call__(self, request: Q, report: Callable[[R], None] | None = None) -> R:
         id, result = next(self._ids), asyncio.get_running_loop().create_future()
-        self._unsent[id], self._results[id] = request, result
+        self._unsent[id], self._results[id], self._reports[id] = request, result, report
         self._keep(self._sending)
         self._keep(self._receiving)
         try:
@@ -48,7 +60,7 @@ class Caller(Generic[Q, R]):
             self._keep(self._sending)
             raise
         finally:
-            del self._results[id]
+            del self._results[id], self._reports[id]
 
     def _keep(self, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
@@ -78,19 +90,21 @@ class Caller(Generic[Q, R]):
                 if not count % ENDED_AT_ONCE:
                     await asyncio.sleep(0)
 
-    def _resolve(self, id: int, outcome: R | Exception) -> None:
+    def _resolve(self, id: int, outcome: R | Interim[R] | Exception) -> None:
         if (result := self._results.get(id)) and not result.done():
             if isinstance(outcome, Exception):
                 result.set_exception(outcome)
-            else:
+            elif not isinstance(outcome, Interim):
                 result.set_result(outcome)
+            elif report := self._reports[id]:
+                report(outcome.value)
 
 
 class Callee(Generic[Q, R]):
-    def __init__(self, work: Callable[[Q], Awaitable[R]]) -> None:
+    def __init__(self, work: Callable[[Q, Callable[[R], None]], Awaitable[R]]) -> None:
         self._work = work
         self._running: dict[int, asyncio.Task[None]] = {}
-        self._finished: asyncio.Queue[tuple[int, R | FleetError]] = asyncio.Queue()
+        self._finished: asyncio.Queue[tuple[int, R | Interim[R] | FleetError]] = asyncio.Queue()
 
     def submit(self, requests: dict[int, Q | None]) -> None:
         for id, request in requests.items():
@@ -99,15 +113,18 @@ class Callee(Generic[Q, R]):
             elif task := self._running.pop(id, None):
                 task.cancel()
 
-    async def collect(self) -> list[tuple[int, R | FleetError]]:
+    async def collect(self) -> Outcomes[R]:
         first = await self._finished.get()
         more = min(self._finished.qsize(), BATCH - 1)
         return [first, *(self._finished.get_nowait() for _ in range(more))]
 
     async def _run(self, id: int, request: Q) -> None:
+        def report(value: R) -> None:
+            self._finished.put_nowait((id, Interim(value)))
+
         outcome: R | FleetError
         try:
-            outcome = await self._work(request)
+            outcome = await self._work(request, report)
         except FleetError as error:
             outcome = error
         except Exception as error:  # which the coordinator may be unable to unpickle

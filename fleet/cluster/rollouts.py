@@ -15,7 +15,7 @@ from fleet.cluster.waiting import items_while_responsive, stream_while_responsiv
 from fleet.control.calls import Call, Finished
 from fleet.models.prompts import Given, images_of
 from fleet.packed import Packed, pack
-from fleet.types import Batch, ErrorKind, Rollout
+from fleet.types import PIECE, Batch, ErrorKind, Rollout
 
 WHOLE_STREAM = 256  # rollouts. A larger one is sent in parts, as it is read
 PARTS_AHEAD = 4  # of the reader. Together they fill the replicas twice
@@ -102,7 +102,7 @@ async def stream(
                 item.result()
             else:
                 for pair in item:
-                    unread -= 1
+                    unread -= pair[1].finish_reason != PIECE
                     yield pair
     finally:
         for task in parts:
@@ -124,10 +124,11 @@ def _with(call: Call, prompts: list[Encoded]) -> Call:
 def _unpacked(
     finished: Finished, call: Call, prompts: list[Encoded]
 ) -> Iterator[tuple[int, Rollout]]:
-    """Each rollout has lists of its own, but for a refused prompt, whose size has no bound."""
+    """Each rollout has lists of its own, but for the prompt of a piece or of a refusal."""
     for place, rollout in finished:
         prompt = prompts[place // call.sampling.n - call.first]
         ids = [] if isinstance(prompt, Rollout) else prompt
         if images := images_of(prompt):
             rollout = rollout._replace(images=images)
-        yield place, rollout.unpack(ids if rollout.error is ErrorKind.PROMPT_TOO_LONG else [*ids])
+        shares = rollout.error is ErrorKind.PROMPT_TOO_LONG or rollout.finish_reason == PIECE
+        yield place, rollout.unpack(ids if shares else [*ids])

@@ -114,6 +114,12 @@ class Serve:
     """The folder under which `/update_weights` may read. Without it, updates are refused."""
     pool: str | None = None
     """The pool that answers over HTTP. It is required if the pools differ in profile."""
+    parse_reasoning: bool = False
+    """Give a chat's thinking as `reasoning` and not in `content`, even if it has no tools."""
+    sessions: int = bounded(16_384, 1, 1 << 24)
+    """How many sessions are kept. The one that has been unused the longest goes first."""
+    session_seconds: float = bounded(3600.0, 0.1, DAY)
+    """How long a session is kept after its last use."""
 
 
 @dataclass

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Collection, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from fleet.control.replicas import ReplicaSet
-from fleet.control.requests import Requests, derive_seed
+from fleet.control.requests import Pieces, Requests, derive_seed
 from fleet.control.router import Pools, Router, prefix_keys
 from fleet.control.turns import Turns
 from fleet.control.versions import Versions
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     """The index of the first of these prompts."""
     labels: Sequence[str] = ()
     """One for each of them, if there are any."""
+    in_pieces: bool = False
 
 
 class Calls:
@@ -60,7 +61,7 @@ class Calls:
         pools, limit, slots = self._choose(call.pool)
         left, room = len(call.prompts) * call.sampling.n, asyncio.Semaphore(BEGUN_PER_SLOT * slots)
         places: dict[asyncio.Task[Any], int | None] = {}
-        ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
+        ended: asyncio.Queue[asyncio.Task[Any] | tuple[int, Packed]] = asyncio.Queue()
 
         def start(work: Coroutine[Any, Any, Any], place: int | None) -> None:
             places[task := asyncio.create_task(work)] = place
@@ -70,7 +71,7 @@ class Calls:
         async def begin_all(count: int) -> None:
             async with self._queueing[pools]:
                 number = await self._next_number() if call.number is None else call.number
-                samples = self._samples(call, number, pools, limit)
+                samples = self._samples(call, number, pools, limit, ended.put_nowait)
                 try:
                     for index in range(count):
                         await room.acquire()
@@ -81,14 +82,18 @@ class Calls:
                 finally:
                     self._router.coming[pools] = 0
 
+        async def next_one() -> tuple[int | None, Packed]:
+            item = await ended.get()
+            return (places.pop(item), item.result()) if isinstance(item, asyncio.Task) else item
+
         with self._turns.serving():
             start(begin_all(left), None)
             try:
                 while places:
                     chunk, nbytes = Finished(), 0
                     while places and nbytes < CHUNK_BYTES and not (chunk and ended.empty()):
-                        rollout = (task := await ended.get()).result()
-                        if (place := places.pop(task)) is not None:
+                        place, rollout = await next_one()
+                        if place is not None:
                             chunk.append((place, rollout._replace(prompt_ids=b"", images=())))
                             nbytes += rollout.nbytes
                         if ended.empty():  # more may end in the next turn, and a chunk costs much
@@ -126,7 +131,12 @@ class Calls:
         return scores
 
     def _samples(
-        self, call: Call, number: int, pools: Pools, limit: int
+        self,
+        call: Call,
+        number: int,
+        pools: Pools,
+        limit: int,
+        send: Callable[[tuple[int, Packed]], None],
     ) -> Iterator[Coroutine[Any, Any, Packed]]:
         sampling, seconds = call.sampling, self._config.timeouts.rollout
         root = (self._config.seed, number) if sampling.seed is None else (int(sampling.seed),)
@@ -138,8 +148,10 @@ class Calls:
             record = partial(self._run.add, tag=call.tag, label=label, **origin)
             if begun.error:  # a refused prompt has no bound, so it is stored once
                 return record(begun._replace(prompt_ids=b"") if index else begun)
-            request = Request(begun, sampling, seed, seconds)
-            return await self._requests.generate(request, pools, prefixes, call.tag, record)
+            request = Request(begun, sampling, seed, seconds, call.in_pieces)
+            place = prompt * sampling.n + index
+            pieces = Pieces(lambda piece: send((place, piece))) if call.in_pieces else None
+            return await self._requests.generate(request, pools, prefixes, call.tag, record, pieces)
 
         for prompt, begun in enumerate(call.prompts, call.first):
             if (length := len(begun.prompt_ids) // WIDTH) >= limit:

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from fleet.control.replicas import Replica, ReplicaLost, ReplicaSet
 from fleet.control.router import Pools, Router
 from fleet.control.suspects import Suspect, Suspects
 from fleet.control.verify import Guards
-from fleet.engine.protocol import INTERRUPTED, Request, WeightsDamaged
+from fleet.engine.protocol import INTERRUPTED, Report, Request, WeightsDamaged
 from fleet.errors import FleetError
 from fleet.packed import WIDTH, Packed
 from fleet.types import ErrorKind, ReplicaState
@@ -26,9 +26,22 @@ ATTEMPTS = 3  # those that end in a crash have a limit of their own, for each pr
 SHARED_CHECK_SECONDS = 0.25
 RETRIED = {ErrorKind.REPLICA_LOST, ErrorKind.WRONG_VERSION}
 TOO_STALE = "too_stale"
+OUTWAITED = "it waited to continue through more than max_staleness publishes"
 CRASHES = "engines crashed on it, the last while it had nothing else to do"
 
 T = TypeVar("T")
+
+
+@dataclass
+class Pieces:
+    """Where the pieces of one rollout go."""
+
+    report: Report
+    has_begun: bool = False
+
+    def send(self, piece: Packed) -> None:
+        self.has_begun = True
+        self.report(piece)
 
 
 class Requests:
@@ -46,8 +59,12 @@ class Requests:
         prefixes: list[int],
         tag: str,
         record: Callable[[Packed], Packed],
+        pieces: Pieces | None = None,
     ) -> Packed:
-        """Each attempt is on one replica and one version. One that a reload interrupts goes on."""
+        """Each attempt is on one replica and one version. One that a reload interrupts goes on.
+
+        Once a piece has gone out, the rollout cannot start over.
+        """
         request, left, prompt = fresh, ATTEMPTS, fresh.begun.prompt_ids
         with self._suspects.following(fresh.begun) as suspect:
             while not suspect.is_guilty:
@@ -56,9 +73,11 @@ class Requests:
                     if suspect.crashes != known:  # while it waited
                         continue
                     if replica and self._is_too_stale(request, replica):
+                        if pieces and pieces.has_begun:
+                            return record(_failed(prompt, ErrorKind.WRONG_VERSION, OUTWAITED))
                         self._run.retry(replica.name, TOO_STALE, tag=tag)
                         request = fresh
-                    rollout = await self._attempt(replica, request, suspect)
+                    rollout = await self._attempt(replica, request, suspect, pieces)
                     if rollout.finish_reason == INTERRUPTED and not rollout.error:
                         # The same seed would draw the same noise again.
                         sampled = rollout.tokens
@@ -67,7 +86,8 @@ class Requests:
                         request = replace(fresh, begun=begun, seed=seed)
                         continue
                     left -= suspect.crashes == known
-                    if not (replica and rollout.error in RETRIED and left):
+                    may_repeat = left and not (pieces and pieces.has_begun)
+                    if not (replica and rollout.error in RETRIED and may_repeat):
                         return record(rollout)  # before the slot is freed: in its version's step
                     if not suspect.is_guilty:
                         self._run.retry(replica.name, str(rollout.error), tag=tag)
@@ -105,7 +125,9 @@ class Requests:
         oldest = request.begun.weight_versions[:1]
         return bool(oldest) and (replica.version or 0) - oldest[0][0] > self._config.max_staleness
 
-    async def _attempt(self, replica: Replica | None, request: Request, suspect: Suspect) -> Packed:
+    async def _attempt(
+        self, replica: Replica | None, request: Request, suspect: Suspect, pieces: Pieces | None
+    ) -> Packed:
         prompt = request.begun.prompt_ids
         if replica is None:
             return _failed(prompt, ErrorKind.REPLICA_LOST, self._replicas.why_none_serves())
@@ -113,6 +135,8 @@ class Requests:
         if version is not None:  # or it left service between its admission and now
             with suppress(ReplicaLost):
                 generate = partial(replica.engine.generate, request)
+                if pieces:
+                    generate = partial(replica.engine.stream, request, pieces.send)
                 rollout, sound = await self._call(replica, suspect, "generating", generate)
         if version is None or rollout is None:
             rollout = _failed(prompt, ErrorKind.REPLICA_LOST, replica.reason)

@@ -23,12 +23,13 @@ from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineGenerateError
 
 from fleet.config import Pool
 from fleet.engine import canary, lora
 from fleet.engine.images import BadImage, ImageInputs
 from fleet.engine.live import LiveChecks
-from fleet.engine.outputs import mend_text, to_rollout, to_sample
+from fleet.engine.outputs import Pieces, mend_text, to_rollout, to_sample
 from fleet.engine.protocol import (
     CHANGED,
     DROPPED,
@@ -37,9 +38,11 @@ from fleet.engine.protocol import (
     Progress,
     Purpose,
     Rank,
+    Report,
     Request,
     WeightsDamaged,
 )
+from fleet.engine.sampling import can_continue, parameters
 from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import FleetError, RequestRefused, describe
 from fleet.models.model import fetch
@@ -81,8 +84,8 @@ class Engine:
         self._request_ids = map(str, itertools.count())
         self._version, self._asleep = 0, False
         self._adapter: LoRARequest | None = None
-        self._oldest: dict[str, int] = {}
-        """For each request in flight, the version of its first token."""
+        self._oldest: dict[str, float] = {}
+        """For each request in flight, the version of its first token, or -inf if it must finish."""
         self._interrupted: set[str] = set()
         self.max_model_len: int = llm.model_config.max_model_len
 
@@ -122,6 +125,10 @@ class Engine:
         """Without its prompt, which the caller has."""
         return await self._checked(self._generate(request), _without_prompt)
 
+    async def stream(self, request: Request, report: Report) -> Packed:
+        pieces = Pieces(report, request.sampling.top_logprobs)
+        return await self._checked(self._generate(request, pieces), _without_prompt)
+
     async def score(self, sequence: Packed) -> bytes:
         scoring = self._score(unpack(sequence.prompt_ids), sequence.images)
         return await self._checked(scoring, partial(pack, kind="f"))
@@ -140,33 +147,28 @@ class Engine:
             self._base = None
         return next(damage, None), max(seconds for _, seconds in ranks)
 
-    async def _generate(self, request: Request) -> Rollout:
+    async def _generate(self, request: Request, pieces: Pieces | None = None) -> Rollout:
         begun, sampling, name = request.begun.unpack(), request.sampling, next(self._request_ids)
-        self._oldest[name] = begun.weight_versions[0] if begun.token_ids else self._version
+        first = begun.weight_versions[0] if begun.token_ids else self._version
+        self._oldest[name] = first if can_continue(request) else -math.inf
         try:
             async with asyncio.timeout(request.timeout):  # vLLM aborts a cancelled request
-                output = await self._run(
-                    name,
-                    await self._images.prompt(begun.prompt_ids, begun.images, begun.token_ids),
-                    max_tokens=int(sampling.max_tokens) - len(begun.token_ids),
-                    temperature=float(sampling.temperature),
-                    top_p=float(sampling.top_p),
-                    top_k=int(sampling.top_k),
-                    seed=request.seed,
-                    stop=list(sampling.stop),
-                    stop_token_ids=list(sampling.stop_token_ids),
-                    ignore_eos=bool(sampling.ignore_eos),
-                    logprobs=int(sampling.top_logprobs),
-                )
+                prompt = await self._images.prompt(begun.prompt_ids, begun.images, begun.token_ids)
+                output = await self._run(name, prompt, pieces, **parameters(request))
         except TimeoutError:
             error, detail = ErrorKind.TIMEOUT, f"unfinished after {request.timeout:g} s"
         except BadImage as refusal:
             error, detail = ErrorKind.INVALID_PROMPT, str(refusal)
         except REFUSALS as refusal:
             error, detail = ErrorKind.ENGINE_ERROR, describe(refusal)
+        except EngineGenerateError as failure:  # as when vLLM stumbles over a malformed grammar
+            if self.llm.errored:
+                raise
+            error, detail = ErrorKind.ENGINE_ERROR, describe(failure.__cause__ or failure)
         else:
             rollout = to_rollout(begun, output, sampling, interrupted=name in self._interrupted)
-            return mend_text(rollout, sampling.stop, self._decode) if begun.token_ids else rollout
+            decode = partial(self._decode, skip_special_tokens=sampling.skip_special_tokens)
+            return mend_text(rollout, sampling, decode) if begun.token_ids else rollout
         finally:
             del self._oldest[name]
             self._interrupted.discard(name)
@@ -184,7 +186,9 @@ class Engine:
         scoring = {"max_tokens": 1, "prompt_logprobs": 0, "logprob_token_ids": [last]}
         try:
             prompt = await self._images.prompt(before, images)
-            output = await self._run(next(self._request_ids), prompt, temperature=0, **scoring)
+            output = await self._run(
+                next(self._request_ids), prompt, None, temperature=0, **scoring
+            )
         except (*REFUSALS, BadImage) as refusal:
             raise RequestRefused(f"the engine refused a sequence: {describe(refusal)}") from None
         positions = [*output.prompt_logprobs, *output.outputs[0].logprobs][1:]
@@ -375,13 +379,17 @@ class Engine:
         """Each rank's result. Only the name travels, since vLLM refuses to pickle a function."""
         return list(await self.llm.collective_rpc(method.__name__, args=args, kwargs=named))
 
-    def _decode(self, token_ids: list[int]) -> str:
-        return str(self.llm.get_tokenizer().decode(token_ids, skip_special_tokens=True))
+    def _decode(self, token_ids: list[int], **options: bool) -> str:
+        return str(self.llm.get_tokenizer().decode(token_ids, **options))
 
-    async def _run(self, name: str, prompt: Any, **sampling: Any) -> RequestOutput:
-        params = final_only(**sampling)
-        stream = self.llm.generate(prompt, params, name, lora_request=self._adapter)
-        return [output async for output in stream][-1]
+    async def _run(
+        self, name: str, prompt: Any, pieces: Pieces | None, **sampling: Any
+    ) -> RequestOutput:
+        params = SamplingParams(**sampling) if pieces else final_only(**sampling)
+        async for output in self.llm.generate(prompt, params, name, lora_request=self._adapter):
+            if pieces and not pieces.take(output, self._version) and not output.finished:
+                await self.llm.abort(name)
+        return output
 
 
 def _without_prompt(rollout: Rollout) -> Packed:

@@ -1,6 +1,7 @@
 """From what vLLM returns to a rollout."""
 
 import math
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +11,11 @@ import numpy as np
 from vllm import RequestOutput
 
 from fleet.engine import canary
-from fleet.engine.protocol import INTERRUPTED
-from fleet.types import ErrorKind, Rollout, Sampling
+from fleet.engine.protocol import INTERRUPTED, Report
+from fleet.packed import Packed
+from fleet.types import PIECE, ErrorKind, Rollout, Sampling
+
+PIECE_SECONDS = 0.05  # between two of one rollout, since each costs nearly as much as a rollout
 
 
 def to_rollout(
@@ -65,20 +69,51 @@ def _continued(before: Any, after: Any) -> Any:
     return np.concatenate([before, after[len(before) :]])
 
 
-def mend_text(
-    rollout: Rollout, stops: Sequence[str], decode: Callable[[list[int]], str]
-) -> Rollout:
+class Pieces:
+    """Reports a request's new tokens, for as long as they are finite."""
+
+    def __init__(self, report: Report, top_logprobs: int) -> None:
+        self._report, self._top_logprobs = report, top_logprobs
+        self._sent, self._due = 0, 0.0
+
+    def take(self, output: RequestOutput, version: int) -> bool:
+        """Of a cumulative output. False if the rollout has failed."""
+        completion, now = output.outputs[0], time.monotonic()
+        is_due = completion.finish_reason == "abort" if output.finished else now >= self._due
+        if not (is_due and (tokens := list(completion.token_ids[self._sent :]))):
+            return True
+        positions = completion.logprobs[self._sent :]
+        logprobs = [at[token].logprob for at, token in zip(positions, tokens, strict=True)]
+        if output.metrics.is_corrupted or not all(map(math.isfinite, logprobs)):
+            return False
+        self._sent, self._due = self._sent + len(tokens), now + PIECE_SECONDS
+        piece = Rollout(
+            prompt_ids=[],
+            token_ids=tokens,
+            logprobs=logprobs,
+            finish_reason=PIECE,
+            weight_versions=[version] * len(tokens),
+            top_logprobs=_likeliest(positions, self._top_logprobs),
+        )
+        self._report(Packed.of(piece))
+        return True
+
+
+def mend_text(rollout: Rollout, sampling: Sampling, decode: Callable[[list[int]], str]) -> Rollout:
     """For a rollout that was continued: a character or a stop string may straddle the break."""
-    tokens = rollout.token_ids
+    tokens, keeps_stop = rollout.token_ids, sampling.include_stop_str_in_output
+    exempt = len(decode(tokens[: sampling.min_tokens]))  # no stop that ends within this counts
 
-    def has_stopped(count: int) -> bool:
+    def stops_in(count: int) -> list[int]:
+        """Where each would cut the text."""
         text = decode(tokens[:count])
-        return any(stop in text for stop in stops)
+        found = ((text.find(s, max(0, exempt + 1 - len(s))), len(s)) for s in sampling.stop)
+        return [at + length * keeps_stop for at, length in found if at >= 0]
 
-    if rollout.error or not has_stopped(len(tokens)):  # vLLM leaves a stop token out of the text
-        written = tokens[:-1] if rollout.finish_reason == "stop" else tokens
+    if rollout.error or not stops_in(len(tokens)):  # vLLM leaves a stop token out of the text
+        written = tokens[:-1] if rollout.finish_reason == "stop" and not keeps_stop else tokens
         return replace(rollout, text=decode(written))
-    count = bisect_left(range(len(tokens)), True, key=has_stopped)
+    count = bisect_left(range(len(tokens)), True, key=lambda count: bool(stops_in(count)))
     text, routed = decode(tokens[:count]), rollout.routed_experts
     return replace(
         rollout,
@@ -87,7 +122,7 @@ def mend_text(
         weight_versions=rollout.weight_versions[:count],
         top_logprobs=rollout.top_logprobs[:count],
         routed_experts=None if routed is None else routed[: len(rollout.prompt_ids) + count - 1],
-        text=text[: min(text.find(stop) for stop in stops if stop in text)],
+        text=text[: min(stops_in(count))],
         finish_reason="stop",
     )
 

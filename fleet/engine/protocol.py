@@ -1,6 +1,6 @@
 """What the control plane and a replica say to each other. It imports neither vLLM nor torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
@@ -32,6 +32,11 @@ class Request:
     sampling: Sampling
     seed: int
     timeout: float
+    in_pieces: bool = False
+
+
+Report = Callable[[Packed], None]
+"""Is given each piece of a rollout."""
 
 
 @dataclass
@@ -187,6 +192,9 @@ class EngineHandle(Protocol):
 
     async def generate(self, request: Request) -> Packed:
         """Like `score`, it returns only after a check of the weights that began after its end."""
+
+    async def stream(self, request: Request, report: Report) -> Packed:
+        """The same, and meanwhile it reports the new tokens, but never a rollout's last."""
 
     async def score(self, sequence: Packed) -> bytes: ...
 

@@ -185,6 +185,9 @@ class Template:
         self._added: str = tokenizer.decode(tokenizer("").input_ids[:1])
         """What the tokenizer puts before text: BOS, or nothing."""
 
+    def with_options(self, options: Mapping[str, Any]) -> "Template":
+        return Template(self.tokenizer, self._context, self._vision, **{**self._options, **options})
+
     def encode(self, prompt: str | Chat, **options: Any) -> list[int]:
         """`options` go to the chat template."""
         if isinstance(prompt, str):
@@ -208,6 +211,24 @@ class Template:
             return str(render([*chat], tokenize=False))
         except TypeError:  # DeepSeek's joins a call's arguments to text
             return str(render([*map(with_json_arguments, chat)], tokenize=False))
+
+    def after_reply(self, last_token: int, chat: Chat, **options: Any) -> list[int]:
+        """What leads from a reply that ended in this token, through these messages, to the next.
+
+        Only this much is taken from the template, since it may rewrite what came before.
+        """
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
+        if images := images_in(chat):
+            options = self._options_for(images, options)
+        text = self.apply([*before, *chat], add_generation_prompt=True, **options)
+        if not (after := text.partition(SLOT)[2]):
+            raise ValueError("the chat template leaves out the model's turn")
+        ids = self._tokenize(after, add_special_tokens=False)
+        ids = self._vision.expand(after, images) if self._vision and images else ids
+        markup = "".join(self._around("user", "assistant", "user")[2:3])
+        closing = self._tokenize(markup, add_special_tokens=False)
+        has_ended = last_token in self.tokenizer.added_tokens_decoder.keys() & closing
+        return ids[ids.index(last_token) + 1 :] if has_ended else ids
 
     def is_applied(self, text: str) -> bool:
         """Only its ends count, since a prompt may quote a conversation."""
@@ -238,17 +259,21 @@ class Template:
         return text.rpartition(handover)[2] if handover and handover in text else None
 
     def _with_images(self, chat: Chat, images: Images, options: dict[str, Any]) -> WithImages:
+        options = self._options_for(images, options)
+        assert self._vision
+        if self.applied_in(chat):
+            raise ValueError("its text already has the chat template. With images, leave that out")
+        text = self._render(chat, **options)
+        self._tokenize(text, add_special_tokens=False)  # for its limits
+        return WithImages(self._vision.expand(text, images), images)
+
+    def _options_for(self, images: Images, options: dict[str, Any]) -> dict[str, Any]:
         if not self._vision:
             raise ValueError(BLIND)
         if len(images) > MAX_IMAGES:
             raise ValueError(TOO_MANY_IMAGES)
-        if self.applied_in(chat):
-            raise ValueError("its text already has the chat template. With images, leave that out")
-        if own := self._vision.processor.chat_template:  # the tokenizer's may know no images
-            options = {"chat_template": own} | options
-        text = self._render(chat, **options)
-        self._tokenize(text, add_special_tokens=False)  # for its limits
-        return WithImages(self._vision.expand(text, images), images)
+        own = self._vision.processor.chat_template  # the tokenizer's may know no images
+        return {"chat_template": own} | options if own else options
 
     def _render(self, chat: Chat, **options: Any) -> str:
         chat = list(map(self._without_bos, chat))

@@ -1,7 +1,7 @@
 """From the tokens of a reply to its content, reasoning and tool calls."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -33,6 +33,8 @@ class Response(NamedTuple):
     reasoning: str
     calls: list[ToolCall | None]
     """None for one that is malformed, or begun and never closed."""
+    malformed: str = ""
+    """The text of those."""
 
 
 PROBE = ToolCall("tool_name", {"a_number": 1, "a_text": SLOT})
@@ -81,9 +83,17 @@ class ResponseParser:
         last = self.special_tokens.get(token_ids[-1]) if token_ids else None
         if last and not self._format.closes(last):  # it only ends the turn
             token_ids = token_ids[:-1]
-        begun = self._template.reply_begun(self._tokenizer.decode(prompt_ids)) or ""
         written = self._tokenizer.decode(token_ids)  # delimiters may be special tokens
-        return self._format.parse(self._format.left_open(begun) + written, tools)
+        return self._format.parse(self._left_open(prompt_ids) + written, tools)
+
+    def follow(self, prompt_ids: list[int]) -> Callable[[str], Response]:
+        """A function that takes each new stretch of text, and gives its content and reasoning."""
+        (feed := self._format.follow())(self._left_open(prompt_ids))
+        return feed
+
+    def _left_open(self, prompt_ids: list[int]) -> str:
+        begun = self._template.reply_begun(self._tokenizer.decode(prompt_ids)) or ""
+        return self._format.left_open(begun)
 
     def _fitting(self) -> Iterator[tuple["_Format", str]]:
         exchange = tool_exchange([{"name": PROBE.name, "content": SLOT}])
@@ -137,12 +147,27 @@ class _Format:
             parser.feed(text[start : start + CHUNK_CHARS])
         parts, _ = parser.finalize()
         regions = list(map("".join, parts.get("tool_calls", [])))
-        calls: list[ToolCall | None] = []
+        calls, malformed = list[ToolCall | None](), ""
         for count, region in enumerate(regions, 1):
             is_closed = count < len(regions) or not text.endswith(region)
-            calls += self._calls_in(region, is_closed, tools)
+            calls += (found := [*self._calls_in(region, is_closed, tools)])
+            malformed += region * (None in found)
         content, reasoning = ("".join(parts.get(key, [])) for key in ("content", self._reasoning))
-        return Response(content.strip(), reasoning.strip(), calls)
+        return Response(content.strip(), reasoning.strip(), calls, malformed)
+
+    def follow(self) -> Callable[[str], Response]:
+        from transformers.utils import chat_parsing
+
+        def feed(text: str) -> Response:
+            chunks = [event for event in parser.feed(text) if event["type"] == "region_chunk"]
+            content, reasoning = (
+                "".join(chunk["text"] for chunk in chunks if chunk["field"] == key)
+                for key in ("content", self._reasoning)
+            )
+            return Response(content, reasoning, [])
+
+        parser = chat_parsing.ResponseParser(self._outline, prefix="")
+        return feed
 
     def closes(self, token: str) -> bool:
         return any(f.close_re and f.close_re.search(token) for f in self._outline.fields.values())

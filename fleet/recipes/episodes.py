@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from fleet import Fleet, Rollout, Sampling
+from fleet.models.dialogue import UNKNOWN, Dialogue
 from fleet.models.messages import Message
 from fleet.models.prompts import is_unfinished
 from fleet.models.responses import ToolCall
@@ -21,7 +22,6 @@ from fleet.recipes.rewards.replies import Replies
 from fleet.recipes.scoring import Execute, Progress, score
 from fleet.recipes.task import LoadedTask
 from fleet.recipes.teacher import Teacher
-from fleet.recipes.tools import UNKNOWN, Dialogue
 from fleet.types import MAX_LABEL_CHARS
 
 MAX_CALLS_PER_TURN = 64

@@ -13,6 +13,7 @@ from fleet.cluster import connection, placement
 from fleet.cluster.launch import launch
 from fleet.config import Config, Train
 from fleet.dashboard.process import dashboard_process
+from fleet.models.dialogue import Dialogue
 from fleet.models.prompts import Template
 from fleet.plan import Plan, make_plan
 from fleet.recipes.episodes import EpisodeRunner
@@ -28,7 +29,6 @@ from fleet.recipes.task import (
     teacher_of,
 )
 from fleet.recipes.teacher import Teacher
-from fleet.recipes.tools import Dialogue
 from fleet.recipes.trainer.checkpoints import Checkpointing
 from fleet.recipes.trainer.group import start_trainer
 from fleet.runs import records

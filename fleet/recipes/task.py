@@ -10,6 +10,7 @@ import numpy as np
 from fleet.config import Task, Train
 from fleet.config.data_files import names_files, shown
 from fleet.errors import ConfigError, describe
+from fleet.models.dialogue import Dialogue
 from fleet.models.model import fetch
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.resume import has_begun
@@ -23,7 +24,6 @@ from fleet.recipes.data.store import Subset
 from fleet.recipes.functions import Function
 from fleet.recipes.scoring import Scorer, VerlScorer, find_scorers
 from fleet.recipes.teacher import check_images, check_vocabulary
-from fleet.recipes.tools import Dialogue
 from fleet.types import MAX_ROLLOUTS
 
 TOYS = {"sums": (sums, "last_number"), "shapes": (shapes, "first_word")}

@@ -16,7 +16,8 @@ from vllm.entrypoints.serve.engine.protocol import ModelCard, ModelList
 
 from fleet import Fleet, ReplicaState, Rollout, Status
 from fleet.config import Config
-from fleet.server import generate, openai, weights
+from fleet.server import generate, openai, trainer, weights
+from fleet.server.chat import Chats
 from fleet.server.protocol import (
     MAX_BODY_BYTES,
     MAX_CHAT_BYTES,
@@ -28,19 +29,20 @@ from fleet.server.protocol import (
     read_body,
     rollout_error,
 )
+from fleet.types import PIECE
 
 T = TypeVar("T")
-
-PROTOCOLS = {
-    "/v1/completions": (openai.parse_completion, openai.CompletionReply, MAX_BODY_BYTES),
-    "/v1/chat/completions": (openai.parse_chat, openai.ChatReply, MAX_CHAT_BYTES),
-    "/inference/v1/generate": (generate.parse_generate, generate.GenerateReply, MAX_BODY_BYTES),
-}
 
 
 def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI:
     app, service, tokenizer = FastAPI(openapi_url=None), Service(fleet, config), fleet.tokenizer
-    app.state.stopping = service.stopping
+    app.state.stopping, chats = service.stopping, Chats(fleet, config.serve)
+    chat_reply = partial(openai.ChatReply, chats=chats)
+    protocols: dict[str, tuple[Callable[[Json], Query], Callable[..., Reply], int]] = {
+        "/v1/completions": (openai.parse_completion, openai.CompletionReply, MAX_BODY_BYTES),
+        "/v1/chat/completions": (openai.parse_chat, chat_reply, MAX_CHAT_BYTES),
+        "/inference/v1/generate": (generate.parse_generate, generate.GenerateReply, MAX_BODY_BYTES),
+    }
 
     def status() -> Status:
         with api_errors():
@@ -60,22 +62,27 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
         return dict(ModelList(data=[card]).model_dump())
 
     async def respond(request: Request) -> Response:
-        parse, reply_type, limit = PROTOCOLS[request.scope["route"].path]
+        parse, reply_type, limit = protocols[request.scope["route"].path]
         body = await read_body(request, limit)
         if body.get("model") not in (None, "", fleet.model):
             message = f"the model here is {fleet.model}"
             raise ApiError(message, 404, "model_not_found", param="model")
+        body = {"session_id": request.headers.get("x-session-id")} | body
+
+        def begin() -> tuple[Query, Reply]:
+            return (query := parse(body)), reply_type(query, fleet.model, tokenizer)
+
         with api_errors():
-            query = await asyncio.to_thread(parse, body)  # a chat's images take a while
-        reply = reply_type(query, fleet.model, tokenizer)
+            query, reply = await asyncio.to_thread(begin)  # a chat's images take a while
         if not query.stream:
             whole = await _while_connected(request, service.whole(query, reply))
             return Response(whole, media_type="application/json")
         first = await _while_connected(request, anext(events := service.events(query, reply)))
         return StreamingResponse(_beginning_with(first, events), media_type="text/event-stream")
 
-    for route in PROTOCOLS:
+    for route in protocols:
         app.post(route)(respond)
+    trainer.add_routes(app, fleet, chats, config.serve.pool)
     weights.add_routes(app, fleet, weights_root, service.unpaused)
 
     @app.exception_handler(ApiError)
@@ -98,26 +105,30 @@ class Service:
         self.unpaused.set()
 
     async def whole(self, query: Query, reply: Reply) -> bytes:
-        choices = {index: rollout async for index, rollout in self._choices(query)}
+        choices = {index: rollout async for index, rollout in self._choices(query, reply)}
         return await _encoded(lambda: reply.usage(choices) | reply.of(choices))
 
     async def events(self, query: Query, reply: Reply) -> AsyncGenerator[bytes]:
         """An error before the first event is raised, since the response can still have a status."""
-        choices: dict[int, Rollout] = {}
+        choices, has_begun = dict[int, Rollout](), False
         try:
-            async with aclosing(self._choices(query)) as finished:
-                async for index, rollout in finished:
-                    choices[index] = rollout
-                    yield _event(await _encoded(partial(reply.of, {index: rollout})))
+            async with aclosing(self._choices(query, reply)) as arriving:
+                async for index, rollout in arriving:
+                    has_begun = True
+                    if rollout.finish_reason == PIECE:  # too small to be worth a thread
+                        yield _event(msgspec.json.encode(reply.event(index, rollout)))
+                    else:
+                        choices[index] = rollout
+                        yield _event(await _encoded(partial(reply.event, index, rollout)))
             if query.usage:
                 yield _event(msgspec.json.encode(reply.usage(choices)))
         except ApiError as error:
-            if not choices:
+            if not has_begun:
                 raise
             yield _event(msgspec.json.encode(error.body))
         yield _event(b"[DONE]")
 
-    async def _choices(self, query: Query) -> AsyncGenerator[tuple[int, Rollout]]:
+    async def _choices(self, query: Query, reply: Reply) -> AsyncGenerator[tuple[int, Rollout]]:
         """After a failure the rest still finish, so that each is counted. Then it is raised."""
         try:
             await self._unless_stopped(asyncio.wait_for(self.unpaused.wait(), self._timeout))
@@ -125,7 +136,9 @@ class Service:
             raise ApiError(f"paused for more than {self._timeout:g} s", 503, "paused") from None
         failures = []
         with api_errors():
-            stream = self._fleet.stream(query.prompts, query.sampling, pool=self._pool)
+            stream = self._fleet.stream(
+                reply.prompts, query.sampling, pool=self._pool, in_pieces=query.stream
+            )
             async with aclosing(stream):
                 while pair := await self._unless_stopped(anext(stream, None)):
                     index, rollout = pair

@@ -5,6 +5,8 @@ import base64
 from fleet import Rollout
 from fleet.server.protocol import SAMPLING, ApiError, Choices, Json, Query, Reply, only, sampling_of
 
+FLAGS = {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
+
 
 def parse_generate(body: Json) -> Query:
     """vLLM's own model of this body would quietly clamp values, and drop names that it lacks."""
@@ -14,13 +16,13 @@ def parse_generate(body: Json) -> Query:
         raise ApiError("token_ids: expected a list of integers", param="token_ids")
     if not isinstance(params, dict):
         raise ApiError("sampling_params: expected an object", param="sampling_params")
-    ignored = {"skip_special_tokens", "detokenize", "return_token_ids"}  # the reply has only ids
+    ignored = {"detokenize", "return_token_ids"}  # the reply has only ids
     params = only(SAMPLING | ignored | {"routed_experts_prompt_start"}, params)
     start = params.get("routed_experts_prompt_start", 0)
     if type(start) is not int or not 0 <= start <= len(ids):
         raise ApiError(f"routed_experts_prompt_start: must be from 0 to {len(ids)}")
     for name in params.keys() & SAMPLING:
-        if isinstance(params[name], bool) != (name == "ignore_eos") or params[name] == "":
+        if isinstance(params[name], bool) != (name in FLAGS) or params[name] == "":
             raise ApiError(f"{name}: {params[name]!r:.100} is of the wrong type", param=name)
     sampling = sampling_of(params, params.get("logprobs"))
     return Query([ids], sampling, "logprobs" in params, tokens_as_ids=True, routing_start=start)

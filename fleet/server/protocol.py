@@ -9,17 +9,21 @@ import secrets
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from fastapi import Request
 from pydantic import ValidationError
 from vllm.exceptions import VLLMClientError
 
-from fleet import ErrorKind, FleetError, PublishRejected, Rollout, Sampling
-from fleet.types import MAX_TOKENS
+from fleet import ConfigError, ErrorKind, FleetError, PublishRejected, Rollout, Sampling
+from fleet.server.text import Detokenizer, Sent
+from fleet.types import MAX_TOKENS, PIECE
+
+if TYPE_CHECKING:
+    from fleet.server.chat import Chat
 
 Json = dict[str, Any]
 Choices = Mapping[int, Rollout]
@@ -29,15 +33,14 @@ MAX_CHAT_BYTES = 64 << 20  # its images are in it
 MAX_CHOICES = 16_384
 READ_SECONDS = 120
 
-SAMPLING = {"n", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
-SAMPLING |= {"stop_token_ids", "ignore_eos", "logprobs"}
+SAMPLING = {field.name for field in fields(Sampling)} - {"top_logprobs"} | {"logprobs"}
+FOR_EACH_TOKEN = "token_ids", "logprobs", "weight_versions", "top_logprobs"
 WITHOUT_EFFECT = {"model", "user", "request_id", "session_id", "cache_salt"}
 """The router finds a conversation by its tokens, and no cache outlives its weights."""
 NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "min_tokens"], 0),
-    **dict.fromkeys(["repetition_penalty", "length_penalty", "best_of"], 1),
-    **dict.fromkeys(["echo", "use_beam_search", "include_stop_str_in_output"], False),
-    **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], True),
+    **dict.fromkeys(["length_penalty", "best_of"], 1),
+    **dict.fromkeys(["echo", "use_beam_search"], False),
+    "spaces_between_special_tokens": True,
     "priority": 0,
     "add_generation_prompt": True,
     "tool_choice": "none",
@@ -88,6 +91,8 @@ def api_errors() -> Iterator[None]:
         raise ApiError(f"{place}: {first['msg']}") from error
     except PublishRejected as error:
         raise ApiError(str(error), 422, "publish_rejected") from error
+    except ConfigError as error:
+        raise ApiError(str(error)) from error
     except FleetError as error:
         raise ApiError(str(error), 503, "unavailable") from error
     except (TypeError, ValueError, RecursionError, VLLMClientError) as error:
@@ -125,6 +130,10 @@ def sampling_of(values: Mapping[str, Any], top_logprobs: Any) -> Sampling:
     given = {name: values[name] for name in SAMPLING - {"logprobs"} if values.get(name) is not None}
     if given.get("top_k") == -1:
         del given["top_k"]
+    if isinstance(biases := given.get("logit_bias"), dict):  # JSON's keys are text
+        given["logit_bias"] = {int(t) if t.isdecimal() else t: bias for t, bias in biases.items()}
+    if isinstance(constraint := given.get("structured_outputs"), dict):
+        given["structured_outputs"] = {kind: value for kind, value in constraint.items() if value}
     return Sampling(**{"max_tokens": MAX_TOKENS, "top_logprobs": top_logprobs or 0, **given})
 
 
@@ -141,19 +150,32 @@ class Query:
     usage: bool = False
     """Whether a stream ends with the token counts."""
     routing_start: int = 0
+    chat: "Chat | None" = None
 
     def __post_init__(self) -> None:
         if len(self.prompts) * self.sampling.n > MAX_CHOICES:
             raise ApiError(f"a request is limited to {MAX_CHOICES:,} choices")
 
 
+@dataclass
+class Streamed:
+    """How much of a choice has been sent."""
+
+    detokenizer: Detokenizer
+    text: Sent
+    tokens: int = 0
+    offset: int = 0
+    """The length of its tokens' names."""
+
+
 class Reply:
-    """Formats a query's rollouts. A stream sends whole choices, since only those are checked."""
+    """Formats a query's rollouts, whole or as the events of a stream."""
 
     prefix = kind = chunk_kind = ""
 
     def __init__(self, query: Query, model: str, tokenizer: Any) -> None:
-        self._query, self._tokenizer = query, tokenizer
+        self._query, self._tokenizer, self.prompts = query, tokenizer, query.prompts
+        self._streams: dict[int, Streamed] = {}
         self._token = cache(self._name)
         self._head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
@@ -165,11 +187,26 @@ class Reply:
     def of(self, choices: Choices) -> Json:
         shaped = [
             self._choice(index, rollout)
-            | {"rollout_id": rollout.id, "replica": rollout.replica}
+            | {"rollout_id": rollout.id or None, "replica": rollout.replica}
             | {"weight_versions": rollout.weight_versions}
             for index, rollout in sorted(choices.items())
         ]
         return self._head | {"choices": shaped, "weight_version": _version(choices)}
+
+    def event(self, index: int, rollout: Rollout) -> Json:
+        """Of a piece, or of what the pieces left of the whole rollout."""
+        if index not in self._streams:
+            self._streams[index] = self._begin_stream(rollout.prompt_ids)
+        stream = self._streams[index]
+        if rollout.finish_reason == PIECE:
+            text = stream.text.add(stream.detokenizer.add(rollout.token_ids))
+            new = replace(rollout, text=text, finish_reason=None)
+        else:
+            lists = {name: getattr(rollout, name)[stream.tokens :] for name in FOR_EACH_TOKEN}
+            new = replace(rollout, text=stream.text.rest(rollout.text), **lists)
+        event = self._event(index, new, rollout)
+        stream.tokens += len(new.token_ids)
+        return event
 
     def usage(self, choices: Choices) -> Json:
         n = self._query.sampling.n
@@ -178,6 +215,19 @@ class Reply:
         usage = {"prompt_tokens": prompts, "completion_tokens": sampled}
         usage["total_tokens"] = prompts + sampled
         return self._head | {"choices": [], "usage": usage, "weight_version": _version(choices)}
+
+    def _begin_stream(self, prompt_ids: list[int], **options: bool) -> Streamed:
+        sampling = self._query.sampling
+        options = {"skip_special_tokens": sampling.skip_special_tokens} | options
+        decode = partial(self._tokenizer.decode, **options)
+        return Streamed(Detokenizer(decode, prompt_ids, sampling.stop), Sent())
+
+    def _event(self, index: int, new: Rollout, whole: Rollout) -> Json:
+        return self.of({index: new})
+
+    def _is_first(self, index: int) -> bool:
+        """Whether nothing of this choice has been sent, and so its prompt has not."""
+        return not (index in self._streams and self._streams[index].tokens)
 
     def _choice(self, index: int, rollout: Rollout) -> Json:
         raise NotImplementedError

@@ -18,7 +18,7 @@ def connected(work, batches):
 
 
 async def test_requests_travel_together_and_each_gets_its_own_outcome():
-    async def invert(number):
+    async def invert(number, _):
         return 1 / number
 
     call = connected(invert, batches := [])
@@ -28,7 +28,7 @@ async def test_requests_travel_together_and_each_gets_its_own_outcome():
 
 
 async def test_a_cancelled_request_is_cancelled_where_it_runs():
-    async def wait(_):
+    async def wait(*_):
         try:
             await asyncio.Event().wait()
         finally:

@@ -48,9 +48,18 @@ def test_a_continued_rollout_has_the_text_of_all_its_tokens(finish_reason, stops
     ids = list("aé bc".encode())
     each = {"token_ids": ids, "logprobs": [0.0] * 6, "weight_versions": [0, 0, 1, 1, 1, 1]}
     rollout = Rollout(prompt_ids=[1], finish_reason=finish_reason, **each)
-    mended = outputs.mend_text(rollout, stops, lambda ids: bytes(ids).decode(errors="replace"))
+    mended = outputs.mend_text(
+        rollout, Sampling(stop=stops), lambda ids: bytes(ids).decode(errors="replace")
+    )
     assert (mended.text, mended.finish_reason) == (text, "stop" if stops else finish_reason)
     assert all(getattr(mended, name) == values[:kept] for name, values in each.items())
+
+
+def test_a_continued_rollout_stops_only_after_min_tokens_and_may_keep_its_stop():
+    rollout = Rollout(prompt_ids=[1], token_ids=list(b"ab-ab-ab-"), finish_reason="length")
+    for options, text in ({}, "ab-"), ({"include_stop_str_in_output": True}, "ab-ab"):
+        sampling = Sampling(stop="ab", min_tokens=2, **options)
+        assert outputs.mend_text(rollout, sampling, lambda ids: bytes(ids).decode()).text == text
 
 
 @pytest.mark.parametrize(

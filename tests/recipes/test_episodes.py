@@ -7,6 +7,7 @@ import pytest
 
 from fleet import Rollout, Sampling
 from fleet.config import Task
+from fleet.models.dialogue import Dialogue
 from fleet.models.prompts import Template
 from fleet.profiles.kimi_k3.miniature import byte_tokenizer
 from fleet.recipes import episodes
@@ -15,7 +16,6 @@ from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.rewards.replies import Replies
 from fleet.recipes.scoring import Progress
 from fleet.recipes.task import load_task
-from fleet.recipes.tools import Dialogue
 from tests.models.chat_templates import real_template
 
 pytestmark = pytest.mark.anyio

@@ -4,18 +4,17 @@ import asyncio
 from dataclasses import replace
 
 import pytest
-import torch
 
 from fleet import Fleet, Sampling
 from fleet.config import Task, Timeouts
+from fleet.models.dialogue import Dialogue
 from fleet.models.prompts import Template
 from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.functions import Function, FunctionCall
 from fleet.recipes.sandbox import Sandbox
 from fleet.recipes.scoring import Progress
 from fleet.recipes.task import load_task
-from fleet.recipes.tools import Dialogue
-from tests.support.models import save, tiny_model
+from tests.support.models import save, taught, tiny_model
 
 pytestmark = pytest.mark.engine
 
@@ -59,21 +58,6 @@ async def test_a_call_that_raises_hangs_or_crashes_fails_alone(sandbox, name, tr
     )
     assert all(words in outcome.failure for words, outcome in zip(failure, outcomes, strict=False))
     assert outcomes[len(trouble) :] == [(1.0, None)] * len(sound)
-
-
-def taught(sequence, learned):
-    """A model that writes these places of one sequence."""
-    model, ids = tiny_model("qwen3_moe").float(), torch.tensor([sequence])
-    labels = torch.full_like(ids, -100)
-    labels[0, learned] = ids[0, learned]
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    for _ in range(300):
-        (loss := model(ids, labels=labels).loss).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if loss < 0.01:
-            return model.bfloat16()
-    raise AssertionError(f"the loss is still {loss}")
 
 
 XML_TEMPLATE = (

@@ -18,6 +18,7 @@ from datasets import Dataset
 from fleet import Fleet, Sampling, attach_trl
 from fleet.bench.tiny import FIRST_MARKER
 from fleet.config import Timeouts, load_config
+from fleet.models.dialogue import Dialogue
 from fleet.models.images import decode
 from fleet.models.responses import ToolCall
 from fleet.plan import make_plan
@@ -28,7 +29,6 @@ from fleet.recipes.loop import train
 from fleet.recipes.sandbox import Sandbox
 from fleet.recipes.scoring import Progress
 from fleet.recipes.task import prepare_task
-from fleet.recipes.tools import Dialogue
 from fleet.recipes.trainer.policy import Policy
 from fleet.server.app import make_app
 from tests.support.live import in_workers

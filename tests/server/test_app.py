@@ -31,7 +31,7 @@ SOUND = Rollout(
 
 
 def client(*rollouts, halted=None):
-    async def stream(*_, pool):
+    async def stream(*_, **__):
         for pair in enumerate(rollouts):
             yield pair
 

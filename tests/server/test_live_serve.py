@@ -10,6 +10,8 @@ import os
 import signal
 import socket
 import subprocess
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -23,11 +25,12 @@ import ray
 import torch
 
 from fleet import Fleet, FleetError, Sampling
-from fleet.runs.records import read_events, read_steps
+from fleet.models.dialogue import Dialogue
+from fleet.runs.records import read_events, read_steps, rewards_path
 from jobs.faults import actor_of, compute_nans, named
 from tests.support.cluster import BIN, joined, start_cluster
-from tests.support.live import descendants, eventually, listening_addresses, running
-from tests.support.models import distance, logprobs_of, save, tiny_model
+from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
+from tests.support.models import distance, logprobs_of, save, taught, tiny_model
 
 pytestmark = pytest.mark.engine
 
@@ -166,9 +169,195 @@ def test_a_chat_continues_an_unfinished_message(http, fleet):
     assert fleet.tokenizer.decode(given) == "<user>Hi<assistant>Hel"
 
 
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+CALL = '<tool_call>{"name":"add","arguments":{"a":%d}}</tool_call>'
+
+
+def test_a_tool_loop_streamed_or_not_leaves_a_session_of_the_sampled_ids(
+    client, http, fleet, update
+):
+    dialogue, encode = Dialogue(fleet.template, TOOLS), fleet.tokenizer.encode
+    sequence, written = dialogue.begin(CHAT), []
+    # Token 300 is spelled like five others, so tokenizing the text again would lose it.
+    replies = [300, *encode(CALL % 3)], encode("<think>Hm</think>" + CALL % 4), encode("It is 5")
+    for reply, result in zip(replies, "45 ", strict=True):
+        written += range(len(sequence), len(sequence := [*sequence, *reply, 0]))
+        sequence += (
+            dialogue.bridge(0, [{"name": "add", "content": result}]) if result != " " else []
+        )
+    served = fleet.publish(model := taught(sequence, written)).version
+
+    for streamed in False, True:
+        messages, request = [*CHAT], {"model": fleet.model, "tools": TOOLS, "temperature": 0}
+        request["extra_body"] = {"session_id": (name := f"agent/{streamed}")}
+        for _ in range(3):
+            if streamed:
+                with client.chat.completions.stream(messages=messages, **request) as stream:
+                    (choice,) = stream.get_final_completion().choices
+            else:
+                (choice,) = client.chat.completions.create(messages=messages, **request).choices
+            messages.append(choice.message)
+            for call in choice.message.tool_calls or ():
+                assert choice.finish_reason == "tool_calls"
+                result = str(json.loads(call.function.arguments)["a"] + 1)
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        assert [m.content or None for m in messages[1::2]] == ["<300>", None, "It is 5"]
+        assert messages[3].reasoning_content == "Hm"
+        (found,) = http.get(f"/sessions/{name}").json()["trajectories"]
+        assert (found["token_ids"], np.flatnonzero(found["mask"]).tolist()) == (sequence, written)
+        assert found["weight_versions"] == [served if own else None for own in found["mask"]]
+        expected = np.array([0, *logprobs_of(model, sequence)]) * found["mask"]
+        assert np.abs(expected - found["logprobs"]).max() < NOISE
+    assert http.get("/sessions/another").status_code == 404
+
+
+def test_a_chat_without_a_session_keeps_the_ids_of_its_answer_unless_that_is_edited(http, fleet):
+    def ask(messages, route="/v1/chat/completions", **more):
+        return http.post(route, json={"messages": messages, **more}).raise_for_status().json()
+
+    first = ask(CHAT, max_tokens=2, logit_bias={300: 100}, return_token_ids=True)
+    chat = [*CHAT, first["choices"][0]["message"], {"role": "user", "content": "And?"}]
+    ids = ask(chat, max_tokens=1, return_token_ids=True)["prompt_token_ids"]
+    bridge = fleet.tokenizer.encode("<user>And?<assistant>")
+    assert (
+        ids == [*first["prompt_token_ids"], 300, 300, *bridge] == ask(chat, "/tokenize")["tokens"]
+    )
+    text = http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+    assert text == "<user>Hi<assistant><300><300><user>And?<assistant>"
+    assert http.post("/tokenize", json={"prompt": text}).json()["count"] == len(text)
+    chat[1]["content"] += "!"
+    assert 300 not in ask(chat, "/tokenize")["tokens"]
+
+
+def test_a_required_call_has_its_tools_arguments(client, fleet):
+    parameters = {"type": "object", "properties": {"a": {"enum": [7]}}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    spaces = dict.fromkeys(fleet.tokenizer.encode(" \n\t\r"), -100)
+    (choice,) = client.chat.completions.create(
+        model=fleet.model, messages=CHAT, tools=tools, tool_choice=tools[0], logit_bias=spaces
+    ).choices
+    assert [(c.function.name, c.function.arguments) for c in choice.message.tool_calls] == [
+        ("f", '{"a": 7}')
+    ]
+
+
+def test_logprobs_are_those_of_the_distribution_after_biases_penalties_and_min_p(fleet):
+    options = {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+    biases = {0: 30, 9: 8}  # it would end at once
+    sampling = Sampling(max_tokens=24, min_tokens=20, min_p=0.01, logit_bias=biases, **options)
+    (rollout,) = fleet.generate([[5, 6]], sampling).rollouts
+    tokens = rollout.token_ids
+    assert len(tokens) == 21 and tokens.count(9) > 1
+    rows = version(0)(torch.tensor([[5, 6, *tokens]])).logits[0, 1:-2].detach().float()
+    for place, row in enumerate(rows):
+        row[0], row[9], seen = -torch.inf, row[9] + 8, [*{5, 6, *tokens[:place]}]
+        row[seen] = torch.where(row[seen] > 0, row[seen] / 1.2, row[seen] * 1.2)
+        for token, count in Counter(tokens[:place]).items():
+            row[token] -= 1 + 0.5 * count
+        row[row < row.max() + np.log(0.01)] = -torch.inf
+    expected = rows.log_softmax(-1)[range(20), tokens[:20]]
+    assert (expected - torch.tensor(rollout.logprobs[:20])).abs().median() < NOISE / 2
+
+
+@pytest.fixture
+def slowly(fleet):
+    """Each token takes 30 ms or more. It gives a way to make NaN after so many more."""
+
+    def slow_down(model):
+        def step(_, __, out):
+            time.sleep(0.03)
+            model.left -= 1
+            return out if model.left >= 0 else (out[0] * torch.nan, out[1])
+
+        model.left, model.slowed = torch.inf, model.model.norm.register_forward_hook(step)
+
+    def on_both(function):
+        for replica in "rollout-0", "rollout-1":
+            in_workers(fleet, replica, function)
+
+    on_both(slow_down)
+    yield lambda count: on_both(lambda model: setattr(model, "left", count))
+    on_both(lambda model: model.slowed.remove())
+
+
+def test_a_stream_comes_token_by_token_through_a_publish_and_ends_at_a_nan(
+    client, fleet, update, slowly
+):
+    extra = {"return_token_ids": True, "min_tokens": 60, "logit_bias": {0: 100}}
+    request = {"model": fleet.model, "prompt": [5], "max_tokens": 99, "extra_body": extra}
+    stream = client.completions.create(**request, logprobs=0, stream=True)
+    (first,) = next(stream).choices
+    new = fleet.publish(version(0)).version
+    choices = [first, *(event.choices[0] for event in stream)]
+    assert first.weight_versions == [new - 1] and choices[-1].weight_versions[-1] == new
+    assert [one.finish_reason for one in choices] == [None] * (len(choices) - 1) + ["stop"]
+    update(0)
+    named = [("id", "=", choices[-1].rollout_id)]
+    (stored,) = pq.read_table(fleet.run_dir / "rollouts", filters=named).to_pylist()
+    for field in "token_ids", "weight_versions", "text":
+        assert [part for one in choices for part in getattr(one, field)] == [*stored[field]]
+    assert len(stored["token_ids"]) == 61 and len(choices) > 10
+
+    slowly(10)
+    sent = []
+    with pytest.raises(openai.APIError, match="non_finite"):
+        for event in client.completions.create(**request, stream=True):
+            sent += event.choices[0].token_ids
+    assert 1 < len(sent) <= 10
+
+
+def test_json_parses_though_a_publish_falls_in_its_middle(client, fleet, slowly):
+    words = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 8, "maxItems": 8}
+    form = {"type": "json_schema", "json_schema": {"name": "words", "schema": words}}
+    spaces = dict.fromkeys(fleet.tokenizer.encode(" \n\t\r"), -100)
+    stream = client.chat.completions.create(
+        model=fleet.model, messages=CHAT, response_format=form, logit_bias=spaces, n=4, stream=True
+    )
+    choices = [*next(stream).choices]
+    fleet.publish(version(0))
+    choices += (event.choices[0] for event in stream)
+    for index in range(4):
+        text = "".join(one.delta.content for one in choices if one.index == index)
+        assert len(found := json.loads(text)) == 8 and {*found} <= {"yes", "no"}
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {"json": "{"}},
+        {"structured_outputs": {"json": {"type": "nothing"}}},
+        {"structured_outputs": {"grammar": "root ::= missing"}},
+        {"structured_outputs": {"choice": [1]}},
+        {"structured_outputs": {"json": {"type": "object", "properties": 3, "allOf": 1}}},
+        {"structured_outputs": {"structural_tag": "1"}},
+        {"structured_outputs": {"json": "[1]"}},
+        {"structured_outputs": {"structural_tag": "{}"}},
+        {"logit_bias": {10**6: 1}},
+    ],
+)
+def test_a_constraint_that_vllm_refuses_costs_no_replica(http, fleet, wrong):
+    before = fleet.status().replicas
+    answer = http.post("/v1/completions", json={"prompt": "a", **wrong})
+    assert (answer.status_code, fleet.status().replicas) == (400, before), answer.text
+
+
+def test_a_trainer_logs_its_metrics_and_rewards(client, http, fleet, update):
+    (choice,) = client.completions.create(model=fleet.model, prompt="a", max_tokens=1).choices
+    rewards = {choice.rollout_id: {"value": 1, "parts": {"format": 0.5}}}
+    for wrong in {"rewards": {"mine": 1}}, {"metrics": {"loss": "low"}}, {"reward": rewards}:
+        assert http.post("/log", json={"metrics": {"lost": 1}} | wrong).status_code == 400
+    http.post("/log", json={"metrics": {"loss": 0.25}, "rewards": rewards}).raise_for_status()
+    update(0)
+    step = read_steps(fleet.run_dir)[-1]
+    assert step["metrics"] == {"loss": 0.25}
+    stored = json.loads(rewards_path(fleet.run_dir, step["step"]).read_text())
+    assert (stored["id"], stored["reward"], stored["parts"]) == (*rewards, 1, {"format": 0.5})
+
+
 def test_refusals_name_their_cause(client, http, fleet, root):
-    with pytest.raises(openai.BadRequestError, match="frequency_penalty is not supported"):
-        client.completions.create(model=fleet.model, prompt="a", frequency_penalty=1)
+    with pytest.raises(openai.BadRequestError, match="suffix is not supported"):
+        client.completions.create(model=fleet.model, prompt="a", suffix="b")
     with pytest.raises(openai.BadRequestError, match="prompt_too_long"):
         client.completions.create(model=fleet.model, prompt="a" * MAX_MODEL_LEN)
     with pytest.raises(openai.NotFoundError):

@@ -52,3 +52,18 @@ def logprobs_of(model, sequence, temperature=1.0):
 def distance(first, second):
     """Mean absolute difference."""
     return sum(abs(a - b) for a, b in zip(first, second, strict=True)) / len(first)
+
+
+def taught(sequence, learned):
+    """A model that writes these places of one sequence."""
+    model, ids = tiny_model("qwen3_moe").float(), torch.tensor([sequence])
+    labels = torch.full_like(ids, -100)
+    labels[0, learned] = ids[0, learned]
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    for _ in range(600):
+        (loss := model(ids, labels=labels).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if loss * len(learned) < 0.5:  # in all, so that each token is the likeliest
+            return model.bfloat16()
+    raise AssertionError(f"the loss is still {loss}")

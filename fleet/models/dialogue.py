@@ -1,7 +1,8 @@
 """The turns of an episode with tools, as tokens. What the model wrote is never tokenized again."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from fleet.errors import ConfigError, describe
@@ -23,11 +24,16 @@ class Dialogue:
     system message describes them.
     """
 
-    def __init__(self, template: Template, schemas: list[dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        template: Template,
+        schemas: list[dict[str, Any]],
+        parser: ResponseParser | None = None,
+    ) -> None:
         self._template, self._tokenizer, self._schemas = template, template.tokenizer, schemas
         self._names = {schema.get("function", schema)["name"] for schema in schemas}
         try:
-            self._parser = ResponseParser(template)
+            self._parser = parser or ResponseParser(template)
             self._probe()
         except Exception as error:  # a chat template can raise anything
             raise ConfigError(f"task.tools: the chat template fails: {describe(error)}") from None
@@ -40,7 +46,7 @@ class Dialogue:
     def begin(self, messages: Sequence[Message]) -> list[int]:
         if self._parser.example:
             return self._template.encode(messages, tools=self._schemas)
-        messages = list(map(normalize, messages))
+        messages = [*_without_tools(map(normalize, messages))]
         self._template.refuse_applied(messages)
         told = INSTRUCTIONS.format("\n".join(map(json.dumps, self._schemas)), JSON_CALL)
         if messages[0]["role"] == "system":
@@ -49,6 +55,11 @@ class Dialogue:
             return self._template.encode([{"role": "system", "content": told}, *messages])
         first, *rest = messages
         return self._template.encode([first | {"content": _joined(told, first["content"])}, *rest])
+
+    def after_reply(self, last_token: int, messages: Sequence[Message]) -> list[int]:
+        """As `bridge` does, for messages that are no tool's."""
+        tools = self._schemas if self._parser.example else None
+        return self._template.after_reply(last_token, messages, tools=tools)
 
     def calls(self, turn: Rollout) -> list[ToolCall | None]:
         """None for one that is malformed."""
@@ -99,9 +110,7 @@ class Dialogue:
             chat, tools = [QUESTION, turn, *answers], self._schemas
             end_of_call = example.partition(SLOT)[2].replace(PROBE.name, results[-1]["name"])
         else:
-            tagged = (f"<tool_response>\n{one['content']}\n</tool_response>" for one in results)
-            answer = {"role": "user", "content": "\n".join(tagged)}
-            chat, tools = [QUESTION, {"role": "assistant", "content": SLOT}, answer], None
+            chat, tools = [QUESTION, {"role": "assistant", "content": SLOT}, _told(results)], None
             end_of_call = ""
         text = self._template.apply(chat, tools=tools, add_generation_prompt=True)
         slots = 1 + sum(result["content"] == SLOT for result in results)
@@ -113,6 +122,24 @@ class Dialogue:
     def _encode(self, text: str, **options: Any) -> list[int]:
         encoded = self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
         return list(encoded.input_ids)
+
+
+def _without_tools(messages: Iterable[Message]) -> Iterator[Message]:
+    """Earlier calls and their results as text, for a chat template that knows no tools."""
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        for message in [_told([*run])] if are_results else run:
+            calls = [call["function"] for call in message.pop("tool_calls", ())]
+            written = (
+                f"<tool_call>{json.dumps(one, ensure_ascii=False)}</tool_call>" for one in calls
+            )
+            yield message | {"content": message["content"] + "".join(written)} if calls else message
+
+
+def _told(results: Sequence[Message]) -> Message:
+    if not all(isinstance(one["content"], str) for one in results):
+        raise ValueError("with this chat template, a tool's result must be text")
+    tagged = (f"<tool_response>\n{one['content']}\n</tool_response>" for one in results)
+    return {"role": "user", "content": "\n".join(tagged)}
 
 
 def _joined(*contents: Any) -> Any:

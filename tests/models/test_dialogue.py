@@ -1,10 +1,10 @@
 import pytest
 
 from fleet import ConfigError
+from fleet.models.dialogue import Dialogue
 from fleet.models.prompts import SLOT, Template
 from fleet.models.responses import ToolCall
 from fleet.profiles.kimi_k3.miniature import byte_tokenizer
-from fleet.recipes.tools import Dialogue
 from tests.models import chat_templates
 from tests.models.chat_templates import ids_of, real_template
 
