@@ -29,6 +29,7 @@ DEFAULT = {
 BENCHMARKS = DEFAULT | {  # these measure one optional part, and run only when they are named
     "nvfp4-replica": ("engines", "nvfp4_replica"),
     "fp8-reloads": ("reloads", "measure", "fp8"),
+    "http": ("http", "measure"),
     "tower": ("reloads", "tower"),
     "memory": ("load", "memory"),
     "trainer-memory": ("recipes", "trainer_memory"),
