@@ -18,6 +18,7 @@ MAX_TOKENS = 1 << 22
 MAX_PROMPT_CHARS = 1 << 24
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # an engine searches for each after every token
 MAX_LABEL_CHARS = 1024
+MAX_HELD_STOPS = 100  # under min_tokens, 128 with the model's own would end a V2 model runner
 MAX_BIASES = 1024  # as in vLLM's V2 model runner
 MAX_CONSTRAINT_CHARS = 1 << 20
 KEPT_ACTIVATIONS = 1 << 24
@@ -113,6 +114,8 @@ class Sampling:
         holds = _is_list(ids := self.stop_token_ids, MAX_STOP_LENGTH, _is_token)
         require("stop_token_ids", holds, f"up to {MAX_STOP_LENGTH:,} token ids")
         require("min_tokens", self.min_tokens <= self.max_tokens, "at most max_tokens")
+        holds = not self.min_tokens or len(ids) <= MAX_HELD_STOPS
+        require("stop_token_ids", holds, f"up to {MAX_HELD_STOPS} token ids, with min_tokens")
         for name, (least, most) in _REALS.items():
             holds = isinstance(value := getattr(self, name), Real) and least <= float(value) <= most
             require(name, holds, f"from {least} to {most}")

@@ -26,7 +26,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineGenerateError
 
 from fleet.config import Pool
-from fleet.engine import canary, lora
+from fleet.engine import canary, lora, private
 from fleet.engine.images import BadImage, ImageInputs
 from fleet.engine.live import LiveChecks
 from fleet.engine.outputs import Pieces, mend_text, to_rollout, to_sample
@@ -95,7 +95,8 @@ class Engine:
         arguments = engine_arguments(pool) | (lora.engine_arguments(lora_rank) if lora_rank else {})
         folder = fetch(pool.model)
         formats = TRANSFORMERS_FORMATS if any(folder.glob("consolidated*.safetensors")) else {}
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(folder), **formats | arguments))
+        arguments = formats | private.ONE_GRAMMAR_BACKEND | arguments
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(folder), **arguments))
         await llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info={}))
         await llm.update_weight_version("0")
         return cls(llm, 1 + pool.weight_bytes // pool.ranks // PART_BYTES, frozen=pool.frozen)

@@ -9,6 +9,7 @@ from fleet.engine import plugin
 from fleet.plan import Plan, PoolPlan
 from fleet.plan.installed import threads_each
 from fleet.profiles import PROFILES
+from fleet.types import MAX_STOP_LENGTH, MAX_STOPS
 
 
 def required_variables(plan: Plan) -> dict[str, str]:
@@ -16,6 +17,8 @@ def required_variables(plan: Plan) -> dict[str, str]:
         "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
         "VLLM_RAISE_ON_LOGIT_NANS": "0",  # it would kill the engine, where we want a count
         "VLLM_RELOAD_MODE": "layerwise",  # 0.36's other mode has no place for our checksums
+        "VLLM_MAX_STOP_STRINGS": str(MAX_STOPS),
+        "VLLM_MAX_STOP_TOKEN_IDS": str(MAX_STOP_LENGTH),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENGINE_READY_TIMEOUT_S": str(int(plan.config.timeouts.start) + 1),
     }

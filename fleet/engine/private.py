@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from vllm import AsyncEngineArgs
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, StructuredOutputsConfig
 from vllm.lora import layers as lora_layers
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
@@ -29,6 +29,13 @@ ADAPTS_KV_B_PROJ = hasattr(lora_layers, "MLAKVBProjWithLoRA")
 """In 0.32, decoding reads a copy of `kv_b_proj` that leaves the adapter out."""
 
 _HAS_RELOAD_MODES = hasattr(reload, "start_reload")  # 0.36
+
+ONE_GRAMMAR_BACKEND = (
+    {}
+    if _HAS_RELOAD_MODES
+    else {"structured_outputs_config": StructuredOutputsConfig(backend="xgrammar")}
+)
+"""Engine arguments. 0.32 chooses one for each request, but compiles all with the first's."""
 
 
 def start_reload(model: torch.nn.Module) -> None:

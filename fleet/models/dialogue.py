@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -80,7 +82,7 @@ class Dialogue:
         before, *after = self._after_turn(shown)
         ids = self._encode(before)
         for text, markup in zip(withheld, after, strict=True):
-            ids += self._encode(text, split_special_tokens=True) + self._encode(markup)
+            ids += _as_text(self._tokenizer)(text).input_ids + self._encode(markup)
         has_ended = last_token in self._endings
         return ids[ids.index(last_token) + 1 :] if has_ended else ids
 
@@ -119,9 +121,16 @@ class Dialogue:
             raise ValueError("it leaves out the model's turn or a tool's result")
         return [pieces[0][len(end_of_call) :], *pieces[1:]]
 
-    def _encode(self, text: str, **options: Any) -> list[int]:
-        encoded = self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
+    def _encode(self, text: str) -> list[int]:
+        encoded = self._tokenizer(text, add_special_tokens=False, verbose=False)
         return list(encoded.input_ids)
+
+
+@lru_cache(4)
+def _as_text(tokenizer: Any) -> Callable[[str], Any]:
+    """On a copy, since the option sets a flag that other threads' calls would see too."""
+    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    return partial(deepcopy(tokenizer), **options)
 
 
 def _without_tools(messages: Iterable[Message]) -> Iterator[Message]:

@@ -57,7 +57,7 @@ class Vision:
             raise ValueError(f"the image processor fails with them: {describe(error)}") from None
         tower = json.loads((self._folder / "config.json").read_bytes())["vision_config"]
         fixed = (tower.get("image_size"),) * 2  # most towers have a position for each patch of this
-        usual, tile = (np.shape(one.get("pixel_values"))[-2:] for one in (plain, given))
+        usual, tile = (np.shape(one.get("pixel_values", ()))[-2:] for one in (plain, given))
         if usual == fixed != tile:
             raise ValueError(
                 f"they make tiles of {tile[0]} pixels, and the vision tower takes only {fixed[0]}"

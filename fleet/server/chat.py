@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-import msgspec
 import xxhash
 
 from fleet import ConfigError, Fleet, Rollout
@@ -22,6 +21,7 @@ from fleet.models.responses import Response, ResponseParser, ToolCall
 from fleet.server.protocol import ApiError, Json
 from fleet.server.sessions import Sessions, Turn
 
+MAX_TOOL_CHARS = 1 << 20  # they are cached
 CALL_ID_CHARS = 9  # as Mistral's templates demand
 
 
@@ -34,6 +34,8 @@ class Chat:
     parallel_tool_calls: bool = True
     template_options: Json = field(default_factory=dict)
     session: str | None = None
+    is_constrained: bool = False
+    """Whether a grammar holds from the first token, so that there is nothing to parse."""
 
 
 class Chats:
@@ -51,7 +53,7 @@ class Chats:
         def parser(options: str) -> ResponseParser:
             return ResponseParser(template(options))
 
-        @lru_cache(1024)
+        @lru_cache(256)
         def dialogue(options: str, tools: str) -> Dialogue:
             return Dialogue(template(options), json.loads(tools), parser(options))
 
@@ -64,19 +66,22 @@ class Conversation:
     def __init__(self, chat: Chat, chats: Chats) -> None:
         self._chat, self._chats, messages = chat, chats, chat.messages
         self._options, self._tools = json.dumps(chat.template_options), json.dumps(chat.tools)
+        if len(self._options) + len(self._tools) > MAX_TOOL_CHARS:
+            raise ApiError(f"tools and chat_template_kwargs may have {MAX_TOOL_CHARS:,} characters")
         self._reads_calls = bool(chat.tools) and chat.tool_choice != "none"
-        self.is_parsed = self._reads_calls or chats.parses_reasoning
-        self._digest = xxhash.xxh3_128(msgspec.json.encode([self._options, self._tools]))
-        answered, news = b"", list[Message]()
+        self.is_parsed = (self._reads_calls or chats.parses_reasoning) and not chat.is_constrained
+        self.is_only_calls = chat.tool_choice == "required"
+        self._digest = xxhash.xxh3_128((self._options + self._tools).encode())
+        answered, reasoning, self._news = b"", "", list[Message]()
         for message in messages:
             self._digest.update(_identity(message))
-            news.append(message)
+            self._news.append(message)
             if message["role"] == "assistant":
-                answered, news = self._digest.digest(), []
-        # A tool's result and a user's message together have no bridge, so they are tokenized anew.
-        continues = len({message["role"] == "tool" for message in news}) == 1
-        self._before = chats.sessions.find(chat.session, answered if continues else b"")
-        self._news = news
+                answered, self._news = self._digest.digest(), []
+                reasoning = str(message.get("reasoning") or message.get("reasoning_content") or "")
+        # Templates move a system message, and write results in their own way.
+        continues = {message["role"] for message in self._news} in ({"user"}, {"tool"})
+        self._before = chats.sessions.find(chat.session, answered, reasoning) if continues else None
 
     def prompt(self) -> Any:
         """A plain chat stays as it is, so that the fleet counts one that it cannot encode."""
@@ -98,21 +103,25 @@ class Conversation:
 
     def follow(self, prompt_ids: list[int]) -> Callable[[str], Response]:
         """For a stream. Calls come only with the whole answer."""
-        if self._chat.tool_choice == "required":
-            return lambda _: Response("", "", [])
         return self._chats.parser(self._options).follow(prompt_ids)
 
     def answer(self, rollout: Rollout, stop: Sequence[str]) -> Message:
         """It is remembered, since the next request may continue it."""
         message: Message = {"role": "assistant", "content": rollout.text}
-        if self.is_parsed:
+        if self.is_only_calls:
+            with suppress(ValueError, RecursionError):  # it was cut off
+                calls = [
+                    ToolCall(one["name"], one["arguments"]) for one in json.loads(rollout.text)
+                ]
+                message |= {"content": None, "tool_calls": [*map(_as_openai_has_it, calls)]}
+        elif self.is_parsed:
             message |= self._parsed(rollout, stop)
-        chat, digest = self._chat, self._digest.copy()
-        # Two such answers may differ only in thinking that their clients do not send back.
-        is_ambiguous = message.get("reasoning") and not (chat.session or message.get("tool_calls"))
-        if not is_ambiguous:
+        session, digest = self._chat.session, self._digest.copy()
+        # Its tokens have the stop string, which the client never saw. Only a trainer wants those.
+        if session or not (stop and rollout.finish_reason == "stop"):
             digest.update(_identity(normalize(message | {"content": message["content"] or ""})))
-            self._chats.sessions.add(chat.session, digest.digest(), Turn(self._before, rollout))
+            turn = Turn(self._before, rollout, message.get("reasoning", ""))
+            self._chats.sessions.add(session, digest.digest(), turn)
         return message
 
     @property
@@ -140,11 +149,6 @@ class Conversation:
         response = parser.parse(rollout.prompt_ids, rollout.token_ids, chat.tools)
         content, reasoning = (_until(text, stop) for text in response[:2])
         calls = [call for call in response.calls if call and self._reads_calls]
-        if chat.tool_choice == "required":
-            with suppress(ValueError, RecursionError):  # it was cut off
-                listed = json.loads(content or reasoning)
-                calls = [ToolCall(call["name"], call["arguments"]) for call in listed]
-                content, reasoning = "", reasoning if content else ""
         calls = calls if chat.parallel_tool_calls else calls[:1]
         content = "\n".join(filter(None, [content, response.malformed]))
         message: Message = {"content": content or (None if calls else "")}
@@ -159,7 +163,7 @@ def calls_schema(tools: Sequence[Json], *, several: bool) -> Json:
     """For an answer that has to call these tools."""
 
     def call(function: Json) -> Json:
-        arguments = function.get("parameters") or {"type": "object", "properties": {}}
+        arguments = (function.get("parameters") or {"properties": {}}) | {"type": "object"}
         properties = {"name": {"const": function["name"]}, "arguments": arguments}
         return {"type": "object", "properties": properties, "required": [*properties]}
 
@@ -176,7 +180,7 @@ def _identity(message: Message) -> bytes:
     if is_ours and isinstance(content, str):
         calls = [[call.get("id"), call["function"]] for call in message.get("tool_calls", ())]
         message = {"content": content.strip(), "calls": calls}
-    return msgspec.json.encode(message, order="sorted")
+    return json.dumps(message, sort_keys=True, default=xxhash.xxh3_128_hexdigest).encode()  # images
 
 
 def _until(text: str, stop: Sequence[str]) -> str:
@@ -185,5 +189,8 @@ def _until(text: str, stop: Sequence[str]) -> str:
 
 def _as_openai_has_it(call: ToolCall) -> Json:
     name = "".join(secrets.choice(string.ascii_letters) for _ in range(CALL_ID_CHARS))
-    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    function = {
+        "name": call.name.encode(errors="replace").decode(),
+        "arguments": json.dumps(call.arguments),
+    }
     return {"id": name, "type": "function", "function": function}

@@ -68,7 +68,8 @@ def parse_chat(body: Json) -> Query:
         values["max_tokens"] = request.max_completion_tokens
     sampling = sampling_of(values, request.top_logprobs)
     query = _query(request, [messages], sampling, logprobs=bool(request.logprobs))
-    return replace(query, chat=asked)
+    is_constrained = bool(sampling.structured_outputs.keys() - {"structural_tag"})
+    return replace(query, chat=replace(asked, is_constrained=is_constrained))
 
 
 def _chat(messages: list[Json], given: Json) -> tuple[Chat, Json | None]:
@@ -207,8 +208,12 @@ class ChatReply(Reply):
     def _event(self, index: int, new: Rollout, whole: Rollout) -> Json:
         answer = None if whole.finish_reason == PIECE else self._answer(whole)
         delta: Json = {"content": new.text}
-        if self._conversation.is_parsed:
+        if self._conversation.is_only_calls:
+            delta = {"content": answer and answer["content"]}
+        elif self._conversation.is_parsed:
             delta = self._parsed(index, new, answer)
+        if answer and (calls := answer.get("tool_calls")):
+            delta["tool_calls"] = [{"index": place, **call} for place, call in enumerate(calls)]
         if self._is_first(index):
             delta["role"] = "assistant"
         _end((event := self.of({index: new}))["choices"][0], "delta", delta)
@@ -225,11 +230,8 @@ class ChatReply(Reply):
         else:
             said = content.rest(answer["content"] or "")
             thought = reasoning.rest(answer.get("reasoning", ""))
-        calls = [
-            {"index": n, **call} for n, call in enumerate((answer or {}).get("tool_calls", ()))
-        ]
         delta = {"content": said, "reasoning": thought, "reasoning_content": thought}
-        return {name: value for name, value in (delta | {"tool_calls": calls}).items() if value}
+        return {name: value for name, value in delta.items() if value}
 
     def _answer(self, rollout: Rollout) -> Json:
         sampling = self._query.sampling

@@ -61,5 +61,4 @@ def add_routes(app: FastAPI, fleet: Fleet, chats: Chats, pool: str | None) -> No
 
     @app.get("/sessions/{name:path}")
     async def session(name: str) -> Response:
-        read = chats.sessions.trajectories
-        return await answered(lambda: {"session_id": name, "trajectories": read(name)})
+        return await answered(chats.sessions.read, name)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from fleet import ConfigError
@@ -137,3 +139,19 @@ def test_thinking_can_be_turned_off_with_tools():
     empty, results = ids_of(template, "<think>\n\n</think>\n\n"), results_of("7")
     assert off.begin(ASKED) == on.begin(ASKED) + empty
     assert off.bridge(0, results) == on.bridge(0, results) + empty
+
+
+def test_a_result_that_quotes_a_special_token_changes_no_other_threads_tokens():
+    dialogue = Dialogue(template := Template(byte_tokenizer(320), chat_template=NATIVE), SCHEMAS)
+    dialogue.begin(ASKED)
+    backend, seen = template.tokenizer.backend_tokenizer, []
+
+    def watch(*_):
+        seen.append(backend.encode_special_tokens)
+
+    sys.setprofile(watch)
+    try:
+        ids = dialogue.bridge(5, results_of("<eos>"))
+    finally:
+        sys.setprofile(None)
+    assert ids.count(0) == 2 and not any(seen)

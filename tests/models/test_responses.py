@@ -135,7 +135,9 @@ def with_own_response_template():
 def test_the_tokenizers_own_response_template_is_used_if_it_fits():
     call = f'{{"name": "write", "arguments": {JSON}}}'
     reply = f"((Hm))So <do>[{call}, {call}]</do><do>[7]</do><eos>"
-    assert parse(with_own_response_template(), reply) == Response("So", "Hm", [WRITE, WRITE, None])
+    assert parse(with_own_response_template(), reply) == Response(
+        "So", "Hm", [WRITE, WRITE, None], "<do>[7]"
+    )
     (other := real_template("qwen3_coder")).tokenizer.response_template = own(open="<do>")
     assert parse(other, XML).calls == [WRITE]
 

@@ -57,6 +57,11 @@ def test_a_chat_may_say_that_its_last_message_is_continued_but_not_that_it_is_cl
         (parse_completion, {"prompt": "a", "logit_bias": {"a": 1}}, "logit_bias must be"),
         (parse_completion, {"prompt": "a", "structured_outputs": {"xml": "a"}}, "one of json"),
         (parse_completion, {"prompt": "a", "response_format": {"type": "a"}}, "response_format"),
+        (
+            parse_completion,
+            {"prompt": "a", "min_tokens": 1, "stop_token_ids": [*range(101)]},
+            "up to 100 token ids, with min_tokens",
+        ),
         (parse_chat, {**CHAT, "tool_choice": "required"}, "tool_choice: expected"),
         (parse_chat, {**CHAT, "chat_template_kwargs": {"chat_template": "a"}}, "cannot be set"),
         (parse_chat, {**CHAT, "session_id": "a" * 257}, "session_id: limited"),
