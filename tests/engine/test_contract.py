@@ -88,7 +88,7 @@ def llm():
         yield RequestOutput("", None, [5], [None], [completion], True, metrics=RequestStateStats())
 
     llm = create_autospec(AsyncLLM, instance=True)
-    llm.model_config = SimpleNamespace(max_model_len=8, multimodal_config=None)
+    llm.model_config = SimpleNamespace(max_model_len=8, hf_config=None, multimodal_config=None)
     llm.generate.side_effect = stream
     report = {"violations": [], "kernels": [], "weights": [], "hardware": ""}
     replies = {"fleet_rank": (None, 0, []), "fleet_check": (None, 0.0)}
@@ -138,7 +138,7 @@ def test_every_gpu_config_is_valid_for_vllm(file, sm100, tiny_moe, monkeypatch):
         assert arguments.load_format in LOADERS
         variables = environment.required_variables(plan) | PROFILES[pool.profile].cuda_environment
         if not private._HAS_RELOAD_MODES:
-            del variables["VLLM_RELOAD_MODE"]
+            del variables["VLLM_RELOAD_MODE"], variables["VLLM_MAX_STOP_TOKEN_IDS"]
         assert {name for name in variables if "VLLM" in name} <= envs.environment_variables.keys()
 
 
