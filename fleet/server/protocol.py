@@ -38,9 +38,10 @@ FOR_EACH_TOKEN = "token_ids", "logprobs", "weight_versions", "top_logprobs"
 WITHOUT_EFFECT = {"model", "user", "request_id", "session_id", "cache_salt"}
 """The router finds a conversation by its tokens, and no cache outlives its weights."""
 NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(["length_penalty", "best_of"], 1),
-    **dict.fromkeys(["echo", "use_beam_search"], False),
-    "spaces_between_special_tokens": True,
+    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "min_tokens"], 0),
+    **dict.fromkeys(["repetition_penalty", "length_penalty", "best_of"], 1),
+    **dict.fromkeys(["echo", "use_beam_search", "include_stop_str_in_output"], False),
+    **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], True),
     "priority": 0,
     "add_generation_prompt": True,
     "tool_choice": "none",

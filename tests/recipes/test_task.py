@@ -1,5 +1,7 @@
 import gzip
 import json
+import sys
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -124,7 +126,9 @@ def test_parquet_and_a_dataset_with_splits_are_read_through_datasets(monkeypatch
         ("d.json", '{"prompt": ["a", "b"]}', "one object for each row"),
     ],
 )
-def test_a_bad_row_or_a_missing_column_is_named(name, content, message):
+def test_a_bad_row_or_a_missing_column_is_named(name, content, message, request):
+    request.addfinalizer(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)  # some libraries raise it
     with pytest.raises(ConfigError, match=message):
         load(name, content)
 

@@ -107,7 +107,7 @@ class CollectiveRef(NamedTuple):
                 member.joined = True
                 member.group = self._join()
             if not (group := member.group):
-                raise TransportError("the broadcast was abandoned")
+                raise TransportError("the broadcast failed on an earlier bucket")
             try:
                 return group.receive()
             except RuntimeError:
