@@ -15,6 +15,7 @@ from fleet.recipes.loop import Evaluation, train
 from fleet.recipes.metrics import pass_at
 from fleet.recipes.task import load_task
 from fleet.recipes.teacher import Teacher
+from tests.support.live import eventually
 
 IDS = count()
 
@@ -173,7 +174,12 @@ def test_an_evaluation_divides_by_all_problems(scored, expected):
 
 @pytest.mark.parametrize("ahead", [0, 1, 2])
 def test_no_step_trains_on_rollouts_older_than_the_bound(ahead):
+    def slow_publish():  # an instant trainer could outrun the generation
+        eventually(lambda: len(loop.tags) >= min(5, loop.version + 1 + ahead), seconds=10)
+        loop.version += 1
+
     loop = Loop(ones)
+    loop.publish = slow_publish
     loop.run(steps=5, prompts=1, samples=2, ahead=ahead)
     lags = [step - e[0].rollout.weight_versions[0] for step, e in enumerate(loop.trained)]
     assert (max(lags), len(loop.tags)) == (ahead, 5)
