@@ -50,6 +50,8 @@ class Shape:
     quant_method: str = ""
     weight_bits: int = 16
     """Of the layers that the checkpoint has quantized."""
+    number_format: str = ""
+    """Of those layers too, such as nvfp4, block fp8 or w8a16. Empty if config.json does not say."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -106,6 +108,7 @@ class Shape:
             has_own_code=any(name.startswith("AutoModel") for name in whole.get("auto_map") or ()),
             quant_method=str(quantization.get("quant_method") or "").lower(),
             weight_bits=_weight_bits(quantization),
+            number_format=_number_format(quantization),
         )
 
     @property
@@ -144,14 +147,33 @@ def _layer_kinds(config: dict[str, Any]) -> list[str]:
     return list(config.get("layer_types") or config.get("layers_block_type") or ())
 
 
+def _weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = (quantization.get("config_groups") or {}).values()
+    return [quantization, *(group.get("weights") or {} for group in groups)]
+
+
+def _format_name(quantization: dict[str, Any]) -> str:
+    keys = "quant_method", "quant_algo", "format"
+    return " ".join(str(quantization.get(key)) for key in keys).lower()
+
+
 def _weight_bits(quantization: dict[str, Any]) -> int:
     """The most, if its layers differ. Formats give it as a number, or else in their name."""
-    groups = (quantization.get("config_groups") or {}).values()
-    schemes = [quantization, *(group.get("weights") or {} for group in groups)]
+    schemes = _weight_schemes(quantization)
     stated = [one.get(key) for one in schemes for key in ("bits", "w_bit", "num_bits")]
-    name = " ".join(str(quantization.get(key)) for key in ("quant_method", "quant_algo", "format"))
-    named = map(int, re.findall(r"fp([48])", name.lower()))
+    named = map(int, re.findall(r"fp([48])", _format_name(quantization)))
     return max([bits for bits in stated if isinstance(bits, int)] or named, default=16)
+
+
+def _number_format(quantization: dict[str, Any]) -> str:
+    name = _format_name(quantization)
+    if named := re.search(r"nvfp4|mxfp[468]", name):
+        return named[0]
+    if re.search(r"awq|gptq|pack-quantized", name):
+        return f"w{_weight_bits(quantization)}a16"
+    sizes = "weight_block_size", "block_structure"
+    has_blocks = any(one.get(key) for one in _weight_schemes(quantization) for key in sizes)
+    return "block fp8" if has_blocks else ""
 
 
 def _tower_parameters(tower: dict[str, Any]) -> int:

@@ -19,20 +19,16 @@ def text_of(module: str) -> str:
 
 def table(module: str, name: str) -> dict[str, Any]:
     """A constant that is a literal dict, or an OrderedDict of literal pairs."""
-    for node in _statements(module):
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
-            value = node.value.args[0] if isinstance(node.value, ast.Call) else node.value
-            with suppress(ValueError):
-                return dict(ast.literal_eval(value))
+    for value in _assigned(module, name):
+        with suppress(ValueError):
+            return dict(ast.literal_eval(value.args[0] if isinstance(value, ast.Call) else value))
     return {}
 
 
 def literals(module: str, name: str) -> set[Any]:
     """The values of a type that is a Literal."""
-    for node in _statements(module):
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
-            return {part.value for part in ast.walk(node.value) if isinstance(part, ast.Constant)}
-    return set()
+    parts = (part for value in _assigned(module, name) for part in ast.walk(value))
+    return {part.value for part in parts if isinstance(part, ast.Constant)}
 
 
 def transformers_module(model_type: str, kind: str) -> str:
@@ -81,6 +77,11 @@ def imports(module: str) -> list[tuple[str, str, str]]:
         if isinstance(node, ast.ImportFrom)
         for n in node.names
     ]
+
+
+def _assigned(module: str, name: str) -> list[ast.expr]:
+    assignments = (node for node in _statements(module) if isinstance(node, ast.Assign))
+    return [node.value for node in assignments if ast.unparse(node.targets[0]) == name]
 
 
 @cache

@@ -12,6 +12,7 @@ from fleet.errors import ConfigError
 from fleet.models import sources
 from fleet.models.model import Model
 from fleet.models.shape import Shape
+from fleet.plan import installed
 
 REGISTRY = "vllm.model_executor.models.registry"
 GENERATING = ["_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS"]
@@ -31,6 +32,8 @@ GPU_ONLY = {
     "vllm.model_executor.layers.mamba.linear.bailing_linear_attn": "lightning attention",
 }
 """Layers that have only CUDA or Triton kernels. Mamba 2 and Qwen's gated delta rule run on CPUs."""
+GPU_FORMATS = {"nvfp4", "mxfp4", "mxfp6", "mxfp8", "w2a16", "w3a16", "w8a16"}
+GPU_METHODS = {"fbgemm_fp8", "fp_quant", "humming"}
 
 
 def check_served(
@@ -47,6 +50,8 @@ def check_served(
             f"{key}: vLLM cannot read weights that {shape.quant_method} quantized. "
             "Use a checkpoint in FP8, AWQ, GPTQ or compressed-tensors"
         )
+    if device == "cpu" and shape.quant_method:
+        _check_format_on_cpu(key, shape)
     if _needs_own_config(shape) and not engine.get("trust_remote_code"):
         raise ConfigError(f"{key}: vLLM cannot generate with {name}: {NEEDS_TRUST}")
     if name not in classes:
@@ -76,6 +81,21 @@ def check_trainable(model: Model) -> None:
         )
 
 
+def _check_format_on_cpu(key: str, shape: Shape) -> None:
+    """The method `mxfp4` quantizes only experts, for which there is a kernel."""
+    weights = f"{shape.number_format or shape.quant_method} weights"
+    in_linear_layers = shape.number_format if shape.quant_method != "mxfp4" else ""
+    if shape.quant_method in GPU_METHODS or in_linear_layers in GPU_FORMATS:
+        needs = "a GPU"
+    elif installed.is_x86_without_amx() and (
+        shape.experts or shape.quant_method == "fp8" or shape.number_format == "block fp8"
+    ):
+        needs = "a GPU, or a CPU with AMX"
+    else:
+        return
+    raise ConfigError(f"{key}: to run its {weights}, vLLM needs {needs}. Use a BF16 checkpoint")
+
+
 def _why_unserved(shape: Shape, classes: Mapping[str, Any], trusted: bool) -> str | None:
     """Of a class that vLLM does not list. Its Transformers backend may still run it."""
     name = shape.architecture
@@ -96,9 +116,11 @@ def _why_unserved(shape: Shape, classes: Mapping[str, Any], trusted: bool) -> st
 
 def _needs_own_config(shape: Shape) -> bool:
     """vLLM has its own class for the configs of some types that transformers lacks."""
+    if not shape.has_own_code:
+        return False
     known = sources.table(f"{sources.AUTO}.auto_mappings", "CONFIG_MAPPING_NAMES")
     in_vllm = shape.model_type in sources.text_of("vllm.transformers_utils.config")
-    return bool(shape.has_own_code and known) and not (shape.model_type in known or in_vllm)
+    return bool(known) and not (shape.model_type in known or in_vllm)
 
 
 def _has_plugins() -> bool:

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import os
+import platform
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
@@ -45,6 +46,12 @@ def engine_arguments() -> dict[str, str]:
         for statement in node.body
         if isinstance(statement, ast.AnnAssign)
     }
+
+
+def is_x86_without_amx() -> bool:
+    """vLLM has further kernels for quantized weights on CPUs with those instructions."""
+    cpu = Path("/proc/cpuinfo")
+    return platform.machine() == "x86_64" and cpu.exists() and "amx_tile" not in cpu.read_text()
 
 
 def threads_each(processes: int) -> int:

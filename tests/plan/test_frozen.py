@@ -1,10 +1,13 @@
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
 
 from fleet import ConfigError
 from fleet.config import load_config
-from fleet.plan import demand, kernels, make_plan
+from fleet.plan import demand, installed, kernels, make_plan
 from tests.support.sizes import DEFAULT_SIZES
 
 DISTILL = "train.algorithm=distill"
@@ -93,6 +96,66 @@ def test_a_format_that_vllm_cannot_read_is_refused(plan):
     with pytest.raises(ConfigError, match=r"judge\.model: vLLM cannot read .* bitsandbytes"):
         plan(architectures=["LlamaForCausalLM"], quantization_config=stored)
     assert plan(architectures=["LlamaForCausalLM"], quantization_config={"quant_method": "AWQ"})
+
+
+def compressed(preset, layout):
+    scheme = preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"a": scheme}}
+
+
+FP8, MODELOPT = (
+    {"quant_method": "fp8", "activation_scheme": "dynamic"},
+    {"quant_method": "modelopt"},
+)
+GPTQ = {"quant_method": "gptq", "group_size": 128, "desc_act": False, "sym": True}
+FORMATS = [
+    ("fp8", FP8),
+    ("fp8", FP8 | {"weight_block_size": [128, 128]}),
+    ("awq", {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}),
+    *(("gptq", GPTQ | {"bits": bits}) for bits in (3, 4, 8)),
+    ("modelopt", MODELOPT | {"quant_algo": "FP8"}),
+    ("modelopt_fp4", MODELOPT | {"quant_algo": "NVFP4", "group_size": 16}),
+    ("modelopt_mxfp8", MODELOPT | {"quant_algo": "MXFP8"}),
+    ("compressed-tensors", compressed("W8A8", "int-quantized")),
+    ("compressed-tensors", compressed("W4A16", "pack-quantized")),
+    ("compressed-tensors", compressed("W8A16", "pack-quantized")),
+    ("compressed-tensors", compressed("FP8_DYNAMIC", "float-quantized")),
+    ("compressed-tensors", compressed("FP8_BLOCK", "float-quantized")),
+    ("compressed-tensors", compressed("NVFP4", "nvfp4-pack-quantized")),
+    ("compressed-tensors", compressed("MXFP4A16", "mxfp4-pack-quantized")),
+]
+
+
+@pytest.mark.skipif(not installed.is_x86_without_amx(), reason="other CPUs have other kernels")
+@pytest.mark.parametrize(("method", "stored"), FORMATS)
+def test_on_a_cpu_a_format_is_refused_if_vllm_cannot_load_it_there(plan, worker, method, stored):
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    llama = SimpleNamespace(model_type="llama")
+    worker.model_config = SimpleNamespace(dtype=torch.bfloat16, hf_text_config=llama)
+    checkpoint = {"architectures": ["LlamaForCausalLM"], "quantization_config": stored}
+    assert plan("device=cuda", **checkpoint)
+    try:
+        config = get_quantization_config(method).from_config(stored)
+        layer = ColumnParallelLinear(256, 256, bias=False, quant_config=config, prefix="a.b")
+        for parameter in layer.parameters():
+            parameter.data.fill_(parameter.dtype != torch.int32)
+        layer.quant_method.process_weights_after_loading(layer)
+    except (ValueError, RuntimeError):
+        with pytest.raises(ConfigError, match=r"judge\.model: to run its .* vLLM needs a GPU"):
+            plan(**checkpoint)
+    else:
+        assert plan(**checkpoint)
+
+
+def test_on_a_cpu_quantized_experts_need_amx(plan, monkeypatch):
+    moe = {"architectures": ["GptOssForCausalLM"], "num_local_experts": 4}
+    monkeypatch.setattr(installed, "is_x86_without_amx", lambda: False)
+    assert plan(**moe, quantization_config={"quant_method": "mxfp4"})
+    monkeypatch.setattr(installed, "is_x86_without_amx", lambda: True)
+    with pytest.raises(ConfigError, match="mxfp4 weights, vLLM needs a GPU, or a CPU with AMX"):
+        plan(**moe, quantization_config={"quant_method": "mxfp4"})
 
 
 def test_trust_in_its_code_is_not_trust_in_the_policys(plan):
