@@ -18,7 +18,7 @@ install: $(INSTALLED)
 run: install
 	$(BIN)/fleet run configs/local.yaml $(ARGS)
 
-install-tests: $(INSTALLED)-tests
+install-tests: $(INSTALLED)-tests .venv-trainers/installed
 	$(BIN)/python -m compileall -q fleet jobs tests  # hundreds of processes import them
 
 test: install-tests
@@ -52,10 +52,12 @@ lint: install
 	$(BIN)/hadolint Dockerfile
 
 # Each version stays if pyproject.toml still allows it. ARGS=--upgrade takes the newest ones.
-RESOLVE := $(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
-	--python-platform x86_64-manylinux_2_36 pyproject.toml --group dev --extra gym --extra trl
+COMPILE := $(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+	--python-platform x86_64-manylinux_2_36
+RESOLVE := $(COMPILE) pyproject.toml --group dev --extra gym --extra trl
 pins: | $(UV)
 	$(RESOLVE) --extra cpu --group clients --output-file pins/cpu.txt $(ARGS)
+	$(COMPILE) --group trainers --output-file pins/trainers.txt $(ARGS)
 	$(RESOLVE) --extra cu13 --output-file pins/cu13.txt $(ARGS)
 # PyPI's vLLM 0.32 gives the bounds of the image's. It is built for CUDA 13, so that part is dropped.
 	echo vllm==0.32.0 | $(RESOLVE) - --extra cu12 --output-file pins/cu12.txt $(ARGS)
@@ -67,7 +69,13 @@ $(INSTALLED) $(INSTALLED)-tests: pyproject.toml pins/$(EXTRA).txt | $(UV) .venv
 	$(INSTALL) --python .venv --extra $(EXTRA) --constraints pins/$(EXTRA).txt $(FOR_TESTS)
 	touch $(INSTALLED) $@
 
-.venv .venv-cu13: | $(UV)
+# verl's and SkyRL's own clients, for the tests. As a user would, it adds only our plugin to them.
+.venv-trainers/installed: pyproject.toml pins/trainers.txt | $(UV) .venv-trainers
+	$(UV) pip install --quiet --python .venv-trainers --requirements pins/trainers.txt --no-compile-bytecode
+	$(UV) pip install --quiet --python .venv-trainers --no-deps --editable . --no-compile-bytecode
+	touch $@
+
+.venv .venv-cu13 .venv-trainers: | $(UV)
 	$(UV) venv --quiet $@
 
 $(UV):

@@ -30,6 +30,7 @@ from fleet.cluster.waiting import repeating, while_responsive
 from fleet.config.load import Source, load_config
 from fleet.control.calls import Call, known_pool
 from fleet.errors import FleetError
+from fleet.models.model import fetch
 from fleet.models.prompts import Given, Prompt, PromptEncoder, Template
 from fleet.packed import unpack
 from fleet.plan import Plan, make_plan
@@ -274,6 +275,11 @@ class Fleet:
     def template(self) -> Template:
         """What turns the policy's text and chats into token ids."""
         return self._encoder_of(None).template
+
+    @property
+    def checkpoint(self) -> Path:
+        """The folder of version 0's weights."""
+        return fetch(self._plan.model)
 
     def tokenizer_of(self, pool: str | None) -> Any:
         """That of a pool's model."""

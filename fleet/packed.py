@@ -34,6 +34,14 @@ def _integers(bits: int) -> Any:
     return np.arange(1 << bits).astype(object)
 
 
+def _pickled(positions: list[Any]) -> bytes:
+    return pickle.dumps(positions) if positions else b""
+
+
+def _unpickled(data: bytes) -> list[Any]:
+    return pickle.loads(data) if data else []
+
+
 class Packed(NamedTuple):
     """A Rollout."""
 
@@ -52,6 +60,8 @@ class Packed(NamedTuple):
     routed_experts: Any = None
     id: str = ""
     images: tuple[bytes, ...] = ()
+    prompt_logprobs: bytes = b""
+    """Pickled too."""
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Packed":
@@ -61,19 +71,21 @@ class Packed(NamedTuple):
             token_ids=pack(rollout.token_ids),
             logprobs=pack(rollout.logprobs, "f"),
             weight_versions=tuple((version, len([*tokens])) for version, tokens in spans),
-            top_logprobs=pickle.dumps(rollout.top_logprobs) if rollout.top_logprobs else b"",
+            top_logprobs=_pickled(rollout.top_logprobs),
+            prompt_logprobs=_pickled(rollout.prompt_logprobs),
         )
 
     def unpack(self, prompt_ids: list[int] | None = None) -> Rollout:
         versions: list[int] = []
         for version, count in self.weight_versions:
             versions += [version] * count
-        lists = {
+        lists: dict[str, Any] = {
             "prompt_ids": unpack(self.prompt_ids) if prompt_ids is None else prompt_ids,
             "token_ids": _token_ids(self.token_ids),
             "logprobs": unpack(self.logprobs, "f"),
             "weight_versions": versions,
-            "top_logprobs": pickle.loads(self.top_logprobs) if self.top_logprobs else [],
+            "top_logprobs": _unpickled(self.top_logprobs),
+            "prompt_logprobs": _unpickled(self.prompt_logprobs),
         }
         return Rollout(**self._asdict() | lists)
 
@@ -85,4 +97,5 @@ class Packed(NamedTuple):
     def nbytes(self) -> int:
         """Roughly, and without the prompt, which a prompt's samples share."""
         routed: int = 0 if self.routed_experts is None else self.routed_experts.nbytes
-        return 256 + 2 * len(self.token_ids) + len(self.text) + len(self.top_logprobs) + routed
+        pickled = len(self.top_logprobs) + len(self.prompt_logprobs)
+        return 256 + 2 * len(self.token_ids) + len(self.text) + pickled + routed

@@ -83,6 +83,8 @@ class Sampling:
     ignore_eos: bool = False
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
+    prompt_logprobs: int | None = None
+    """Whether to score the prompt, and with how many of the likeliest tokens at each position."""
     min_tokens: int = 0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -107,6 +109,9 @@ class Sampling:
         holds = isinstance(value := self.temperature, Real) and (value == 0 or 0.01 <= value <= 2)
         require("temperature", holds, "0, or from 0.01 to 2")
         require("top_p", isinstance(self.top_p, Real) and 0 < self.top_p <= 1, "in (0, 1]")
+        holds = (count := self.prompt_logprobs) is None or isinstance(count, Integral)
+        holds = holds and 0 <= (count or 0) <= MAX_TOP_LOGPROBS
+        require("prompt_logprobs", holds, f"an integer from 0 to {MAX_TOP_LOGPROBS}")
         require("seed", isinstance(self.seed, Integral | None), "an integer")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop
         texts = f"up to {MAX_STOPS} Unicode strings of 1 to {MAX_STOP_LENGTH:,} characters"
@@ -181,6 +186,8 @@ class Rollout:
     error_detail: str | None = None
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     """Per token, if they were asked for: the likeliest ones that could have been sampled."""
+    prompt_logprobs: list[dict[int, float]] = field(default_factory=list)
+    """If asked for, per token of the prompt but the first: its raw logprob, then the likeliest."""
     routed_experts: "NDArray[Any] | None" = field(default=None, compare=False)
     """[position, layer, choice], for the prompt and every sampled token but the last."""
     images: tuple[bytes, ...] = field(default=(), repr=False)
@@ -258,6 +265,20 @@ class KernelStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Load:
+    """How busy a replica's engine is."""
+
+    running: int = 0
+    waiting: int = 0
+    preemptions: int = 0
+    """Since the engine started."""
+    kv_usage: float = 0.0
+    """The share of its KV cache that requests hold."""
+    kv_tokens: int = 0
+    """How many tokens that cache has room for."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReplicaStatus:
     name: str
     pool: str
@@ -277,6 +298,8 @@ class ReplicaStatus:
     """Why it is out of service."""
     frozen: bool = False
     """Whether its pool has a model of its own, which stays at version 0."""
+    load: Load | None = field(default=None, compare=False)
+    """At its last heartbeat, if it has had one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -289,6 +312,8 @@ class Status:
     """Why the fleet does no more work."""
     calls: int = 0
     """How many calls of any client are generating, scoring or scaling."""
+    queued: int = field(default=0, compare=False)
+    """The requests that wait for room on a replica. A large call has only some wait at a time."""
 
     def max_model_len(self, pool: str | None = None) -> int:
         """The longest sequence that every replica of a pool, or else of the policy, takes."""

@@ -38,7 +38,7 @@ from fleet.runs.writer import RunWriter
 from fleet.sync.layout import Share, Spans
 from fleet.sync.manifest import Entry
 from fleet.sync.staging import Origin, Sent, Store
-from fleet.types import MAX_TOP_LOGPROBS
+from fleet.types import MAX_TOP_LOGPROBS, Load
 
 NODE = "scripted"
 ROLLOUTS, SAMPLES = 16_384, 8
@@ -205,8 +205,8 @@ class SleepingReplica:
     async def progress(self) -> Progress:
         return Progress()
 
-    async def ping(self) -> None:
-        pass
+    async def ping(self) -> Load:
+        return Load()
 
 
 class SleepingStore:

@@ -29,6 +29,7 @@ from fleet.runs.writer import RunWriter
 from fleet.sync.layout import Share, Spans
 from fleet.sync.manifest import Entry
 from fleet.sync.staging import Origin, Sent, Store
+from fleet.types import Load
 
 STEPS, FAULTS, REPLICAS, PROMPTS, SAMPLES = 10_000, 1000, 7, 4, 2
 CRASHING_PROMPT = 999
@@ -188,8 +189,9 @@ class FaultyReplica:
         await self._work(0)
         return Progress()
 
-    async def ping(self) -> None:
+    async def ping(self) -> Load:
         await self._work(0)
+        return Load()
 
     async def interrupt(self, oldest: int) -> None:
         await self._work(0)

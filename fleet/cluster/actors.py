@@ -39,7 +39,7 @@ from fleet.sync.manifest import Manifest
 from fleet.sync.staging import Origin, Sent, Staging
 from fleet.sync.store import WeightStore
 from fleet.sync.transports import BucketRef
-from fleet.types import PublishReport, Status
+from fleet.types import Load, PublishReport, Status
 
 if TYPE_CHECKING:
     from fleet.cluster.hardware import RayHardware
@@ -266,8 +266,8 @@ class ReplicaActor:
         return await self._engine.probe()
 
     @ray.method
-    async def ping(self) -> None:
-        await self._engine.ping()
+    async def ping(self) -> Load:
+        return await self._engine.ping()
 
     @ray.method
     async def stop(self) -> None:

@@ -40,6 +40,7 @@ class Coordinator:
         stall = config.timeouts.stall
         self._stores = stores = Stores(hardware.open_store, replicas.shares, run, deadline, stall)
         guards, router = Guards(replicas), Router(replicas, run.busy)
+        self._router = router
         self._supervisor = Supervisor(replicas, hardware, guards.examine)
         self._reloader = reloader = Reloader(replicas, guards, versions, stores)
         self.turns = turns = Turns(replicas, versions)
@@ -96,6 +97,7 @@ class Coordinator:
             replicas=[r.status for r in self._replicas if r.state is not ReplicaState.REMOVED],
             halted=self._replicas.halted or self._run.stopped,
             calls=self.turns.calls.count,
+            queued=self._router.queued(),
         )
 
     async def close(self, failure: str | None = None) -> None:

@@ -15,7 +15,7 @@ from fleet.errors import FleetError, RequestRefused, explain
 from fleet.runs.writer import RunWriter
 from fleet.sync.layout import Need, Shares
 from fleet.sync.staging import Store
-from fleet.types import ReplicaState, ReplicaStatus
+from fleet.types import Load, ReplicaState, ReplicaStatus
 
 HEARTBEAT_EVERY_SECONDS = 2.0
 INTERRUPT_EVERY_SECONDS = 0.25  # again, for a request that was still on its way to the engine
@@ -81,6 +81,8 @@ class Replica:
     lora_rank: int = 0
     """The largest adapter that its latest engine has room for."""
     in_flight: int = 0
+    load: Load | None = None
+    """At its last heartbeat."""
     rollouts: int = 0
     non_finite: int = 0
     failing_prompts: set[int] = field(default_factory=set)
@@ -125,6 +127,7 @@ class Replica:
             restarts=self.health.restarts,
             reason=self.reason,
             frozen=self.frozen,
+            load=self.load if info else None,
         )
 
     def void_calls(self) -> None:
@@ -381,4 +384,5 @@ class Supervisor:
         except TimeoutError:
             if replica.state in NEED_HEARTBEAT or replica.in_flight:
                 seconds = self._config.timeouts.heartbeat
-                await self._replicas.call(replica, "a heartbeat", seconds, replica.engine.ping)
+                ping = replica.engine.ping
+                replica.load = await self._replicas.call(replica, "a heartbeat", seconds, ping)

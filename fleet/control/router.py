@@ -120,6 +120,10 @@ class Router:
                 self._count(replica, -1)
             self._update(None)
 
+    def queued(self) -> int:
+        """The requests that wait for a slot on a replica."""
+        return sum(map(len, self._waiting.values()))
+
     @contextmanager
     def closed(self) -> Iterator[None]:
         """For a change of version, which no cache outlives."""

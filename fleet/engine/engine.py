@@ -24,6 +24,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineGenerateError
+from vllm.v1.metrics.reader import get_metrics_snapshot
 
 from fleet.config import Pool
 from fleet.engine import canary, lora, private
@@ -42,7 +43,7 @@ from fleet.engine.protocol import (
     Request,
     WeightsDamaged,
 )
-from fleet.engine.sampling import can_continue, parameters
+from fleet.engine.sampling import can_continue, continues_grammars, parameters
 from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import FleetError, RequestRefused, describe
 from fleet.models.model import fetch
@@ -51,7 +52,7 @@ from fleet.plan import PoolPlan
 from fleet.profiles import PROFILES
 from fleet.sync import adapter
 from fleet.sync.layout import Share
-from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Rollout
+from fleet.types import MAX_TOP_LOGPROBS, ErrorKind, Load, Rollout
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -87,6 +88,7 @@ class Engine:
         self._oldest: dict[str, float] = {}
         """For each request in flight, the version of its first token, or -inf if it must finish."""
         self._interrupted: set[str] = set()
+        self._grammars = continues_grammars(llm.vllm_config)
         self.max_model_len: int = llm.model_config.max_model_len
 
     @classmethod
@@ -151,7 +153,7 @@ class Engine:
     async def _generate(self, request: Request, pieces: Pieces | None = None) -> Rollout:
         begun, sampling, name = request.begun.unpack(), request.sampling, next(self._request_ids)
         first = begun.weight_versions[0] if begun.token_ids else self._version
-        self._oldest[name] = first if can_continue(request) else -math.inf
+        self._oldest[name] = first if can_continue(request, self._grammars) else -math.inf
         try:
             async with asyncio.timeout(request.timeout):  # vLLM aborts a cancelled request
                 prompt = await self._images.prompt(begun.prompt_ids, begun.images, begun.token_ids)
@@ -366,10 +368,18 @@ class Engine:
         await self.llm.resume_generation()
         return [to_sample(p, await queue.get()) for p, queue in zip(prompts, queues, strict=True)]
 
-    async def ping(self) -> None:
+    async def ping(self) -> Load:
         await self.llm.check_health()
         if self.llm.get_num_unfinished_requests():  # idle ranks would spin for a while after it
             await self._call(WorkerExtension.fleet_ping)
+        metrics = {m.name: getattr(m, "value", 0) for m in get_metrics_snapshot()}
+        return Load(
+            running=int(metrics.get("vllm:num_requests_running", 0)),
+            waiting=int(metrics.get("vllm:num_requests_waiting", 0)),
+            preemptions=metrics.get("vllm:num_preemptions", 0),
+            kv_usage=metrics.get("vllm:kv_cache_usage_perc", 0.0),
+            kv_tokens=self.llm.vllm_config.cache_config.kv_cache_size_tokens or 0,
+        )
 
     def stop(self) -> None:
         self.llm.shutdown()

@@ -29,11 +29,14 @@ def to_rollout(
     versions = [int(span.version) for span in spans for _ in range(span.start, span.end)]
     # vLLM's flag sees NaN anywhere in the logits but no infinity, hence both checks.
     first_bad = next((i for i, value in enumerate(logprobs) if not math.isfinite(value)), None)
+    scored = begun.prompt_logprobs or _scored(begun.prompt_ids, output.prompt_logprobs)
     error = detail = None
     if first_bad is not None:
         error, detail = ErrorKind.NON_FINITE, f"token {first_bad} has logprob {logprobs[first_bad]}"
     elif output.metrics.is_corrupted:
         error, detail = ErrorKind.NON_FINITE, "the engine saw NaN in the logits"
+    elif not all(math.isfinite(value) for at in scored for value in at.values()):
+        error, detail = ErrorKind.NON_FINITE, "a logprob of the prompt is not finite"
     elif interrupted and finish_reason == "abort":
         finish_reason = INTERRUPTED
     elif finish_reason not in ("stop", "length"):
@@ -48,6 +51,8 @@ def to_rollout(
         error=error,
         error_detail=detail,
         top_logprobs=begun.top_logprobs + _likeliest(completion.logprobs, sampling.top_logprobs),
+        # If it has no token yet, it starts over, perhaps under another version.
+        prompt_logprobs=scored if logprobs else [],
         routed_experts=_continued(begun.routed_experts, completion.routed_experts),
     )
 
@@ -60,6 +65,13 @@ def _likeliest(positions: Sequence[Any], count: int) -> list[dict[int, float]]:
         return dict(sorted(possible.items(), key=lambda item: -item[1])[:count])
 
     return list(map(top, positions)) if count else []
+
+
+def _scored(prompt_ids: list[int], positions: Sequence[Any] | None) -> list[dict[int, float]]:
+    return [
+        {one: at[one].logprob for one in (token, *at)}
+        for token, at in zip(prompt_ids[1:], [*(positions or ())][1:], strict=False)
+    ]
 
 
 def _continued(before: Any, after: Any) -> Any:

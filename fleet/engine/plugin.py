@@ -1,7 +1,7 @@
 """The fleet's vLLM plugin. vLLM runs it in every process of every engine on the machine.
 
-It does nothing unless a replica of the fleet started that engine, and then it registers only what
-the replica's profile asks for.
+It does nothing unless a replica of the fleet started that engine, and then it registers only the
+classes that the replica's profile asks for.
 """
 
 import os
@@ -12,5 +12,9 @@ MODULES = "FLEET_VLLM_PLUGINS"
 
 
 def register() -> None:
-    for module in os.environ.get(MODULES, "").split():
-        import_module(module)
+    if MODULES in os.environ:
+        from fleet.engine import continuing
+
+        continuing.advance_grammars()
+        for module in os.environ[MODULES].split():
+            import_module(module)

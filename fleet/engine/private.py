@@ -1,6 +1,6 @@
 """Our patches of vLLM, and what differs between its versions. Start here to upgrade vLLM.
 
-tests/engine/test_private.py also lists the private names that a subclass or the audit needs.
+continuing.py has two more. tests/engine/test_private.py lists every private name that we need.
 """
 
 from collections.abc import Iterator

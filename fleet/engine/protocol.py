@@ -13,7 +13,7 @@ from fleet.errors import FleetError
 from fleet.packed import Packed
 from fleet.sync.checksum import Sums
 from fleet.sync.layout import Layout, Share
-from fleet.types import DeferralStatus, KernelStatus, Sampling
+from fleet.types import DeferralStatus, KernelStatus, Load, Sampling
 
 INTERRUPTED = "interrupted"
 """The finish_reason of a rollout that is to be continued. No caller sees it."""
@@ -216,4 +216,4 @@ class EngineHandle(Protocol):
     async def progress(self) -> Progress:
         """It answers at once, whatever the engine's ranks are doing."""
 
-    async def ping(self) -> None: ...
+    async def ping(self) -> Load: ...

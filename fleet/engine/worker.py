@@ -13,7 +13,7 @@ import xxhash
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.platforms import current_platform
 
-from fleet.engine import lora, plugin, private
+from fleet.engine import continuing, lora, plugin, private
 from fleet.engine.audit import Audit
 from fleet.engine.audit.addresses import reachable_tensors
 from fleet.engine.audit.sleep import KeptTensors, discard
@@ -47,6 +47,7 @@ class WorkerExtension:
         A `frozen` engine never loads anything, so its loaders are not traced.
         """
         repairs.spare_generators_in_prefill(self.model_runner)
+        continuing.count_for_penalties(self.model_runner)
         model, transfer = self.model_runner.get_model(), self.weight_transfer_engine
         self._fleet_profile, self._fleet_waived = PROFILES[profile], waive_deferral
         self._fleet_frozen = frozen

@@ -193,14 +193,14 @@ class Template:
         if isinstance(prompt, str):
             as_chat = not self._markup.bos and self.is_applied(prompt)
             has_bos = prompt.lstrip().startswith(self._added)
-            return self._tokenize(prompt, add_special_tokens=not (as_chat or has_bos))
+            return self.tokenize(prompt, add_special_tokens=not (as_chat or has_bos))
         chat = list(map(normalize, prompt))
         if images := images_in(chat):
             return self._with_images(chat, images, options)
         if len(chat) == 1 and not options and (text := self.applied_in(chat)):
             return self.encode(text)
         self.refuse_applied(chat)
-        return self._tokenize(self._render(chat, **options), add_special_tokens=False)
+        return self.tokenize(self._render(chat, **options), add_special_tokens=False)
 
     def apply(self, chat: Chat, /, **options: Any) -> str:
         """The chat template's text for normalized messages."""
@@ -223,10 +223,10 @@ class Template:
         text = self.apply([*before, *chat], add_generation_prompt=True, **options)
         if not (after := text.partition(SLOT)[2]):
             raise ValueError("the chat template leaves out the model's turn")
-        ids = self._tokenize(after, add_special_tokens=False)
+        ids = self.tokenize(after, add_special_tokens=False)
         ids = self._vision.expand(after, images) if self._vision and images else ids
         markup = "".join(self._around("user", "assistant", "user")[2:3])
-        closing = self._tokenize(markup, add_special_tokens=False)
+        closing = self.tokenize(markup, add_special_tokens=False)
         has_ended = last_token in self.tokenizer.added_tokens_decoder.keys() & closing
         return ids[ids.index(last_token) + 1 :] if has_ended else ids
 
@@ -264,7 +264,7 @@ class Template:
         if self.applied_in(chat):
             raise ValueError("its text already has the chat template. With images, leave that out")
         text = self._render(chat, **options)
-        self._tokenize(text, add_special_tokens=False)  # for its limits
+        self.tokenize(text, add_special_tokens=False)  # for its limits
         return WithImages(self._vision.expand(text, images), images)
 
     def _options_for(self, images: Images, options: dict[str, Any]) -> dict[str, Any]:
@@ -290,7 +290,7 @@ class Template:
             return message
         return {**message, "content": content.removeprefix(self._markup.bos)}
 
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_PROMPT_CHARS:
             raise _TooLong(f"more than {MAX_PROMPT_CHARS:,} characters")
         encode = partial(self.tokenizer, add_special_tokens=add_special_tokens, verbose=False)

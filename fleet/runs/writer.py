@@ -186,7 +186,9 @@ class RunWriter:
         rollout = rollout._replace(id=records.rollout_id(self.step, *place))
         about = {"tag": tag, "label": masked(label) if label else None, **origin}
         # None of these is stored, and the experts would pin Ray's object store.
-        stored = rollout._replace(top_logprobs=b"", routed_experts=None, images=())
+        stored = rollout._replace(
+            top_logprobs=b"", prompt_logprobs=b"", routed_experts=None, images=()
+        )
         if rollout.error_detail:
             stored = stored._replace(error_detail=masked(rollout.error_detail))
         with self._gathering:

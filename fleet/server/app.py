@@ -16,7 +16,7 @@ from vllm.entrypoints.serve.engine.protocol import ModelCard, ModelList
 
 from fleet import Fleet, ReplicaState, Rollout, Status
 from fleet.config import Config
-from fleet.server import generate, openai, trainer, weights
+from fleet.server import generate, metrics, openai, skyrl, trainer, weights
 from fleet.server.chat import Chats
 from fleet.server.protocol import (
     MAX_BODY_BYTES,
@@ -24,11 +24,11 @@ from fleet.server.protocol import (
     ApiError,
     Json,
     Query,
-    Reply,
     api_errors,
     read_body,
     rollout_error,
 )
+from fleet.server.replies import ChatReply, CompletionReply, Reply
 from fleet.types import PIECE
 
 T = TypeVar("T")
@@ -37,11 +37,13 @@ T = TypeVar("T")
 def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI:
     app, service, tokenizer = FastAPI(openapi_url=None), Service(fleet, config), fleet.tokenizer
     app.state.stopping, chats = service.stopping, Chats(fleet, config.serve)
-    chat_reply = partial(openai.ChatReply, chats=chats)
+    updates = weights.Updates(fleet, weights_root)
+    chat_reply = partial(ChatReply, chats=chats)
     protocols: dict[str, tuple[Callable[[Json], Query], Callable[..., Reply], int]] = {
-        "/v1/completions": (openai.parse_completion, openai.CompletionReply, MAX_BODY_BYTES),
+        "/v1/completions": (openai.parse_completion, CompletionReply, MAX_BODY_BYTES),
         "/v1/chat/completions": (openai.parse_chat, chat_reply, MAX_CHAT_BYTES),
         "/inference/v1/generate": (generate.parse_generate, generate.GenerateReply, MAX_BODY_BYTES),
+        "/skyrl/v1/generate": (generate.parse_generate, skyrl.RoutedReply, MAX_BODY_BYTES),
     }
 
     def status() -> Status:
@@ -58,19 +60,25 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
 
     @app.get("/v1/models")
     def models() -> Json:
-        card = ModelCard(id=fleet.model, max_model_len=status().max_model_len(config.serve.pool))
-        return dict(ModelList(data=[card]).model_dump())
+        names = dict.fromkeys([updates.model, fleet.model])  # a resumed trainer looks for the base
+        longest = status().max_model_len(config.serve.pool)
+        cards = [ModelCard(id=name, max_model_len=longest) for name in names]
+        return dict(ModelList(data=cards).model_dump())
+
+    @app.get("/metrics")
+    def load() -> Response:
+        return metrics.of(status(), config.serve.pool)
 
     async def respond(request: Request) -> Response:
         parse, reply_type, limit = protocols[request.scope["route"].path]
         body = await read_body(request, limit)
-        if body.get("model") not in (None, "", fleet.model):
-            message = f"the model here is {fleet.model}"
+        if body.get("model") not in (None, "", updates.model):
+            message = f"the model here is {updates.model}"
             raise ApiError(message, 404, "model_not_found", param="model")
         body = {"session_id": request.headers.get("x-session-id")} | body
 
         def begin() -> tuple[Query, Reply]:
-            return (query := parse(body)), reply_type(query, fleet.model, tokenizer)
+            return (query := parse(body)), reply_type(query, updates.model, tokenizer)
 
         with api_errors():
             query, reply = await asyncio.to_thread(begin)  # a chat's images take a while
@@ -83,7 +91,8 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
     for route in protocols:
         app.post(route)(respond)
     trainer.add_routes(app, fleet, chats, config.serve.pool)
-    weights.add_routes(app, fleet, weights_root, service.unpaused)
+    weights.add_routes(app, updates, service.unpaused)
+    skyrl.add_routes(app, updates)
 
     @app.exception_handler(ApiError)
     def refused(_: Request, error: ApiError) -> Response:
@@ -137,7 +146,7 @@ class Service:
         failures = []
         with api_errors():
             stream = self._fleet.stream(
-                reply.prompts, query.sampling, pool=self._pool, in_pieces=query.stream
+                reply.prompts, query.sampling, pool=self._pool, in_pieces=query.in_pieces
             )
             async with aclosing(stream):
                 while pair := await self._unless_stopped(anext(stream, None)):

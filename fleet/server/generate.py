@@ -1,9 +1,11 @@
-"""vLLM's /inference/v1/generate, which takes and returns token ids. verifiers calls it."""
+"""vLLM's /inference/v1/generate, which takes and returns token ids, as trainers do."""
 
 import base64
+from typing import Any
 
 from fleet import Rollout
-from fleet.server.protocol import SAMPLING, ApiError, Choices, Json, Query, Reply, only, sampling_of
+from fleet.server.protocol import SAMPLING, ApiError, Json, Query, only, sampling_of
+from fleet.server.replies import Choices, Reply
 
 FLAGS = {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
 
@@ -34,8 +36,9 @@ class GenerateReply(Reply):
     prefix, kind = "generate", "generation"
 
     def of(self, choices: Choices) -> Json:
-        prompt = next(iter(choices.values())).prompt_ids
-        return super().of(choices) | {"request_id": self._head["id"], "prompt_token_ids": prompt}
+        first = next(iter(choices.values()))
+        prompt = {"prompt_token_ids": first.prompt_ids} | self._prompt_logprobs(first)
+        return super().of(choices) | {"request_id": self._head["id"]} | prompt
 
     def _choice(self, index: int, rollout: Rollout) -> Json:
         choice = {
@@ -46,7 +49,9 @@ class GenerateReply(Reply):
         }
         if rollout.routed_experts is None:
             return choice
-        rows = rollout.routed_experts[(start := self._query.routing_start) :]
+        return choice | {"routed_experts": self._routing(rollout.routed_experts)}
+
+    def _routing(self, routed: Any) -> Json:
+        rows = routed[(start := self._query.routing_start) :]
         data = base64.b64encode(rows.tobytes()).decode()
-        routing = {"data": data, "shape": rows.shape, "start": start, "dtype": rows.dtype.name}
-        return choice | {"routed_experts": routing}
+        return {"data": data, "shape": rows.shape, "start": start, "dtype": rows.dtype.name}

@@ -1,16 +1,13 @@
-"""What the protocols share: reading a request, the frame of a reply, and errors.
+"""What the protocols share: reading a request, and errors.
 
 A parameter that the fleet would not honour is refused, and never ignored. Every failure becomes
 OpenAI's error object, with a status that says whether to try again.
 """
 
 import asyncio
-import secrets
-import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from functools import cache, partial
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -19,14 +16,12 @@ from pydantic import ValidationError
 from vllm.exceptions import VLLMClientError
 
 from fleet import ConfigError, ErrorKind, FleetError, PublishRejected, Rollout, Sampling
-from fleet.server.text import Detokenizer, Sent
-from fleet.types import MAX_TOKENS, PIECE
+from fleet.types import MAX_TOKENS
 
 if TYPE_CHECKING:
     from fleet.server.chat import Chat
 
 Json = dict[str, Any]
-Choices = Mapping[int, Rollout]
 
 MAX_BODY_BYTES = 16 << 20
 MAX_CHAT_BYTES = 64 << 20  # its images are in it
@@ -34,7 +29,6 @@ MAX_CHOICES = 16_384
 READ_SECONDS = 120
 
 SAMPLING = {field.name for field in fields(Sampling)} - {"top_logprobs"} | {"logprobs"}
-FOR_EACH_TOKEN = "token_ids", "logprobs", "weight_versions", "top_logprobs"
 WITHOUT_EFFECT = {"model", "user", "request_id", "session_id", "cache_salt"}
 """The router finds a conversation by its tokens, and no cache outlives its weights."""
 NEUTRAL: dict[str, Any] = {
@@ -152,111 +146,16 @@ class Query:
     """Whether a stream ends with the token counts."""
     routing_start: int = 0
     chat: "Chat | None" = None
+    echo: bool = False
+    """Whether each choice begins with its prompt."""
+    only_echo: bool = False
+    """Whether it ends there. A token is sampled all the same, since vLLM must sample one."""
 
     def __post_init__(self) -> None:
         if len(self.prompts) * self.sampling.n > MAX_CHOICES:
             raise ApiError(f"a request is limited to {MAX_CHOICES:,} choices")
 
-
-@dataclass
-class Streamed:
-    """How much of a choice has been sent."""
-
-    detokenizer: Detokenizer
-    text: Sent
-    tokens: int = 0
-    offset: int = 0
-    """The length of its tokens' names."""
-
-
-class Reply:
-    """Formats a query's rollouts, whole or as the events of a stream."""
-
-    prefix = kind = chunk_kind = ""
-
-    def __init__(self, query: Query, model: str, tokenizer: Any) -> None:
-        self._query, self._tokenizer, self.prompts = query, tokenizer, query.prompts
-        self._streams: dict[int, Streamed] = {}
-        self._token = cache(self._name)
-        self._head = {
-            "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk_kind if query.stream else self.kind,
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def of(self, choices: Choices) -> Json:
-        shaped = [
-            self._choice(index, rollout)
-            | {"rollout_id": rollout.id or None, "replica": rollout.replica}
-            | {"weight_versions": rollout.weight_versions}
-            for index, rollout in sorted(choices.items())
-        ]
-        return self._head | {"choices": shaped, "weight_version": _version(choices)}
-
-    def event(self, index: int, rollout: Rollout) -> Json:
-        """Of a piece, or of what the pieces left of the whole rollout."""
-        if index not in self._streams:
-            self._streams[index] = self._begin_stream(rollout.prompt_ids)
-        stream = self._streams[index]
-        if rollout.finish_reason == PIECE:
-            text = stream.text.add(stream.detokenizer.add(rollout.token_ids))
-            new = replace(rollout, text=text, finish_reason=None)
-        else:
-            lists = {name: getattr(rollout, name)[stream.tokens :] for name in FOR_EACH_TOKEN}
-            new = replace(rollout, text=stream.text.rest(rollout.text), **lists)
-        event = self._event(index, new, rollout)
-        stream.tokens += len(new.token_ids)
-        return event
-
-    def usage(self, choices: Choices) -> Json:
-        n = self._query.sampling.n
-        prompts = sum(len(rollout.prompt_ids) for i, rollout in choices.items() if i % n == 0)
-        sampled = sum(len(rollout.token_ids) for rollout in choices.values())
-        usage = {"prompt_tokens": prompts, "completion_tokens": sampled}
-        usage["total_tokens"] = prompts + sampled
-        return self._head | {"choices": [], "usage": usage, "weight_version": _version(choices)}
-
-    def _begin_stream(self, prompt_ids: list[int], **options: bool) -> Streamed:
-        sampling = self._query.sampling
-        options = {"skip_special_tokens": sampling.skip_special_tokens} | options
-        decode = partial(self._tokenizer.decode, **options)
-        return Streamed(Detokenizer(decode, prompt_ids, sampling.stop), Sent())
-
-    def _event(self, index: int, new: Rollout, whole: Rollout) -> Json:
-        return self.of({index: new})
-
-    def _is_first(self, index: int) -> bool:
-        """Whether nothing of this choice has been sent, and so its prompt has not."""
-        return not (index in self._streams and self._streams[index].tokens)
-
-    def _choice(self, index: int, rollout: Rollout) -> Json:
-        raise NotImplementedError
-
-    def _name(self, token: int) -> str:
-        """A token that is part of a character is named by its id, since it has no text."""
-        text = "" if self._query.tokens_as_ids else str(self._tokenizer.decode([token]))
-        return text if text and "\N{REPLACEMENT CHARACTER}" not in text else f"token_id:{token}"
-
-    def _content(self, rollout: Rollout) -> Json | None:
-        def entry(token: int, logprob: float) -> Json:
-            name = self._token(token)
-            whole = name != f"token_id:{token}"
-            return {"token": name, "logprob": logprob, "bytes": [*name.encode()] if whole else None}
-
-        if not self._query.logprobs:
-            return None
-        content = [
-            entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
-            for token, logprob, top in positions(rollout)
-        ]
-        return {"content": content}
-
-
-def _version(choices: Choices) -> int:
-    return max(rollout.weight_versions[-1] for rollout in choices.values())
-
-
-def positions(rollout: Rollout) -> list[tuple[int, float, dict[int, float]]]:
-    tops = rollout.top_logprobs or [{}] * len(rollout.token_ids)
-    return list(zip(rollout.token_ids, rollout.logprobs, tops, strict=True))
+    @property
+    def in_pieces(self) -> bool:
+        """What is said of the prompt comes only with a whole rollout."""
+        return self.stream and not self.echo and self.sampling.prompt_logprobs is None

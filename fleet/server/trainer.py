@@ -1,6 +1,7 @@
 """The routes that generate nothing: tokenizing, a session's tokens, and a trainer's records."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -25,8 +26,9 @@ def add_routes(app: FastAPI, fleet: Fleet, chats: Chats, pool: str | None) -> No
             chat = parse_chat(only(CHAT | turn, body)).chat
             assert chat
             ids = Conversation(chat, chats).token_ids()
-        elif isinstance(text := only({"prompt"}, body, add_special_tokens=True).get("prompt"), str):
-            ids = fleet.template.encode(text)
+        elif isinstance(text := only({"prompt", "add_special_tokens"}, body).get("prompt"), str):
+            bare = partial(fleet.template.tokenize, add_special_tokens=False)
+            ids = (bare if body.get("add_special_tokens") is False else fleet.template.encode)(text)
         else:
             raise ApiError("give a prompt of text, or messages", param="prompt")
         limit = fleet.status().max_model_len(pool)

@@ -35,9 +35,12 @@ def test_an_output_is_judged_by_flag_logprobs_and_ending(logprob, flagged, finis
         finish_reason=finish_reason,
         weight_versions=[WeightVersionSpan("2", 0, 1), WeightVersionSpan("3", 1, 2)],
     )
-    output = SimpleNamespace(outputs=[completion], metrics=SimpleNamespace(is_corrupted=flagged))
+    metrics = SimpleNamespace(is_corrupted=flagged)
+    output = SimpleNamespace(outputs=[completion], metrics=metrics, prompt_logprobs=None)
     rollout = outputs.to_rollout(Rollout(prompt_ids=[1]), output, Sampling())
     assert (rollout.error, rollout.weight_versions) == (error, [2, 3])
+    output.prompt_logprobs = [None, {2: Logprob(math.nan)}]
+    assert outputs.to_rollout(Rollout(prompt_ids=[1, 2]), output, Sampling()).error == "non_finite"
 
 
 @pytest.mark.parametrize(

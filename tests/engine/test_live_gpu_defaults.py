@@ -17,6 +17,7 @@ from tests.support import forkserver, gpu_defaults
 from tests.support.cluster import pretend_gpus
 from tests.support.live import eventually, in_workers
 from tests.support.models import distance, load, logprobs_of, perturbed
+from tests.support.penalties import assert_penalized_across_a_publish
 
 pytestmark = pytest.mark.engine
 
@@ -127,6 +128,11 @@ def test_each_token_names_its_weights_though_steps_are_scheduled_ahead(fleet):
         scores = {version: logprobs_of(model, sequence)[1:] for version, model in models.items()}
         named = [scores[version][i] for i, version in enumerate(rollout.weight_versions)]
         assert rollout.logprobs == pytest.approx(named, abs=5 * NOISE)
+
+
+def test_penalties_count_the_tokens_from_before_a_publish(fleet):
+    fleet.publish(model := load(fleet.model))
+    assert_penalized_across_a_publish(fleet, model, 40)
 
 
 def test_sampling_follows_its_seed_and_temperature(fleet):

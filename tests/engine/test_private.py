@@ -38,6 +38,14 @@ NAMES = {
         "kernel_tensors",
         "reset",
     ),
+    # Patched in continuing.py.
+    "vllm.v1.structured_output:StructuredOutputManager": ("_create_grammar",),
+    "vllm.v1.worker.gpu.sample.sampler:Sampler": ("penalties_state",),
+    "vllm.v1.worker.gpu.sample.penalties:PenaltiesState": (
+        "add_request",
+        "apply_staged_writes",
+        "output_bin_counts",
+    ),
     # Overridden in cpu/executors.py.
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor": ("_init_executor",),
     "vllm.v1.executor.ray_executor_v2:RayExecutorV2": (

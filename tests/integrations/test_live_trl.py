@@ -1,26 +1,31 @@
 """TRL's trainer on two real replicas of a small random MoE."""
 
+import os
+
 import pytest
+import ray
 from datasets import Dataset
 
 from fleet import Fleet, FleetError, attach_trl
 from fleet.runs.records import read_steps
 from jobs.faults import compute_nans
+from tests.support.cluster import free_port
 from tests.support.models import distance, logprobs_of, save, tiny_model
 
 trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
 pytestmark = pytest.mark.engine
 
 CHAT = [{"role": "user", "content": "Hi"}]
-NOISE = 0.1
+NOISE, SEQUENCE = 0.1, list(range(5, 60))
 
 
 def version(number):
     return tiny_model("qwen3_moe", seed=number)
 
 
-@pytest.fixture
-def fleet(tmp_path):
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("trl")
     config = {
         "model": save(version(0), tmp_path / "model"),
         "run_dir": tmp_path / "run",
@@ -36,6 +41,35 @@ def fleet(tmp_path):
 def publish_from_another_client(number):
     with Fleet.connect() as other:
         return other.publish(version(number)).version
+
+
+def train_as_rank(fleet, rank, port, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    import trl
+
+    def sums(completion_ids, **_):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    sizes = {"per_device_train_batch_size": 4, "max_steps": 2, "max_completion_length": 8}
+    settings = trl.GRPOConfig(folder, learning_rate=0.01, use_cpu=True, bf16=False, **sizes)
+    trainer = trl.GRPOTrainer(
+        fleet.model, sums, settings, Dataset.from_dict({"prompt": [CHAT] * 4})
+    )
+    attach_trl(trainer, fleet)
+    trainer.train()
+    return trainer.accelerator.num_processes, logprobs_of(trainer.model.eval(), SEQUENCE)
+
+
+def test_trl_trains_on_two_ranks_with_a_group_that_spans_them(fleet, tmp_path):
+    task, port = ray.remote(num_cpus=0, max_calls=1)(train_as_rank), free_port()
+    before = fleet.status().version
+    first, second = ray.get([task.remote(fleet, r, port, tmp_path) for r in (0, 1)], timeout=600)
+    assert first == second and first[0] == 2
+    steps = read_steps(fleet.run_dir)[-2:]
+    assert [(s["weight_version"] - before, s["rollouts"]) for s in steps] == [(1, 8), (2, 8)]
+    (served,) = fleet.score([SEQUENCE])
+    assert distance(served, first[1]) < NOISE < distance(served, logprobs_of(version(0), SEQUENCE))
 
 
 def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, tmp_path):
@@ -81,10 +115,9 @@ def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, tmp
     assert batches[2]["advantages"].sum().item() == pytest.approx(0, abs=1e-3)
     history = [log for log in trainer.state.log_history if "loss" in log or "reward" in log]
     assert history[-1]["sampling/sampling_logp_difference/mean"] < NOISE
-    sequence = list(range(5, 60))
-    (served,) = fleet.score([sequence])
-    trained = logprobs_of(trainer.model.eval(), sequence)
-    assert distance(served, trained) < NOISE < distance(served, logprobs_of(version(0), sequence))
+    (served,) = fleet.score([SEQUENCE])
+    trained = logprobs_of(trainer.model.eval(), SEQUENCE)
+    assert distance(served, trained) < NOISE < distance(served, logprobs_of(version(0), SEQUENCE))
 
     trainer.rollout_func([CHAT], trainer)
     publish_from_another_client(1)

@@ -9,12 +9,9 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -28,9 +25,10 @@ from fleet import Fleet, FleetError, Sampling
 from fleet.models.dialogue import Dialogue
 from fleet.runs.records import read_events, read_steps, rewards_path
 from jobs.faults import actor_of, compute_nans, named
-from tests.support.cluster import BIN, joined, start_cluster
+from tests.support.cluster import joined, serving, start_cluster
 from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
 from tests.support.models import distance, logprobs_of, save, taught, tiny_model
+from tests.support.penalties import assert_penalized_across_a_publish
 
 pytestmark = pytest.mark.engine
 
@@ -55,17 +53,6 @@ def root(tmp_path_factory):
 def cluster():
     with start_cluster(jobs=False) as cluster, joined(cluster):
         yield cluster
-
-
-@contextmanager
-def serving(config, folder):
-    (file := folder / "serve.yaml").write_text(json.dumps(config))
-    command = [BIN / "fleet", "serve", file, "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield SimpleNamespace(url=process.stdout.readline().split()[-1], process=process)
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -314,11 +301,53 @@ def test_json_parses_though_a_publish_falls_in_its_middle(client, fleet, slowly)
         model=fleet.model, messages=CHAT, response_format=form, logit_bias=spaces, n=4, stream=True
     )
     choices = [*next(stream).choices]
-    fleet.publish(version(0))
+    new = fleet.publish(version(0)).version
     choices += (event.choices[0] for event in stream)
+    assert {v for one in choices for v in one.weight_versions} == {new - 1, new}
     for index in range(4):
         text = "".join(one.delta.content for one in choices if one.index == index)
         assert len(found := json.loads(text)) == 8 and {*found} <= {"yes", "no"}
+
+
+def test_penalties_count_the_tokens_from_before_a_publish(fleet, slowly):
+    assert_penalized_across_a_publish(fleet, version(0), 60)
+
+
+def test_a_prompt_is_scored_and_echoed(client, http, fleet):
+    prompt, model = list(range(5, 40)), version(0)
+    expected = logprobs_of(model, prompt)
+    asked = {"model": fleet.model, "prompt": prompt, "echo": True, "logprobs": 2}
+    (alone,) = client.completions.create(**asked, max_tokens=0).choices
+    assert (alone.text, alone.logprobs.token_logprobs[0]) == (fleet.tokenizer.decode(prompt), None)
+    assert distance(alone.logprobs.token_logprobs[1:], expected) < NOISE
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    (event,) = client.completions.create(**asked, max_tokens=3, stream=True, extra_body=extra)
+    (longer,) = event.choices
+    assert longer.text.startswith(alone.text)
+    whole = logprobs_of(model, prompt + longer.token_ids)
+    assert distance(longer.logprobs.token_logprobs[1:], whole) < NOISE
+
+    body = {"messages": CHAT, "max_tokens": 1, "prompt_logprobs": 3, "return_token_ids": True}
+    chat = http.post("/v1/chat/completions", json=body).json()
+    ids, (first, *scored) = chat["prompt_token_ids"], chat["prompt_logprobs"]
+    assert first is None and [int(next(iter(at))) for at in scored] == ids[1:]
+    likeliest = model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1).amax(-1).tolist()
+    assert distance([max(e["logprob"] for e in at.values()) for at in scored], likeliest) < NOISE
+    assert {len(at) for at in scored} <= {3, 4}
+
+
+def test_a_prompt_keeps_the_scores_of_the_version_that_began_its_rollout(fleet, update, slowly):
+    prompt, sampling = (
+        list(range(5, 40)),
+        Sampling(max_tokens=60, ignore_eos=True, prompt_logprobs=0),
+    )
+    pending = fleet.submit([prompt], sampling)
+    fleet.generate([[7]], Sampling(max_tokens=3, ignore_eos=True))  # by now the other has begun
+    fleet.publish(version(1))
+    (rollout,) = pending.result().rollouts
+    scores = [at[token] for at, token in zip(rollout.prompt_logprobs, prompt[1:], strict=True)]
+    assert len(set(rollout.weight_versions)) == 2
+    assert distance(scores, logprobs_of(version(0), prompt)) < NOISE
 
 
 @pytest.mark.parametrize(

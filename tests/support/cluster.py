@@ -1,5 +1,6 @@
 """A Ray cluster that jobs are submitted to."""
 
+import json
 import os
 import shutil
 import socket
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 from fleet.cluster import nodes
 from fleet.cluster.connection import private_environment, using
@@ -97,3 +99,15 @@ def joined(cluster):
     """This process and its children have the environment of one of the cluster's jobs."""
     variables = {name: cluster.environment[name] for name in private_environment()}
     return using(variables | {"RAY_ADDRESS": cluster.address})
+
+
+@contextmanager
+def serving(config, folder):
+    """A process of `fleet serve`, and its address."""
+    (file := folder / "serve.yaml").write_text(json.dumps(config))
+    command = [BIN / "fleet", "serve", file, "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield SimpleNamespace(url=process.stdout.readline().split()[-1], process=process)
+        finally:
+            process.kill()
