@@ -32,7 +32,7 @@ GPU_ONLY = {
     "vllm.model_executor.layers.mamba.linear.bailing_linear_attn": "lightning attention",
 }
 """Layers that have only CUDA or Triton kernels. Mamba 2 and Qwen's gated delta rule run on CPUs."""
-GPU_FORMATS = {"nvfp4", "mxfp4", "mxfp6", "mxfp8", "w2a16", "w3a16", "w8a16"}
+GPU_FORMATS = re.compile(r"(nv|mx)fp\d|w[238]a16")
 GPU_METHODS = {"fbgemm_fp8", "fp_quant", "humming"}
 
 
@@ -85,7 +85,7 @@ def _check_format_on_cpu(key: str, shape: Shape) -> None:
     """The method `mxfp4` quantizes only experts, for which there is a kernel."""
     weights = f"{shape.number_format or shape.quant_method} weights"
     in_linear_layers = shape.number_format if shape.quant_method != "mxfp4" else ""
-    if shape.quant_method in GPU_METHODS or in_linear_layers in GPU_FORMATS:
+    if shape.quant_method in GPU_METHODS or GPU_FORMATS.fullmatch(in_linear_layers):
         needs = "a GPU"
     elif installed.is_x86_without_amx() and (
         shape.experts or shape.quant_method == "fp8" or shape.number_format == "block fp8"

@@ -110,10 +110,11 @@ class Conversation:
         message: Message = {"role": "assistant", "content": rollout.text}
         if self.is_only_calls:
             with suppress(ValueError, RecursionError):  # it was cut off
-                calls = [
-                    ToolCall(one["name"], one["arguments"]) for one in json.loads(rollout.text)
-                ]
-                message |= {"content": None, "tool_calls": [*map(_as_openai_has_it, calls)]}
+                thinks = not rollout.text.lstrip().startswith("[")  # under engine.reasoning_parser
+                said = self._parsed(rollout, stop) if thinks else message
+                written = json.loads(said["content"] or "")
+                calls = [_as_openai_has_it(ToolCall(c["name"], c["arguments"])) for c in written]
+                message |= said | {"content": None, "tool_calls": calls}
         elif self.is_parsed:
             message |= self._parsed(rollout, stop)
         session, digest = self._chat.session, self._digest.copy()

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -119,7 +119,7 @@ def test_a_worker_reports_its_audit(plan):
     worker, model = WorkerExtension(), torch.nn.Linear(2, 2)
     worker.device = torch.device("cpu")
     worker.model_runner = SimpleNamespace(
-        device=worker.device, get_model=lambda: model, kv_caches=[]
+        device=worker.device, get_model=lambda: model, kv_caches=[], sampler=Mock()
     )
     recording = SimpleNamespace(skipped=[])
     worker.weight_transfer_engine = SimpleNamespace(recording=recording, is_shared_out=None)

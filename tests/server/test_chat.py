@@ -55,6 +55,13 @@ def test_what_a_grammar_made_is_not_parsed_for_thinking_or_calls():
     assert answer == {"role": "assistant", "content": calls}
 
 
+def test_a_required_call_may_follow_thinking():
+    """An engine with a reasoning parser applies the grammar only from there."""
+    written = '<think>Hm</think>[{"name": "f", "arguments": {}}]'
+    _, answer = Server("qwen3").ask([ASKED], written, tools=SCHEMAS, tool_choice="required")
+    assert (answer["reasoning"], answer["content"], len(answer["tool_calls"])) == ("Hm", None, 1)
+
+
 def test_the_templates_options_are_each_requests_own():
     server = Server("qwen3")
     plain, _ = server.ask([ASKED], chat_template_kwargs={"enable_thinking": False})
