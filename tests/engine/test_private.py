@@ -54,7 +54,7 @@ NAMES = {
         "_get_actor_resource_kwargs",
     ),
     # Replaced in cpu/repairs.py.
-    f"{LAYERS}.utils": ("cpu_linear", "dispatch_cpu_unquantized_gemm"),
+    f"{LAYERS}.utils": ("cpu_linear", "dispatch_cpu_unquantized_gemm", "_cpu_unpacked_conv_weight"),
     # Read or counted by the audit, and named in the profiles' promises.
     f"{LAYERS}.attention.attention": ("_k_scale_cpu", "_v_scale_cpu"),
     f"{LAYERS}.fused_moe.experts.trtllm_nvfp4_moe:TrtLlmNvFp4ExpertsMonolithic": (

@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -25,13 +25,25 @@ def leave_linear_layers_unpacked() -> None:
     """
 
     def dispatch(layer: Any, remove_weight: bool) -> None:
-        if layer.weight.ndim != 2:  # a convolution, whose packed weights stay in its parameter
-            return stock(layer, remove_weight)  # type: ignore[no-any-return]
+        if layer.weight.ndim != 2:
+            return _pack_convolution(layer, partial(stock, layer, remove_weight))
         emulated = matmul.is_emulated(torch.device("cpu"))
         layer.cpu_linear = matmul.linear if emulated else torch.nn.functional.linear
 
     stock = layer_utils.dispatch_cpu_unquantized_gemm
     layer_utils.dispatch_cpu_unquantized_gemm = wraps(stock)(dispatch)
+
+
+def _pack_convolution(layer: Any, pack: Callable[[], None]) -> None:
+    """With AVX-512's BF16, vLLM packs the parameter, and sets a new plain copy aside at each load.
+
+    Mamba 2 goes on reading the parameter's first memory, which no reload would then write. So the
+    plain copy stays there.
+    """
+    plain = getattr(layer, "_cpu_unpacked_conv_weight", layer.weight.data.flatten(1))
+    pack()
+    if hasattr(layer, "_cpu_unpacked_conv_weight"):
+        layer._cpu_unpacked_conv_weight = plain.copy_(layer._cpu_unpacked_conv_weight)
 
 
 def rotate_heads_as_rows() -> None:

@@ -64,6 +64,20 @@ def test_a_tied_head_stays_stale_unless_it_is_left_unpacked(
     assert logit() == expected
 
 
+@pytest.mark.parametrize("repaired", [False, True])
+def test_a_packed_convolution_refreshes_what_mamba_reads(stock_dispatch, monkeypatch, repaired):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(utils.ops, "causal_conv1d_weight_pack", torch.neg, raising=False)
+    if repaired:
+        leave_linear_layers_unpacked()
+    layer = torch.nn.Conv1d(8, 8, 4, groups=8).bfloat16().requires_grad_(False)
+    read_by_mamba = layer.weight.view(8, 4)
+    utils.dispatch_cpu_unquantized_gemm(layer, True)
+    layer.weight.data = torch.ones(8, 1, 4).bfloat16()
+    utils.dispatch_cpu_unquantized_gemm(layer, True)
+    assert (bool((read_by_mamba == 1).all()), layer.weight.max()) == (repaired, -1)
+
+
 @pytest.mark.parametrize("emulated", [False, True])
 def test_a_linear_layer_computes_from_its_parameter(
     packing_kernel, stock_dispatch, monkeypatch, emulated
