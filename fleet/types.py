@@ -313,7 +313,7 @@ class Status:
     calls: int = 0
     """How many calls of any client are generating, scoring or scaling."""
     queued: int = field(default=0, compare=False)
-    """The requests that wait for room on a replica. A large call has only some wait at a time."""
+    """The policy's requests that wait for a replica. Of a large call, only some wait at a time."""
 
     def max_model_len(self, pool: str | None = None) -> int:
         """The longest sequence that every replica of a pool, or else of the policy, takes."""

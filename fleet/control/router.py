@@ -121,8 +121,9 @@ class Router:
             self._update(None)
 
     def queued(self) -> int:
-        """The requests that wait for a slot on a replica."""
-        return sum(map(len, self._waiting.values()))
+        """The requests that wait for a slot on one of the policy's replicas."""
+        policy = self._replicas.config.policy_pools.keys()
+        return sum(len(queue) for (pools, _), queue in self._waiting.items() if pools <= policy)
 
     @contextmanager
     def closed(self) -> Iterator[None]:

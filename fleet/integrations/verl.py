@@ -7,6 +7,7 @@ verl needs an older transformers than the fleet, so this runs in verl's environm
 import asyncio
 import base64
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -145,6 +146,8 @@ class Rollout(base.BaseRollout):
         self._root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="verl-", dir=self._root) as folder:
             _save(weights, Path(folder))
+            for path in Path(folder), *Path(folder).iterdir():  # the server may be another user's
+                shutil.copymode(self._root, path)
             # By its name alone, since the server may have the root under another path.
             await ray.get_actor(ACTOR).publish.remote(Path(folder).name, global_steps)
 

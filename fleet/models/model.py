@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from fleet.models.shape import Shape
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py"]
 COPIES = ["*/*", "consolidated*"]  # of the weights, in other formats
+MODELOPT_CONFIG = "hf_quant_config.json"  # where its older checkpoints say how they are quantized
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Model:
 
     @classmethod
     def find(cls, name: str, *, revision: str | None = None) -> "Model":
-        """In a folder, or else on the hub, of which it downloads only config.json."""
+        """In a folder, or else on the hub, of which it downloads only the config."""
         folder, commit, found_at = Path(os.path.expanduser(name)), None, math.inf
         try:
             if folder.is_dir():
@@ -47,14 +49,21 @@ class Model:
             else:
                 file = _download_config(name, revision)
                 commit = file.parent.name
-            return cls(name, commit, Shape.of(json.loads(file.read_bytes())), found_at=found_at)
+            config = json.loads(file.read_bytes())
+            if (older := file.with_name(MODELOPT_CONFIG)).exists():
+                stated = json.loads(older.read_bytes()) | {"quant_method": "modelopt"}
+                config["quantization_config"] = config.get("quantization_config") or stated
+            return cls(name, commit, Shape.of(config), found_at=found_at)
         except (OSError, ValueError) as error:
             raise ConfigError(f"model: cannot use '{name}': {error}") from None
 
 
 def _download_config(name: str, revision: str | None) -> Path:
     try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+        file = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+        with suppress(huggingface_hub.errors.EntryNotFoundError):
+            huggingface_hub.hf_hub_download(name, MODELOPT_CONFIG, revision=file.parent.name)
+        return file
     except Exception as error:  # the hub's client raises many unrelated types
         raise ValueError(
             f"no such folder, and the hub did not serve it ({describe(error)})"

@@ -153,8 +153,10 @@ def _weight_schemes(quantization: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _format_name(quantization: dict[str, Any]) -> str:
-    keys = "quant_method", "quant_algo", "format"
-    return " ".join(str(quantization.get(key)) for key in keys).lower()
+    stated = quantization | (quantization.get("quantization") or {})  # as ModelOpt nests it
+    return " ".join(
+        str(stated.get(key)) for key in ("quant_method", "quant_algo", "format")
+    ).lower()
 
 
 def _weight_bits(quantization: dict[str, Any]) -> int:
@@ -166,10 +168,10 @@ def _weight_bits(quantization: dict[str, Any]) -> int:
 
 
 def _number_format(quantization: dict[str, Any]) -> str:
-    name = _format_name(quantization)
-    if named := re.search(r"nvfp4|mxfp[468]", name):
+    """Under mixed precision, any group of layers may name a format of its own."""
+    if named := re.search(r"(?<![a-z])((nv|mx)?fp[46]|mxfp8)", str(quantization).lower()):
         return named[0]
-    if re.search(r"awq|gptq|pack-quantized", name):
+    if re.search(r"awq|gptq|auto.round|pack-quantized", _format_name(quantization)):
         return f"w{_weight_bits(quantization)}a16"
     sizes = "weight_block_size", "block_structure"
     has_blocks = any(one.get(key) for one in _weight_schemes(quantization) for key in sizes)

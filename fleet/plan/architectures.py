@@ -32,7 +32,7 @@ GPU_ONLY = {
     "vllm.model_executor.layers.mamba.linear.bailing_linear_attn": "lightning attention",
 }
 """Layers that have only CUDA or Triton kernels. Mamba 2 and Qwen's gated delta rule run on CPUs."""
-GPU_FORMATS = re.compile(r"(nv|mx)fp\d|w[238]a16")
+GPU_FORMATS = re.compile(r"(nv|mx)?fp\d|w[238]a16")
 GPU_METHODS = {"fbgemm_fp8", "fp_quant", "humming"}
 
 

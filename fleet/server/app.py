@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -35,9 +36,10 @@ T = TypeVar("T")
 
 
 def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI:
-    app, service, tokenizer = FastAPI(openapi_url=None), Service(fleet, config), fleet.tokenizer
+    updates = weights.Updates(fleet, weights_root, config.weights.frozen)
+    app, tokenizer = FastAPI(openapi_url=None), fleet.tokenizer
+    service = Service(fleet, config, updates.name_of)
     app.state.stopping, chats = service.stopping, Chats(fleet, config.serve)
-    updates = weights.Updates(fleet, weights_root)
     chat_reply = partial(ChatReply, chats=chats)
     protocols: dict[str, tuple[Callable[[Json], Query], Callable[..., Reply], int]] = {
         "/v1/completions": (openai.parse_completion, CompletionReply, MAX_BODY_BYTES),
@@ -72,13 +74,13 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
     async def respond(request: Request) -> Response:
         parse, reply_type, limit = protocols[request.scope["route"].path]
         body = await read_body(request, limit)
-        if body.get("model") not in (None, "", updates.model):
-            message = f"the model here is {updates.model}"
-            raise ApiError(message, 404, "model_not_found", param="model")
+        if (model := body.get("model") or None) not in (None, fleet.model, updates.model):
+            raise _not_served(updates.model)
         body = {"session_id": request.headers.get("x-session-id")} | body
 
         def begin() -> tuple[Query, Reply]:
-            return (query := parse(body)), reply_type(query, updates.model, tokenizer)
+            query = replace(parse(body), model=model)
+            return query, reply_type(query, model or updates.model, tokenizer)
 
         with api_errors():
             query, reply = await asyncio.to_thread(begin)  # a chat's images take a while
@@ -108,7 +110,8 @@ def make_app(fleet: Fleet, config: Config, weights_root: Path | None) -> FastAPI
 class Service:
     """Runs a query on the fleet, and encodes the reply whole or as server-sent events."""
 
-    def __init__(self, fleet: Fleet, config: Config) -> None:
+    def __init__(self, fleet: Fleet, config: Config, name_of: Callable[[int], str]) -> None:
+        self._name_of = name_of
         self._fleet, self._pool, self._timeout = fleet, config.serve.pool, config.timeouts.rollout
         self.unpaused, self.stopping = asyncio.Event(), asyncio.Event()
         self.unpaused.set()
@@ -151,8 +154,11 @@ class Service:
             async with aclosing(stream):
                 while pair := await self._unless_stopped(anext(stream, None)):
                     index, rollout = pair
+                    names = set(map(self._name_of, set(rollout.weight_versions)))
                     if rollout.error:
                         failures.append(rollout_error(index, rollout))
+                    elif query.model and (others := names - {query.model}):
+                        failures.append(_not_served(others.pop()))
                     elif not failures:
                         yield index, rollout
         if failures:
@@ -170,6 +176,10 @@ class Service:
             if working.cancel():  # its generator cannot be closed while it runs
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([working])
+
+
+def _not_served(served: str) -> ApiError:
+    return ApiError(f"the model here is {served}", 404, "model_not_found", param="model")
 
 
 async def _encoded(shape: Callable[[], Json]) -> bytes:

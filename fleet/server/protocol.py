@@ -146,6 +146,8 @@ class Query:
     """Whether a stream ends with the token counts."""
     routing_start: int = 0
     chat: "Chat | None" = None
+    model: str | None = None
+    """If it is given, only weights of this name may answer."""
     echo: bool = False
     """Whether each choice begins with its prompt."""
     only_echo: bool = False

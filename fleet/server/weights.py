@@ -1,7 +1,7 @@
 """The routes with which a trainer pauses the fleet, has it load a checkpoint, and resumes it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,11 +26,20 @@ T = TypeVar("T")
 class Updates:
     """Publishes, one at a time, what a trainer has written under the root."""
 
-    def __init__(self, fleet: Fleet, root: Path | None) -> None:
-        self._fleet, self._root, self._lock = fleet, root, asyncio.Lock()
+    def __init__(self, fleet: Fleet, root: Path | None, frozen: Sequence[str]) -> None:
+        self._fleet, self._root, self._frozen, self._lock = fleet, root, frozen, asyncio.Lock()
         self._deltas: DeltaCheckpoint | None = None
+        self._adapters: dict[int, str] = {}
+        """The name of each version that is one."""
+        self._coming: tuple[int, str] | None = None
+        """While an adapter is published: the version before it, and its name."""
         self.model = fleet.model
-        """What requests must call the weights in service. An adapter has a name of its own."""
+        """The name of the weights that were last published here."""
+
+    def name_of(self, version: int) -> str:
+        """A rollout of a new version can end before its publish has returned."""
+        before, coming = self._coming or (version, "")
+        return coming if version > before else self._adapters.get(version, self._fleet.model)
 
     async def in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
         async with self._lock:
@@ -38,7 +47,7 @@ class Updates:
                 return await asyncio.to_thread(work, *arguments)
 
     def publish_folder(self, weight_dir: Any) -> Json:
-        return self._publish(allowed_folder(weight_dir, self._root), self._fleet.model)
+        return self._publish(allowed_folder(weight_dir, self._root))
 
     def publish_adapter(self, name: Any, lora_path: Any) -> Json:
         from fleet.sync.saved_adapter import CONFIG, read_adapter  # PEFT is slow to import
@@ -48,7 +57,13 @@ class Updates:
         folder = allowed_folder(lora_path, self._root, "lora_path")
         _inside(folder / CONFIG, self._root, "lora_path")
         adapted = read_adapter(folder, self._fleet.checkpoint)
-        return self._publish(adapted, name, reference=False, adapter_only=True)
+        self._coming = self._fleet.status().version, name
+        try:
+            answer = self._publish(adapted, reference=False, adapter_only=True)
+            self._adapters[answer["weight_version"]] = self.model = name
+        finally:
+            self._coming = None
+        return answer
 
     def forget_deltas(self) -> None:
         self._deltas = None
@@ -58,15 +73,15 @@ class Updates:
             raise ApiError(NO_NCCL)
         inside = partial(_inside, root=self._root, param="sync_dir")
         folder = _under(given.get("sync_dir"), self._root, "sync_dir")
-        self._deltas = self._deltas or DeltaCheckpoint(self._fleet.checkpoint, inside)
+        self._deltas = self._deltas or DeltaCheckpoint(self._fleet.checkpoint, inside, self._frozen)
         self._deltas.advance(folder, given["target_version"])
         return self._deltas
 
     def publish_deltas(self, given: Json) -> Json:
-        return self._publish(self.fetch_deltas(given).tensors, self._fleet.model)
+        return self._publish(self.fetch_deltas(given).tensors)
 
-    def _publish(self, weights: Any, name: str, **options: Any) -> Json:
-        report, self.model = self._fleet.publish(weights, **options), name
+    def _publish(self, weights: Any, **options: Any) -> Json:
+        report, self.model = self._fleet.publish(weights, **options), self._fleet.model
         return {"status": "ok", "weight_version": report.version, "replicas": report.replicas}
 
 
@@ -93,7 +108,6 @@ def add_routes(app: FastAPI, updates: Updates, unpaused: asyncio.Event) -> None:
 
     @app.post("/load_lora_adapter")
     @app.post("/v1/load_lora_adapter")
-    @app.post("/skyrl/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> Json:
         given = only({"lora_name", "lora_path", "load_inplace"}, await read_body(request))
         adapter = given.get("lora_name"), given.get("lora_path")

@@ -23,6 +23,10 @@ def read_adapter(folder: Path, checkpoint: Path) -> torch.nn.Module:
         settings = LoraConfig.from_peft_type(**LoraConfig.from_json_file(folder / CONFIG))
         if other := [name for name in saved if ".lora_" not in name]:
             raise PublishRejected(f"an adapter must hold only LoRA's factors, and not {other[0]}")
+        if any(".experts." in name for name in saved):
+            raise PublishRejected(
+                "replicas serve no adapter on experts. Drop it from target_modules"
+            )
         settings.target_modules = {name.partition(".lora_")[0] for name in saved}
         config = AutoConfig.from_pretrained(checkpoint)
         with torch.device("meta"):

@@ -3,6 +3,7 @@
 import base64
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -119,18 +120,25 @@ def test_an_adapter_is_served_under_its_own_name_and_no_other(http, root):
     def load(route, name):
         return http.post(route, json={"lora_name": name, "lora_path": str(folder)})
 
-    assert (answer := load("/skyrl/v1/load_lora_adapter", "sky")).is_success, answer.text
-    assert distance(scores_as_prime_rl_asks(http, "sky"), expected) < NOISE
+    http.post("/pause")
+    with ThreadPoolExecutor() as threads:
+        held = threads.submit(scores_as_prime_rl_asks, http, root / "0")
+        load("/v1/load_lora_adapter", "first").raise_for_status()
+        http.post("/resume")
+        assert "404" in str(held.exception())
+    assert distance(scores_as_prime_rl_asks(http, "first"), expected) < NOISE
     factors = {n.removeprefix("base_model.model."): t.clone() for n, t in load_file(file).items()}
     save_file(factors, file)
     load("/load_lora_adapter", "prime").raise_for_status()
-    for other in "sky", root / "0":
+    for other in "first", root / "0":
         with pytest.raises(httpx.HTTPStatusError, match="404"):
             scores_as_prime_rl_asks(http, other)
 
     first, *rest = factors
     head = {"lm_head.weight": factors[first].clone()}
-    for wrong, cause in ({n: factors[n] for n in rest}, "lacks"), (factors | head, "lm_head"):
+    expert = {"model.layers.0.mlp.experts.0.up_proj.lora_A.weight": head["lm_head.weight"]}
+    lacking = {name: factors[name] for name in rest}
+    for wrong, cause in (lacking, "lacks"), (factors | head, "lm_head"), (expert, "target_modules"):
         save_file(wrong, file)
         assert cause in load("/load_lora_adapter", "wrong").json()["error"]["message"]
     assert distance(scores_as_prime_rl_asks(http, "prime"), expected) < NOISE

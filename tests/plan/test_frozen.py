@@ -149,6 +149,17 @@ def test_on_a_cpu_a_format_is_refused_if_vllm_cannot_load_it_there(plan, worker,
         assert plan(**checkpoint)
 
 
+def test_on_a_cpu_nvfp4_is_refused_wherever_the_checkpoint_names_it(plan, tmp_path):
+    llama, mixed = {"architectures": ["LlamaForCausalLM"]}, compressed("NVFP4", "mixed-precision")
+    mixed["config_groups"]["a"]["format"] = "nvfp4-pack-quantized"
+    with pytest.raises(ConfigError, match="nvfp4 weights, vLLM needs a GPU"):
+        plan(**llama, quantization_config=mixed)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert plan("device=cuda", **llama).pools[1].model.shape.weight_bits == 4
+    with pytest.raises(ConfigError, match="nvfp4 weights, vLLM needs a GPU"):
+        plan(**llama)
+
+
 def test_on_a_cpu_quantized_experts_need_amx(plan, monkeypatch):
     moe = {"architectures": ["GptOssForCausalLM"], "num_local_experts": 4}
     monkeypatch.setattr(installed, "is_x86_without_amx", lambda: False)

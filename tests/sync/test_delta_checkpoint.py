@@ -39,6 +39,19 @@ def test_a_delta_of_other_weights_is_refused_and_spoils_nothing(checkpoint, tmp_
     torch.testing.assert_close(checkpoint.tensors, version(2), rtol=0, atol=0)
 
 
+def test_deltas_that_skip_the_experts_or_everything_are_refused(tmp_path):
+    versions = [version(number) | {"mlp.experts.0.up": torch.ones(2)} for number in range(2)]
+    save_file(versions[0], tmp_path / "model.safetensors")
+    write_deltas(tmp_path / "sync", *versions)
+    DeltaCheckpoint(tmp_path, lambda path: path, ["*.experts.*"]).advance(tmp_path / "sync", 1)
+    with pytest.raises(PublishRejected, match="other weights, but no expert"):
+        (checkpoint := DeltaCheckpoint(tmp_path, lambda path: path)).advance(tmp_path / "sync", 1)
+    write_deltas(tmp_path / "empty", *versions[:1] * 9)
+    checkpoint.advance(tmp_path / "empty", 7)
+    with pytest.raises(PublishRejected, match="8 deltas have changed no weight"):
+        checkpoint.advance(tmp_path / "empty", 8)
+
+
 @pytest.mark.parametrize("file", ["manifest.json", "0.safetensors"])
 def test_a_file_that_is_cut_short_is_refused(checkpoint, tmp_path, file):
     (path := tmp_path / "sync/delta-00000002" / file).write_bytes(path.read_bytes()[:-9])
