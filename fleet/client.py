@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+import sys
 import threading
 from collections.abc import (
     AsyncGenerator,
@@ -212,6 +213,8 @@ class Fleet:
             report = self._publishing.publish(weights, score, ranks, adapter_only=adapter_only)
         if report.unstored and not ranks.rank:
             logger.warning(NEARLY_FULL, self.run_dir, report.unstored, report.step)
+        for warning in () if ranks.rank else report.warnings:
+            logger.warning("step %d: %s", report.step, warning)
         return report
 
     @contextmanager
@@ -264,7 +267,7 @@ class Fleet:
 
     def close(self) -> None:
         """Record the step in progress, and stop all that `start` started."""
-        self.__exit__(None, None, None)
+        self.__exit__(*sys.exc_info())  # in a `finally`, that is what ended the run
 
     @property
     def tokenizer(self) -> Any:

@@ -340,3 +340,5 @@ class PublishReport:
     """Patterns for the tensors that could not go from shard to shard."""
     unstored: int = 0
     """The step's sound rollouts that were not stored, since the disk was nearly full."""
+    warnings: list[str] = field(default_factory=list)
+    """The signs of trouble in training that began with this step."""

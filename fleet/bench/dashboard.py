@@ -1,4 +1,4 @@
-"""Opens a run of 10,000 steps and 64 replicas in a browser, and then updates it.
+"""Opens a run of 10,000 steps and 256 replicas in a browser, then its large last step.
 
 The real writer writes one step of scripted rollouts, with its events, and that is repeated. Each
 visit is to a new server, which has read nothing, from a browser that has cached nothing.
@@ -14,17 +14,27 @@ from pathlib import Path
 from shutil import which
 from typing import Any
 
+import numpy as np
 import psutil
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
-from fleet import ErrorKind, FleetError, Rollout
+from fleet import ErrorKind, FleetError, Reward, Rollout
 from fleet.bench.measure import Result, compare, paired, scratch, timed
 from fleet.dashboard.run import Run
 from fleet.packed import Packed
-from fleet.runs.records import json_line, read_events, read_steps
+from fleet.runs.records import json_line, read_events, read_steps, reward_lines
 from fleet.runs.writer import RunWriter
 
-STEPS, REPLICAS = 10_000, [f"rollout-{index}" for index in range(64)]
+STEPS, REPLICAS = 10_000, [f"rollout-{index}" for index in range(256)]
+PROMPTS, SAMPLES, PROMPT_TOKENS, TOKENS, VOCABULARY = 1024, 8, 200, 1000, 150_000
 FIGURES = {"trainer_gap": 0.012345, "peer_gap": 0.001234, "builds": 1, "conversions": 5000}
+CHECKS = {
+    "checks": ["digests", "conversion", "audit", "canary", "peers", "trainer"],
+    "limits": {"rollout": {"peer_gap": 0.25, "trainer_gap": 0.3}},
+    "used": {"peer_gap": 0.004936, "trainer_gap": 0.04115},
+}
 AWAIT = """async (shown) => {
   for (let i = 0; !document.querySelector(shown); i++) {
     if (i > 3000) throw new Error(`no ${shown}`);
@@ -43,11 +53,16 @@ def measure() -> Iterator[Result]:
         templates = _templates(root / "template")
         (folder := root / "run").mkdir()
         _append(folder, range(1, STEPS + 1), *templates)
+        _write_last_step(root / "large", folder)
         shown = paired(lambda: _visit(browser, folder), rounds=5)
         lines = (line for file in folder.glob("*.jsonl") for line in file.read_bytes().splitlines())
         parsing = timed(lambda: sum(len(json.loads(line)) for line in lines))
         name, charts = f"opening {STEPS:,} steps, beside json.loads", shown.pop("charts")
-        yield Result(name, charts, "s", parsing, "at most 2 s", charts <= 2, shown)
+        step = shown.pop("step")
+        yield Result(name, charts, "s", parsing, "under 2 s", charts < 2, shown)
+        reading = timed(lambda: pq.read_table(folder / "rollouts"))
+        name = f"showing a step of {PROMPTS * SAMPLES:,} rollouts, beside reading them all"
+        yield Result(name, step, "s", reading, "under 1 s", step < 1, {})
 
         (run := Run(folder)).update()
         appended = _append(folder, [STEPS + 1], *templates)
@@ -82,25 +97,60 @@ def dashboard(folder: Path) -> Iterator[str]:
 
 
 def _visit(browser: Any, folder: Path) -> dict[str, float]:
-    """Seconds until the verdict, and until the first screen's charts."""
+    """Seconds until the verdict and the first screen's charts, and from a click to a step."""
     with dashboard(folder) as address, browser.new_page() as page:
         page.goto(address, wait_until="commit")
         parts = {"verdict": ".headline", "charts": "[data-chart=heat][data-drawn]"}
-        return {name: page.evaluate(AWAIT, selector) / 1000 for name, selector in parts.items()}
+        shown = {name: page.evaluate(AWAIT, selector) for name, selector in parts.items()}
+        clicked = shown["whole page"] = page.evaluate(AWAIT, ".replicas .of")
+        page.get_by_text("Latest step").click()
+        shown["step"] = page.evaluate(AWAIT, ".rollout .earned b") - clicked
+        return {name: milliseconds / 1000 for name, milliseconds in shown.items()}
+
+
+def _write_last_step(scratch: Path, run: Path) -> None:
+    """Random tokens, in a random order of ending, so that a page lies in all of its files."""
+    writer, random = RunWriter(scratch, "model: m"), np.random.default_rng(0)
+    writer.step = STEPS - 1
+    writer.end_step({}, published=True)
+    prompts, logprobs = random.integers(VOCABULARY, size=(PROMPTS, PROMPT_TOKENS)), [-0.5] * TOKENS
+    for place in random.permutation(PROMPTS * SAMPLES).tolist():
+        (prompt, sample), ids = divmod(place, SAMPLES), random.integers(VOCABULARY, size=TOKENS)
+        rollout = Rollout(
+            prompt_ids=prompts[prompt].tolist(),
+            token_ids=ids.tolist(),
+            logprobs=logprobs,
+            text=" ".join(f"{token % 4096:x}" for token in ids.tolist()),
+            weight_versions=[STEPS - 1] * TOKENS,
+            replica=REPLICAS[place % len(REPLICAS)],
+        )
+        origin = {"call": 0, "prompt_index": prompt, "sample_index": sample, "seed": 0}
+        stored = writer.add(Packed.of(rollout), tag="train", label="", images=(), **origin)
+        reward = Reward(sample % 2, parts={"math": sample % 2, "format": 1}, advantage=0.5)
+        writer.log_rewards(reward_lines([stored.unpack()], [reward]))
+        if not place % 512:
+            writer.save()
+    writer.close()
+    for name in "rollouts", "rewards":
+        (scratch / name).rename(run / name)
+    words = WordLevel({f"{token:x}": token for token in range(VOCABULARY)})
+    Tokenizer(words).save(str(run / "tokenizer.json"))
 
 
 def _templates(folder: Path) -> tuple[list[Any], list[Any]]:
     """A sound step and one with errors, and the events of each."""
     writer = RunWriter(folder, "model: m")
+    writer.replicas = set(REPLICAS)
     for failing in (None, "rollout-17"):
-        for name in REPLICAS * 16:
+        for name in REPLICAS * SAMPLES:
             error = ErrorKind.NON_FINITE if name == failing else None
             rollout = Rollout(prompt_ids=[1], token_ids=[2] * 500, replica=name, error=error)
             writer.add(
                 Packed.of(rollout), tag="train", call=0, prompt_index=0, sample_index=0, seed=0
             )
+            writer.busy(0.001, name)
         writer.log({"reward_mean": 0.5, "mismatch_kl": 0.002, "grad_norm": 1.5})
-        writer.event("verified", version=1, replicas=dict.fromkeys(REPLICAS, FIGURES))
+        writer.event("verified", version=1, **CHECKS, replicas=dict.fromkeys(REPLICAS, FIGURES))
         writer.event("published", version=1, replicas=REPLICAS)
         writer.end_step({"stage": 2.0, "drain": 0.1, "load": 1.0, "verify": 0.2}, published=True)
     return read_steps(folder), read_events(folder)[:2]

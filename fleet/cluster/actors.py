@@ -179,8 +179,8 @@ class CoordinatorActor:
         return await self._recorded(self._coordinator.status())
 
     @ray.method
-    async def close(self, failure: str | None) -> None:
-        await self._coordinator.close(failure)
+    async def close(self, failure: str | None, interrupted: bool) -> None:
+        await self._coordinator.close(failure, interrupted=interrupted)
 
     @ray.method
     async def ping(self) -> None:

@@ -63,8 +63,14 @@ def launch(
         stack.callback(kill, coordinator)
 
         def close(_: object, error: BaseException | None, __: object) -> None:
+            while isinstance(
+                error, ray.exceptions.RayTaskError
+            ):  # its own first line names no cause
+                error = error.cause
             failure = describe(error) if isinstance(error, Exception) else None  # not Ctrl-C
-            while_responsive(coordinator.close.remote(failure), coordinator)
+            is_done = error is None or (isinstance(error, SystemExit) and not error.code)
+            closing = coordinator.close.remote(failure, not (is_done or failure))
+            while_responsive(closing, coordinator)
 
         hardware = RayHardware(plan, reservations, placement.patience(plan))
         while_responsive(coordinator.open.remote(plan, folder, hardware, opened), coordinator)

@@ -145,7 +145,9 @@ class Calls:
             seed = derive_seed(*root, prompt, index)
             origin = {"call": number, "prompt_index": prompt, "sample_index": index, "seed": seed}
             label = call.labels[prompt - call.first] if call.labels else ""
-            record = partial(self._run.add, tag=call.tag, label=label, **origin)
+            record = partial(
+                self._run.add, tag=call.tag, label=label, images=begun.images, **origin
+            )
             if begun.error:  # a refused prompt has no bound, so it is stored once
                 return record(begun._replace(prompt_ids=b"") if index else begun)
             request = Request(begun, sampling, seed, seconds, call.in_pieces)

@@ -100,7 +100,7 @@ class Coordinator:
             queued=self._router.queued(),
         )
 
-    async def close(self, failure: str | None = None) -> None:
+    async def close(self, failure: str | None = None, *, interrupted: bool = False) -> None:
         """`failure` is what ended the job, if anything did."""
         if failure and not self._replicas.halted:
             self._run.event("halted", reason=failure)
@@ -111,7 +111,7 @@ class Coordinator:
         stops = [self._hardware.release(r.name, gently=r.state in sound) for r in self._replicas]
         stopping = asyncio.gather(*stops)
         try:
-            self._run.close()  # first: `ray job stop` allows 3 s
+            self._run.close(interrupted=interrupted)  # first: `ray job stop` allows 3 s
         finally:
             await stopping
             await asyncio.gather(*self._tasks, return_exceptions=True)  # `spawn` reports theirs

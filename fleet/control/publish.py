@@ -255,8 +255,7 @@ class Publisher:
             elif replica.health.stranded:
                 self._replicas.report(replica, Event.OUTDATED)
         reload.admit()
-        self._versions.commit(pending.version, report)
-        return report
+        return self._versions.commit(pending.version, report)
 
     async def _drop(self) -> None:
         """End the publish in progress. The stores keep only the version in service."""

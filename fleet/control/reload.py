@@ -5,7 +5,7 @@ A publish does this with a new version. Rollbacks, restarts and joins do it with
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from fleet.engine import canary
 from fleet.engine.canary import Probe
 from fleet.engine.protocol import Image
 from fleet.errors import PublishRejected, RequestRefused
+from fleet.sync.adapter import is_factor
 from fleet.sync.staging import Held, Stores
 from fleet.types import ReplicaState
 
@@ -53,6 +54,7 @@ class Reload:
         self.version, self.canary = version, CanaryCheck(guards, version, trainer, arbiters)
         self.conversion = ConversionCheck(guards, version, arbiters)
         self._arbiters, self._silent = arbiters, set[Replica]()
+        self._cold, self._woken, self._proven = set[Replica](), set[Replica](), set[Replica]()
         self.tried: list[Replica] = []
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self._replicas, self._guards = guards.replicas, guards
@@ -146,15 +148,20 @@ class Reload:
         """Load a replica that is passing this reload or another, and return its canary."""
         if replica.state is ReplicaState.RELOADING:
             await self._load_weights(replica, scrambled=scrambled)
+            self._proven.add(replica)
         if replica.state is not ReplicaState.RELOADING:
             raise ReplicaLost(f"{replica.name}: {replica.reason}")
         return await self._probe(replica)
 
     def admit(self) -> None:
         """Put the replicas that passed in service."""
-        number, self.version.baselines = self.version.number, self.canary.baselines
+        number = self.version.number
+        gaps = {replica: self.canary.gaps[replica] for replica in self.verified()}
+        sizes = Counter(replica.pool for replica in gaps)
+        checks = {replica: self._checks_of(replica, sizes[replica.pool] > 1) for replica in gaps}
+        self._guards.record_passes(number, gaps, checks)
+        self.version.baselines = self.canary.baselines
         self.version.conversions = self.conversion.baselines
-        self._guards.record_passes(number, {r: self.canary.gaps[r] for r in self.verified()})
         for replica in self.passing():
             replica.version, replica.rollouts, replica.non_finite = number, 0, 0
             replica.failing_prompts.clear()
@@ -164,6 +171,31 @@ class Reload:
         """The replicas that passed and were not admitted hold a version that is not in service."""
         for replica in self.passing():
             self._replicas.report(replica, Event.OUTDATED)
+
+    def _checks_of(self, replica: Replica, has_peers: bool) -> list[str]:
+        """Those that it has passed. A canary that was compared only with itself has met no peer."""
+        layout = self.version.weights.layout if self.version.weights else None
+        has_adapter = layout and is_factor(next(reversed(layout.manifest)))
+        # A cold start loads nothing, unless it goes through the reload proof.
+        proven = replica in self._proven and not replica.frozen
+        loaded = proven or (replica not in self._cold and not replica.frozen)
+        earlier = self.version.baselines.get(replica.pool)
+        ran = {
+            "digests": loaded,
+            "ledger": loaded and (has_adapter or (replica.info and replica.info.whole)),
+            "conversion": loaded,
+            "adapter": has_adapter,
+            "base": layout and not layout.has_base,
+            "audit": True,
+            "wake": replica in self._woken and not replica.frozen,
+            "reload": proven,
+            "canary": True,
+            "peers": has_peers or (earlier and earlier.only_source is not replica),
+            "trainer": "trainer_gap" in self.canary.gaps[replica],
+        }
+        return [
+            name for name, has_run in ran.items() if has_run and name not in replica.findings.faults
+        ]
 
     def _untried(self) -> dict[str, list[Replica]]:
         pools, tried = defaultdict(list), set(self.tried)
@@ -190,7 +222,10 @@ class Reload:
     async def _load(self, replica: Replica, ends: dict[str, float]) -> None:
         if not self.can_load(replica):
             return
-        just_started = self.version.number == replica.version == 0
+        if just_started := self.version.number == replica.version == 0:
+            (self._proven if self._guards.enforced else self._cold).add(replica)
+        if replica.state is ReplicaState.ASLEEP:
+            self._woken.add(replica)
         self._replicas.report(replica, Event.LOADING)
         self.tried.append(replica)
         await self._replicas.drain(replica, self.version.number)

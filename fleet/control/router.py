@@ -78,8 +78,8 @@ class SetAside:
 class Router:
     """A request waits only on requests ahead of it, reloads and restarts. All have deadlines."""
 
-    def __init__(self, replicas: ReplicaSet, on_busy: Callable[[float], None]) -> None:
-        """`on_busy` is told the length of each spell in which a request was in flight."""
+    def __init__(self, replicas: ReplicaSet, on_busy: Callable[[float, str | None], None]) -> None:
+        """`on_busy` is told how long each spell was in which a replica, or any, had a request."""
         self._replicas, self._on_busy = replicas, on_busy
         self._loads: defaultdict[str, PoolLoad] = defaultdict(PoolLoad)
         self.coming = Counter[Pools]()
@@ -89,7 +89,7 @@ class Router:
         self._cached_on: OrderedDict[int, Replica] = OrderedDict()
         self._stamps = itertools.count()
         self._open, self._dispatch_due = True, False
-        self._in_flight, self._busy_since = 0, 0.0
+        self._in_flight, self._busy_since = 0, dict[str | None, float]()
         replicas.on_change = self._update
 
     @asynccontextmanager
@@ -214,11 +214,12 @@ class Router:
 
     def _count(self, replica: Replica, change: int) -> None:
         now = asyncio.get_running_loop().time()
-        if not self._in_flight:
-            self._busy_since = now
+        for name, before in (None, self._in_flight), (replica.name, replica.in_flight):
+            if not before:
+                self._busy_since[name] = now
+            elif not before + change:
+                self._on_busy(now - self._busy_since.pop(name), name)
         self._in_flight += change
-        if not self._in_flight:
-            self._on_busy(now - self._busy_since)
         self._loads[replica.pool].in_flight += change
         replica.in_flight += change
         (replica.idle.clear if replica.in_flight else replica.idle.set)()

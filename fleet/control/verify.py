@@ -86,15 +86,30 @@ class Guards:
             self.replicas.report(replica, Event.STRANDED, f"{detail}, so it awaits a publish")
         return not self.enforced
 
-    def record_passes(self, version: int, gaps: dict[Replica, dict[str, float]]) -> None:
-        """One event for the whole fleet, with each replica's gaps and kernel counts."""
-        figures = {}
+    def record_passes(
+        self, version: int, gaps: dict[Replica, dict[str, float]], checks: dict[Replica, list[str]]
+    ) -> None:
+        """One event for the whole fleet: which checks each replica passed, and by how much."""
+        if not gaps:
+            return
+        shared = [name for name in checks[next(iter(gaps))] if all(name in checks[r] for r in gaps)]
+        limits = {
+            pool: {"peer_gap": self.peer_limit(pool), "trainer_gap": self.trainer_limit(pool)}
+            for pool in dict.fromkeys(replica.pool for replica in gaps)
+        }
+        figures, used = dict[str, dict[str, object]](), dict[str, float]()
         for replica, own in gaps.items():
             figures[replica.name] = {kind: round(gap, 6) for kind, gap in own.items()}
             if kernel := replica.findings.kernel:
                 figures[replica.name].update(builds=kernel.builds, conversions=kernel.conversions)
-        if figures:
-            self._run.event("verified", version=version, replicas=figures)
+            if further := [name for name in checks[replica] if name not in shared]:
+                figures[replica.name]["checks"] = further
+            for kind in own.keys() & limits[replica.pool]:
+                limit = own.get(f"{kind}_limit", limits[replica.pool][kind])
+                used[kind] = max(used.get(kind, 0), round(own[kind] / limit, 6))
+        self._run.event(
+            "verified", version=version, checks=shared, limits=limits, used=used, replicas=figures
+        )
 
 
 def _without_counts(kernel: KernelStatus | None) -> KernelStatus | None:
@@ -192,6 +207,7 @@ class CanaryCheck:
                 noise = canary.trainer_noise(probe, trainer.known, jittered)
                 self.gaps[replica]["trainer_noise"] = noise
                 limit = max(limit, min(limit * noise / canary.USUAL_NOISE, canary.WIDEST_GAP))
+                self.gaps[replica]["trainer_gap_limit"] = limit
             self._check_gap(replica, "trainer_gap", gap, limit, "the trainer's")
 
     def check_against_peers(self, pool: str, replicas: list[Replica]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fleet.control.replicas import Replica
@@ -88,9 +88,10 @@ class Versions:
             async with self.lock:
                 yield
 
-    def commit(self, version: Version, report: PublishReport) -> None:
+    def commit(self, version: Version, report: PublishReport) -> PublishReport:
         """Put a version in service, and end the step of the one before it."""
-        self._run.event("published", **vars(report))
+        self._run.event("published", **{k: v for k, v in vars(report).items() if k != "warnings"})
         if self.current.is_loadable:  # the first publish of a resumed run ends no step
-            self._run.next_step(report.seconds, published=True)
+            report = replace(report, warnings=self._run.next_step(report.seconds, published=True))
         self.current = version
+        return report

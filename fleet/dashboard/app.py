@@ -9,10 +9,13 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from fleet.dashboard import page
+from fleet.dashboard.checks import read_checks
+from fleet.dashboard.configs import differences
 from fleet.dashboard.index import RunIndex, current, detail
 from fleet.dashboard.metrics import RunCollector
 from fleet.dashboard.rollouts import read_page
 from fleet.dashboard.run import Run
+from fleet.dashboard.search import Search
 from fleet.errors import FleetError
 
 Count = Annotated[int, Query(ge=0, le=10**12)]
@@ -25,7 +28,7 @@ def make_app(folder: Path) -> FastAPI:
     def find(name: str) -> Run:
         if run := index.find(name):
             return run
-        raise HTTPException(404, f"no run is named {name}")
+        raise HTTPException(404, f"No such run: {name}")
 
     @app.get("/")
     def home() -> Response:
@@ -43,15 +46,28 @@ def make_app(folder: Path) -> FastAPI:
         return _json(index.listing())
 
     @app.get("/api/run")
-    def run(name: str, epoch: str = "", steps: Count = 0, incidents: Count = 0) -> Response:
+    def run(
+        name: str, epoch: str = "", steps: Count = 0, incidents: Count = 0, quick: bool = False
+    ) -> Response:
         with current(found := find(name)):
-            return _json(detail(name, found, epoch, steps, incidents))
+            return _json(detail(name, found, epoch, steps, incidents, quick))
 
     @app.get("/api/rollouts")
-    def rollouts(name: str, step: Number, page: Number = 1) -> Response:
-        if (found := read_page(find(name), step, page)) is None:
-            raise HTTPException(404, f"step {step} has no stored rollouts")
-        return _json(found)
+    def rollouts(search: Annotated[Search, Query()]) -> Response:
+        with current(found := find(search.name)):
+            steps = [*found.rows, *filter(None, [found.open_step])]
+        if (answer := read_page(found, steps, search)) is None:
+            raise HTTPException(404, f"step {search.step} has no stored rollouts")
+        return _json(answer)
+
+    @app.get("/api/checks")
+    def checks(name: str, step: Number) -> Response:
+        with current(found := find(name)):
+            return _json(read_checks(found, step))
+
+    @app.get("/api/configs")
+    def configs(name: Annotated[list[str], Query(max_length=64)]) -> Response:
+        return _json(differences({one: find(one) for one in name}))
 
     @app.get("/metrics")
     def metrics() -> Response:

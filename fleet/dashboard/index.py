@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from fleet.dashboard.run import Run
-from fleet.dashboard.verdict import judge
+from fleet.dashboard.verdict import by_kind, judge
 from fleet.errors import ConfigError
 from fleet.runs import records
 
@@ -50,7 +51,7 @@ class RunIndex:
                 yield name, run
 
     def listing(self) -> dict[str, Any]:
-        return {"runs": [summary(*pair) for pair in self.each()]}
+        return {"runs": [summary(*pair) for pair in self.each()], "time": time.time()}
 
     def _name(self, folder: Path) -> str:
         name = folder.name if folder == self._root else str(folder.relative_to(self._root))
@@ -65,23 +66,30 @@ def current(run: Run) -> Iterator[None]:
 
 
 def summary(name: str, run: Run) -> dict[str, Any]:
+    rewards = (row.metrics.get("reward_mean") for row in reversed(run.rows))
     return {
         "name": name,
         "state": run.state,
+        "ending": run.ending,
+        "failure": run.failure,
         "reported": run.reported,
+        "reward": next((one for one in rewards if one is not None), None),
         "verdict": judge(run)._asdict(),
         "step_count": len(run.rows),
         "version": run.version,
         "rollouts": run.totals["all"]["rollouts"],
         "errors": run.totals["errors"].total(),
+        "errors_by_kind": by_kind(run.totals["errors"]),
         "tagged_errors": sum(errors.total() for errors in run.tagged.values()),
     }
 
 
 def detail(
-    name: str, run: Run, epoch: str = "", steps: int = 0, incidents: int = 0
+    name: str, run: Run, epoch: str = "", steps: int = 0, incidents: int = 0, quick: bool = False
 ) -> dict[str, Any]:
     """Leaves out the steps and incidents that the caller has, unless the run was read afresh."""
+    if not quick:
+        run.count_by_replica()
     known = epoch == run.epoch
     return summary(name, run) | {
         "epoch": run.epoch,

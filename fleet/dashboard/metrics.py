@@ -49,6 +49,7 @@ class RunCollector(Collector):
 
 
 def _samples(run: Run) -> Iterator[Sample]:
+    run.count_by_replica()
     totals = run.totals
     yield from ((name, {}, totals["all"][name]) for name in ("rollouts", "tokens"))
     # Each begins at 0, or `increase` would miss the first of a kind.
@@ -63,7 +64,7 @@ def _samples(run: Run) -> Iterator[Sample]:
     for event in sorted({*INCIDENTS, *totals["events"]}):
         yield "events", {"event": event}, totals["events"][event]
     for name, replica in run.replicas.items():
-        yield "replica_rollouts", {"replica": name}, replica.rollouts
+        yield "replica_rollouts", {"replica": name}, replica.rollouts or 0
         yield "replica_errors", {"replica": name}, replica.errors
         if replica.state != "removed" and run.state != "finished":
             yield "replica_serving", {"replica": name}, replica.state in IN_SERVICE

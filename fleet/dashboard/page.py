@@ -11,11 +11,14 @@ from urllib.parse import urlencode
 import msgspec
 
 from fleet.dashboard import index, rollouts
+from fleet.dashboard.checks import read_checks
+from fleet.dashboard.configs import differences
+from fleet.dashboard.search import Search
 from fleet.errors import ConfigError, FleetError
 
 STATIC = Path(__file__).with_name("static")
 BOKEH = Path(str(getattr(util.find_spec("bokeh"), "origin", ""))).parent / "server/static/js"
-OURS = ("dom.js", "bins.js", "charts.js", "plot.js", "views.js", "main.js")
+OURS = ("dom.js", "bins.js", "charts.js", "plot.js", "views.js", "step.js", "main.js")
 SCRIPTS = {name: BOKEH / name for name in ("bokeh.min.js", "bokeh-api.min.js")}
 SCRIPTS |= {name: STATIC / name for name in OURS}
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src {}"
@@ -25,27 +28,37 @@ STEPS_IN_A_REPORT = 20
 def live_page(runs: index.RunIndex) -> str:
     links = "".join(f'<script defer src="static/{name}"></script>' for name in SCRIPTS)
     if runs.only:  # so that the server reads the run while the scripts start
-        first = urlencode({"name": runs.only, "epoch": "", "steps": 0, "incidents": 0})
+        first = urlencode({"name": runs.only, "steps": 0, "incidents": 0, "quick": "true"})
         links += f'<link rel="preload" as="fetch" crossorigin href="api/run?{html.escape(first)}">'
     return _page(runs, POLICY.format("'self'; connect-src 'self'"), links)
 
 
 def report(folder: Path) -> str:
-    """It holds the first page of rollouts of the last step, and of the first that had errors."""
+    """It holds the first page of rollouts of the last steps, and of the first that had errors."""
     runs = index.RunIndex(folder)
     answers: dict[str, Any] = {"runs": runs.listing()}
     if not answers["runs"]["runs"]:
         raise ConfigError(f"{folder} holds no run")
+    found = {}
     for name, run in runs.each():
-        answers[f"run {name}"] = index.detail(name, run)
+        answers[f"run {name}"], found[name] = index.detail(name, run), run
+        rows = [*run.rows, *filter(None, [run.open_step])]
         failing = list(dict.fromkeys(failure.step for failure in run.failing))[:STEPS_IN_A_REPORT]
-        steps = {*failing, *(row.step for row in (*run.rows[-1:], run.open_step) if row)}
-        for step in steps | {answers[f"run {name}"]["verdict"]["step"]} - {None}:
+        steps = {
+            *failing,
+            *(row.step for row in rows[-2:]),
+            answers[f"run {name}"]["verdict"]["step"],
+        }
+        for step in steps - {None}:
             try:
-                page = rollouts.read_page(run, step, 1)
+                page = rollouts.read_page(
+                    run, rows, Search(name=name, step=step, whole_groups=True)
+                )
             except FleetError as error:  # a damaged run is the one most worth reporting
                 page = {"problem": str(error)}
             answers[f"rollouts {name} {step} 1"] = page
+            answers[f"checks {name} {step}"] = read_checks(run, step)
+    answers["configs"] = differences(found)
     data = msgspec.json.encode(answers).decode().replace("<", "\\u003c")
     scripts = [file.read_text(encoding="utf-8") for file in SCRIPTS.values()]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)

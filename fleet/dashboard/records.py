@@ -2,7 +2,7 @@
 
 import math
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -45,25 +45,41 @@ class Tagged(Counts, gc=False):
     replicas: dict[str, Counts] = {}
 
 
+class Usage(Struct, gc=False):
+    served: int
+    idle: float
+    slowest: str
+    slowest_seconds: float
+    median_seconds: float
+
+
 class StepRecord(Struct, gc=False):
     step: int
     weight_version: int
     rollouts: int
     errors: dict[str, int]
-    replicas: dict[str, Counts]
+    replicas: msgspec.Raw
+    """They are most of a run's bytes, so they are decoded on demand."""
     tokens: int = 0
     time: float = 0
     retried: dict[str, int] = {}
     tags: dict[str, Tagged] = {}
     metrics: dict[str, float | None] = {}
     seconds: dict[str, float] = {}
+    cut_off: int | None = None
+    usage: Usage | None = None
+
+    def by_replica(self) -> dict[str, Counts]:
+        return _decoded(self.replicas, dict[str, Counts]) or {}
 
 
 class Figures(Struct, gc=False):
     peer_gap: float | None = None
     trainer_gap: float | None = None
+    trainer_gap_limit: float | None = None
     builds: int | None = None
     conversions: int | None = None
+    checks: tuple[str, ...] = ()
 
 
 class EventRecord(Struct, gc=False):
@@ -72,7 +88,8 @@ class EventRecord(Struct, gc=False):
     time: float
     replica: str | None = None
     version: int | None = None
-    replicas: dict[str, Figures] | list[str] | int | None = None
+    replicas: msgspec.Raw = msgspec.Raw()
+    """The next event supersedes them, so they are seldom decoded."""
     reason: str | None = None
     check: str | None = None
     detail: str | None = None
@@ -80,6 +97,25 @@ class EventRecord(Struct, gc=False):
     node: str | None = None
     kernel: dict[str, Any] | None = None
     planned: bool = False
+    interrupted: bool | None = None
+    config: str | None = None
+    checks: list[str] | None = None
+    limits: dict[str, dict[str, float]] = {}
+    used: dict[str, float] = {}
+
+    def names(self) -> list[str]:
+        return _decoded(self.replicas, list[str]) or []
+
+    def figures(self) -> dict[str, Figures]:
+        return _decoded(self.replicas, dict[str, Figures]) or {}
+
+
+def _decoded(raw: msgspec.Raw, kind: type[T]) -> T | None:
+    """None if the field is absent, or of another kind in this event."""
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except msgspec.DecodeError:
+        return None
 
 
 class Row(Struct, gc=False):
@@ -97,10 +133,13 @@ class Row(Struct, gc=False):
     seconds: dict[str, float]
     failed: dict[str, Counts]
     """The replicas that gave an error, with their counts under all tags."""
-    served: str
-    """For each of the run's replicas in order, 1 if it gave a rollout."""
-    reloaded: str
-    """For each replica in the same order, 1 if it was verified on new weights."""
+    served: str | int
+    """For each of the run's replicas in order, 1 if it gave a rollout. A number is so many 1s."""
+    reloaded: str | int
+    """The same for those that were verified on new weights."""
+    usage: Usage | None
+    canary: dict[str, float]
+    """The largest share of each of its limits that a replica's canary took up."""
 
 
 class Failure(Struct, gc=False):
@@ -136,7 +175,8 @@ class Replica(Struct):
     canary: Figures | None = None
     canary_version: int | None = None
     canary_failure: str | None = None
-    rollouts: int = 0
+    rollouts: int | None = None
+    """None until `count_by_replica`."""
     errors: int = 0
 
 
@@ -151,14 +191,30 @@ class LiveStatus(Struct):
     replicas: list[LiveReplica] = []
 
 
+class RewardRecord(Struct, gc=False):
+    id: str
+    reward: float | None = None
+    parts: dict[str, float | None] = {}
+    advantage: float | None = None
+    reward_error: str | None = None
+    earlier_turns: list[str] = []
+    logged_in: int | None = None
+
+
+decode_step = msgspec.json.Decoder(StepRecord).decode
+decode_event = msgspec.json.Decoder(EventRecord).decode
+decode_reward = msgspec.json.Decoder(RewardRecord).decode
+
+
 class JsonlReader(Generic[T]):
     """Follows an append-only file, reading each byte once."""
 
-    def __init__(self, kind: type[T]) -> None:
-        self.offset = 0
+    def __init__(self, decode: Callable[[bytes], T]) -> None:
+        self.offset = self.start = 0
+        """Where the last line that was read ends, and where it begins."""
         self.damage: list[str] = []
         """Whole lines that cannot be decoded. A last line without its newline is waited for."""
-        self._decoder = msgspec.json.Decoder(kind)
+        self._decode = decode
         self._lines, self._first = 0, b""
 
     def is_replaced(self, file: Path | None) -> bool:
@@ -179,10 +235,11 @@ class JsonlReader(Generic[T]):
                 if not line.endswith(b"\n") or self.offset >= end:
                     return
                 self._first = self._first or line[:FIRST_BYTES]
-                self.offset, self._lines = self.offset + len(line), self._lines + 1
+                self.start, self._lines = self.offset, self._lines + 1
+                self.offset += len(line)
                 try:
                     if not line.isspace():
-                        yield self._decoder.decode(line.removeprefix(BOM_UTF8))
+                        yield self._decode(line.removeprefix(BOM_UTF8))
                 except (msgspec.DecodeError, UnicodeDecodeError) as error:
                     self.damage.append(f"{file.name}, line {self._lines}: {error}")
 
@@ -192,6 +249,5 @@ def incident_of(event: EventRecord) -> Incident | None:
         return None
     kind = "replica_prepared" if event.planned else event.event
     text = INCIDENTS[kind].format_map({f: getattr(event, f) for f in event.__struct_fields__})
-    others = event.replicas if isinstance(event.replicas, list) else []
-    replicas = [event.replica] if event.replica else others
+    replicas = [event.replica] if event.replica else event.names()
     return Incident(event.step, event.time, kind, replicas, text)

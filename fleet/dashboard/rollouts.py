@@ -1,123 +1,200 @@
-"""A page of one step's rollouts, failed ones first."""
+"""A page of episodes, as the dashboard shows them."""
 
+import base64
+import io
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
+from fleet.dashboard import stored
+from fleet.dashboard.records import Row
 from fleet.dashboard.run import Run
-from fleet.errors import FleetError, describe
+from fleet.dashboard.search import (
+    Search,
+    group_of,
+    grouped,
+    paged,
+    rewards_of,
+    select,
+    steps_to_search,
+)
+from fleet.dashboard.stored import Episode, Stored, Turn
+from fleet.dashboard.verdict import by_kind
+from fleet.errors import describe
+from fleet.models.images import decode
 from fleet.runs import records
-from fleet.runs.parts import Parts
+from fleet.types import ErrorKind
 
-PAGE = 25
 TOKENS_SHOWN = 2048
 """A prompt shows its last tokens, and a completion those around its first non-finite one."""
+TOKENS_SHOWN_ALONE = 1 << 18
+IMAGES_SHOWN, IMAGE_PIXELS = 16, 384
+REWARDS_LAG = 16  # steps by which a trainer may be behind its rollouts
+COLUMNS = "prompt_ids", "text", "weight_versions", "error_detail", "images"
 
 
-def read_page(run: Run, step: int, page: int) -> dict[str, Any] | None:
-    """Only the files that hold the page are read in full."""
-    files = filter(None, (run.file(str(file)) for file in Parts(run.folder, step).files()))
-    counts = {file: _count(file, file.stat().st_mtime_ns) for file in files}
-    if not counts:
+def read_page(run: Run, rows: Sequence[Row], search: Search) -> dict[str, Any] | None:
+    """`rows` are the run's steps. None if the one that is asked for has no stored rollouts."""
+    files = Stored(run)
+    showing = Showing(run, TOKENS_SHOWN_ALONE if search.rollout else TOKENS_SHOWN)
+    steps, earlier = ([search.step], None) if search.step else steps_to_search(rows, search)
+    if search.step and not files.files(search.step):
         return None
-    rows: list[dict[str, Any]] = []
-    skip = (page - 1) * PAGE
-    for sound in (False, True):
-        for file, (failed, total) in counts.items():
-            size = total - failed if sound else failed
-            if skip < size and len(rows) < PAGE:
-                rows += _read(file, sound, slice(skip, skip + PAGE - len(rows)))
-            skip = max(0, skip - size)
-    failed, total = map(sum, zip(*counts.values(), strict=True))
-    place = {"step": step, "page": page, "pages": max(1, math.ceil(total / PAGE))}
-    shown = [_shown(row, _tokenizer_of(run, row)) for row in rows]
-    return place | {"total": total, "failed": failed, "rollouts": shown}
+    episodes = [episode for step in steps for episode in files.episodes(step, search.tag or None)]
+    errors = Counter(filter(None, (episode.error for episode in episodes)))
+    total = sum(len(episode.turns) for episode in episodes)
+    counts = {"total": total, "failed": errors.total(), "failed_by_kind": by_kind(errors)}
+    late = _failed_late(files, rows, search, episodes)
+    groups = grouped([*late, *episodes])
+    found = select(groups.values(), search, showing.prompts)
+    pages = paged(found, whole_groups=search.whole_groups)
+    page = pages[search.page - 1] if search.page <= len(pages) else []
+    contents = stored.read((turn for episode in page for turn in episode.turns), COLUMNS)
+    # The sampled ids are most of a file, and the text stands for them in all but these.
+    some = (e for e in page if len(e.turns) > 1 or e.error == ErrorKind.NON_FINITE)
+    for turn, ids in stored.read(
+        (t for e in some for t in e.turns), ["token_ids", "logprobs"]
+    ).items():
+        contents[turn] |= ids
+    shown = [showing.episode(episode, contents) for episode in page]
+    for one, episode, before in zip(shown, page, [None, *page], strict=False):
+        if not before or group_of(before) != group_of(episode):
+            rewards = rewards_of(group := groups[group_of(episode)])
+            one["group"] = {"size": len(group), "reward": fmean(rewards) if rewards else None}
+            one["group"]["images"] = showing.images(contents[episode.turns[0]].get("images") or [])
+    place = {"step": search.step, "page": search.page, "pages": len(pages), "earlier": earlier}
+    notes = [*showing.notes, *(f"A reward cannot be read: {line}" for line in files.damage[:1])]
+    scope = {"steps": steps[:1] + steps[-1:], "matching": len(found), "failed_late": len(late)}
+    return place | counts | scope | {"notes": notes, "rollouts": shown}
 
 
-@lru_cache(maxsize=1 << 18)
-def _count(file: Path, _modified: int) -> tuple[int, int]:
-    """How many of a file's rollouts failed, and how many it holds."""
-    with _opened(file) as parquet:
-        errors = parquet.read(["error"])["error"]
-    return len(errors) - errors.null_count, len(errors)
+def _failed_late(
+    files: Stored, rows: Sequence[Row], search: Search, own: list[Episode]
+) -> list[Episode]:
+    """Those of earlier steps whose rewards failed during this one, which is where that counts."""
+
+    def failed_now(episodes: list[Episode]) -> list[Episode]:
+        return [e for e in episodes if e.reward.reward_error and e.reward.logged_in == search.step]
+
+    if not (row := next((row for row in reversed(rows) if row.step == search.step), None)):
+        return []
+    errors = row.errors, *(counts.errors for counts in row.tags.values())
+    counted = sum(kinds.get("reward_error", 0) for kinds in errors)
+    lacking, late = counted - len(failed_now(own)), list[Episode]()
+    for step in range(row.step - 1, max(0, row.step - 1 - REWARDS_LAG), -1):
+        if len(late) < lacking:
+            late += failed_now(files.episodes(step, search.tag or None))
+    return late
 
 
-def _read(file: Path, sound: bool, places: slice) -> list[dict[str, Any]]:
-    with _opened(file) as parquet:
-        keys = parquet.read(["error", "call", "prompt_index", "sample_index"])
-        order = np.lexsort([column.to_numpy() for column in keys.columns[:0:-1]])
-        wanted = order[keys["error"].is_null().to_numpy()[order] == sound][places].tolist()
-        rows = dict(_rows(parquet, wanted))
-    return [rows[index] for index in wanted]
+class Showing:
+    """Turns tokens into text, and images into small ones. What it cannot read, it notes."""
 
+    def __init__(self, run: Run, tokens: int) -> None:
+        self._run, self._tokens = run, tokens
+        self._tokenizers: dict[str, Any] = {}
+        self.notes: dict[str, None] = {}
 
-@contextmanager
-def _opened(file: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(file) as parquet:
-            yield parquet
-    except (pa.ArrowException, OSError, KeyError) as error:
-        raise FleetError(f"cannot read {file.name}: {describe(error)}") from error
+    def prompts(self, turns: list[Turn]) -> list[str]:
+        contents = stored.read(turns, ["prompt_ids"])
+        return [self._decode(turn, contents[turn]["prompt_ids"]) for turn in turns]
 
+    def episode(self, episode: Episode, contents: dict[Turn, dict[str, Any]]) -> dict[str, Any]:
+        (first, *_), last, reward = episode.turns, episode.turns[-1], episode.reward
+        prompt, rows = contents[first]["prompt_ids"], [contents[turn] for turn in episode.turns]
+        return {
+            **{name: getattr(first, name) for name in ("prompt_index", "sample_index", "label")},
+            **{name: getattr(last, name) for name in ("id", "step", "tag", "replica", "error")},
+            **{name: getattr(reward, name) for name in ("reward", "parts", "advantage")},
+            "reward_error": reward.reward_error,
+            "error_detail": rows[-1]["error_detail"],
+            "finish_reason": last.finish_reason,
+            "prompt_hash": episode.prompt,
+            "prompt": "…" * (len(prompt) > self._tokens)
+            + self._decode(first, prompt[-self._tokens :]),
+            "tokens": episode.length,
+            "versions": sorted({version for row in rows for version in row["weight_versions"]}),
+            "earlier_turns": [self._turn(last, *pair) for pair in pairwise(rows)],
+            "text": self._cut(rows[-1]["text"]),
+            "first_non_finite": self._first_non_finite(last, rows[-1]),
+        }
 
-def _rows(parquet: pq.ParquetFile, wanted: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Only the row groups that hold the wanted rows are read."""
-    start = 0
-    for group in range(parquet.num_row_groups):
-        end = start + parquet.metadata.row_group(group).num_rows
-        if here := [index for index in wanted if start <= index < end]:
-            table = parquet.read_row_group(group).take([index - start for index in here])
-            yield from zip(here, table.to_pylist(), strict=True)
-        start = end
+    def images(self, names: list[str]) -> list[str]:
+        shown = []
+        for name in names[:IMAGES_SHOWN]:
+            try:
+                if not (file := self._run.file(str(records.image_path(self._run.folder, name)))):
+                    raise FileNotFoundError("it is missing")
+                shown.append(_thumbnail(file))
+            except (OSError, ValueError) as error:
+                self.notes[f"An image cannot be read: {describe(error)}"] = None
+        if len(names) > IMAGES_SHOWN:
+            self.notes[f"Only the first {IMAGES_SHOWN} images of a prompt are shown."] = None
+        return shown
 
+    def _turn(self, turn: Turn, row: dict[str, Any], following: dict[str, Any]) -> dict[str, str]:
+        """What the model wrote, with its calls' special tokens, and what it was then given."""
+        given = following["prompt_ids"][len(row["prompt_ids"]) + len(row["token_ids"]) :]
+        parts = {"written": row["token_ids"], "given": given}
+        return {name: self._cut(self._decode(turn, ids)) for name, ids in parts.items()}
 
-def _shown(row: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    def decode(ids: list[int]) -> str:
-        return str(tokenizer.decode(ids, False)) if tokenizer else " ".join(map(str, ids)) + " "
-
-    ids, logprobs, prompt = row["token_ids"], row["logprobs"], row["prompt_ids"]
-    bad = next((i for i, value in enumerate(logprobs) if not math.isfinite(value)), None)
-    first = max(0, (bad or 0) - TOKENS_SHOWN // 2)
-    end = min(len(ids), first + TOKENS_SHOWN)
-    kept = ["tag", "prompt_index", "sample_index", "replica"]
-    kept += ["error", "error_detail", "finish_reason"]
-    shown = {name: row[name] for name in kept} | {
-        "prompt": "…" * (len(prompt) > TOKENS_SHOWN) + decode(prompt[-TOKENS_SHOWN:]),
-        "tokens": len(ids),
-        "versions": sorted(set(row["weight_versions"])),
-        "text": row["text"][: 16 * TOKENS_SHOWN],
-        "first_non_finite": None,
-    }
-    if bad is not None:
-        shown["first_non_finite"] = {
+    def _first_non_finite(self, turn: Turn, row: dict[str, Any]) -> dict[str, Any] | None:
+        ids, logprobs = row.get("token_ids", []), row.get("logprobs", [])
+        bad = next((i for i, value in enumerate(logprobs) if not math.isfinite(value)), None)
+        if bad is None:
+            return None
+        first = max(0, bad - self._tokens // 2)
+        end = min(len(ids), first + self._tokens)
+        return {
             "index": bad,
             "id": ids[bad],
             "logprob": str(logprobs[bad]),
-            "before": "…" * bool(first) + decode(ids[first:bad]),
-            "token": decode(ids[bad : bad + 1]),
-            "after": decode(ids[bad + 1 : end]) + "…" * (end < len(ids)),
+            "before": "…" * bool(first) + self._decode(turn, ids[first:bad]),
+            "token": self._decode(turn, ids[bad : bad + 1]),
+            "after": self._decode(turn, ids[bad + 1 : end]) + "…" * (end < len(ids)),
         }
-    return shown
 
+    def _cut(self, text: str) -> str:
+        """In the middle, since the answer is at the end."""
+        half = 8 * self._tokens
+        return text if len(text) <= 2 * half else f"{text[:half]}\n…\n{text[-half:]}"
 
-def _tokenizer_of(run: Run, row: dict[str, Any]) -> Any:
-    """A frozen pool has its own. It is also the tag of a row that reached no replica."""
-    pool = row["replica"].rpartition("-")[0] if row["replica"] else row["tag"]
-    file = run.file(records.tokenizer_name(pool)) or run.file(records.TOKENIZER)
-    return file and _tokenizer(file, file.stat().st_mtime)
+    def _decode(self, turn: Turn, ids: list[int]) -> str:
+        """A frozen pool has its own tokenizer, and is the tag of a row that reached no replica."""
+        pool = turn.replica.rpartition("-")[0] if turn.replica else turn.tag
+        if pool not in self._tokenizers:
+            self._tokenizers[pool] = self._tokenizer_of(pool)
+        if tokenizer := self._tokenizers[pool]:  # a refused prompt may hold any number
+            return str(tokenizer.decode([token for token in ids if token >= 0], False))
+        return " ".join(map(str, ids)) + " "
+
+    def _tokenizer_of(self, pool: str) -> Any:
+        file = self._run.file(records.tokenizer_name(pool)) or self._run.file(records.TOKENIZER)
+        try:
+            if not file:
+                raise FileNotFoundError("it is missing")
+            return _tokenizer(file, file.stat().st_mtime)
+        except Exception as error:  # the library raises nothing narrower
+            name = file.name if file else records.TOKENIZER
+            self.notes[f"Tokens are shown as ids, since {name} cannot be read: {error}"] = None
+            return None
 
 
 @lru_cache(maxsize=8)
 def _tokenizer(file: Path, _modified: float) -> Any:
-    try:
-        return Tokenizer.from_file(str(file))
-    except Exception as error:  # the library raises nothing narrower
-        raise FleetError(f"cannot read {file.name}: {describe(error)}") from error
+    return Tokenizer.from_file(str(file))
+
+
+@lru_cache(maxsize=1024)
+def _thumbnail(file: Path) -> str:
+    """Drawn anew, so that the browser never opens a file of the run's."""
+    (image := decode(file.read_bytes())).thumbnail((IMAGE_PIXELS, IMAGE_PIXELS))
+    image.save(small := io.BytesIO(), "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(small.getvalue()).decode()}"

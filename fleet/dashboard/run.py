@@ -5,17 +5,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
 from fleet.dashboard import records
-from fleet.dashboard.records import Counts, EventRecord, Figures, Replica, Row, StepRecord, Tagged
+from fleet.dashboard.records import Counts, EventRecord, Replica, Row, StepRecord, Tagged
 from fleet.runs.records import EVAL_TAG, EVENTS, OPEN_STEP, STATUS, STEPS, TRAIN_TAG
+from fleet.runs.trends import Trends, with_cut_off
 
 SILENT_AFTER_SECONDS = 60  # many heartbeats, and room for two machines' clocks to differ
+COPIED = ("step", "time", "rollouts", "tokens", "errors", "retried", "metrics", "seconds", "usage")
 REWARD_ERRORS = {TRAIN_TAG: "reward_errors", EVAL_TAG: "eval_reward_errors"}
-COPIED = ("step", "time", "rollouts", "tokens", "errors", "retried", "metrics", "seconds")
 STATES = {
     "replica_started": "stale",
     "replica_restarting": "starting",
@@ -46,12 +46,25 @@ class Run:
         self.incidents: list[records.Incident] = []
         self.replicas: dict[str, Replica] = {}
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.version, self.opened, self.reported, self._closed = 0, 0.0, 0.0, False
-        self._verified: EventRecord | None = None
+        self.trends = Trends()
+        self.checked: defaultdict[int, list[int]] = defaultdict(list)
+        """By step, where in the file of events those about its checks begin."""
+        self.version, self.opened, self.reported = 0, 0.0, 0.0
+        self.started: EventRecord | None = None
+        """The latest start's `run_opened`."""
+        self.failure: str | None = None
+        """What halted the run since then."""
+        self._closed: EventRecord | None = None
+        self._unsettled: list[EventRecord] = []
+        """The last `verified` and `published` events. The replicas do not show them yet."""
+        self._published: tuple[bytes, frozenset[str]] = b"", frozenset()
+        """The last list of replicas that were published to, as it was written and decoded."""
+        self._reloaded: defaultdict[int, list[frozenset[str]]] = defaultdict(list)
+        self._canary: defaultdict[int, dict[str, float]] = defaultdict(dict)
         self._last_added: StepRecord | None = None
-        self._reloaded: defaultdict[int, set[str]] = defaultdict(set)
-        self._steps = records.JsonlReader(StepRecord)
-        self._events = records.JsonlReader(EventRecord)
+        self._rollouts, self._counted = Counter[str](), records.JsonlReader(records.decode_step)
+        self._steps = records.JsonlReader(records.decode_step)
+        self._events = records.JsonlReader(records.decode_event)
 
     def file(self, *parts: str) -> Path | None:
         """None unless it exists, and lies inside the run directory once links are followed."""
@@ -70,10 +83,20 @@ class Run:
         self._drop_open_step()
         for step in self._steps.read(steps, end):
             self.rows.append(self._add_step(step))
+            self.trends.add(step.step, with_cut_off(step.metrics, step.cut_off, step.rollouts))
             self._reloaded.pop(step.step, None)
         if unended and unended.step > (self.rows[-1].step if self.rows else 0):
             self.open_step = self._add_step(unended)
         self._add_status()
+
+    def count_by_replica(self) -> None:
+        """After `update`. It takes longer than that, so the first view goes without."""
+        for step in self._counted.read(self.file(STEPS), self._steps.offset):
+            for name, counts in step.by_replica().items():
+                self._rollouts[name] += counts.rollouts
+        unended = self._last_added.by_replica() if self.open_step and self._last_added else {}
+        for name, replica in self.replicas.items():
+            replica.rollouts = self._rollouts[name] + unended.get(name, Counts()).rollouts
 
     @property
     def latest(self) -> Row | None:
@@ -84,6 +107,16 @@ class Run:
         if self._closed:
             return "finished"
         return "silent" if time.time() - self.reported > SILENT_AFTER_SECONDS else "running"
+
+    @property
+    def ending(self) -> str | None:
+        """None while it runs. 0.1.0 recorded no interruption, so its runs are only `closed`."""
+        if (state := self.state) == "running":
+            return None
+        if self.failure:
+            return "crashed"
+        endings = {True: "interrupted", False: "finished", None: "closed"}
+        return endings[self._closed.interrupted] if self._closed else state
 
     @property
     def damage(self) -> list[str]:
@@ -124,92 +157,109 @@ class Run:
             if unrewarded := round(step.metrics.get(metric) or 0):
                 counts = step if tag == TRAIN_TAG else step.tags.setdefault(tag, Tagged())
                 counts.errors["reward_error"] = unrewarded
-        by_replica = _under_any_tag(step)
-        self._known(by_replica)
+        everyone = step.usage and step.usage.served == len(self.replicas)
+        if everyone and not (step.errors or step.tags):  # as in most steps
+            trained, by_replica = {}, {}
+            served: Collection[str] = self.replicas
+        else:
+            self._known(by_replica := _under_any_tag(trained := step.by_replica(), step.tags))
+            served = {name for name, counts in by_replica.items() if counts.rollouts}
+        self._count(step, 1)
+        reloaded = self._reloaded.get(step.step, [])
         row = Row(
             **{name: getattr(step, name) for name in COPIED},
             version=step.weight_version,
             tags={tag: Counts(c.rollouts, c.tokens, c.errors) for tag, c in step.tags.items()},
             failed=_failed(by_replica),
-            served=self._flags({name for name, c in by_replica.items() if c.rollouts}),
-            reloaded=self._flags(self._reloaded.get(step.step, ())),
+            served=self._flags(served),
+            reloaded=self._flags(reloaded[0] if len(reloaded) == 1 else set().union(*reloaded)),
+            canary=self._canary.get(step.step, {}),
         )
-        tags: dict[str, StepRecord | Tagged] = {TRAIN_TAG: step, **step.tags}
+        tags = {TRAIN_TAG: Tagged(step.rollouts, step.tokens, step.errors, trained), **step.tags}
         for tag, c in tags.items():
             if c.errors:
                 counted = c.rollouts, c.errors, _failed(c.replicas)
                 self.failing.append(records.Failure(row.step, row.version, tag, *counted))
         if None in step.metrics.values():
             self.non_finite.append(row)
-        self._count(step, 1)
         self._last_added, self.reported = step, max(self.reported, step.time)
         return row
 
     def _count(self, step: StepRecord, sign: int) -> None:
-        def signed(counts: dict[str, int]) -> dict[str, int]:
-            return {name: sign * count for name, count in counts.items()}
+        def add(totals: Counter[str], counts: dict[str, int]) -> None:
+            for name, count in counts.items():
+                totals[name] += sign * count
 
-        replicas = self.replicas
-        for name, counts in step.replicas.items():
-            replicas[name].rollouts += sign * counts.rollouts
-            if counts.errors:
-                replicas[name].errors += sign * sum(counts.errors.values())
-        self.totals["errors"].update(signed(step.errors))
-        self.totals["retried"].update(signed(step.retried))
-        self.totals["all"].update(rollouts=sign * step.rollouts, tokens=sign * step.tokens)
+        for name, counts in _failed(step.by_replica()).items() if step.errors else ():
+            self.replicas[name].errors += sign * sum(counts.errors.values())
+        add(self.totals["errors"], step.errors)
+        add(self.totals["retried"], step.retried)
+        add(self.totals["all"], {"rollouts": step.rollouts, "tokens": step.tokens})
         for tag, counts in step.tags.items():
-            self.tagged[tag].update(signed(counts.errors))
+            add(self.tagged[tag], counts.errors)
 
-    def _flags(self, names: Collection[str]) -> str:
+    def _flags(self, names: Collection[str]) -> str | int:
         if len(names) == len(self.replicas):
-            return "1" * len(names)
+            return len(names)
         return "".join(["01"[name in names] for name in self.replicas])
 
     def _add_event(self, event: EventRecord) -> None:
         first, self.opened = not self.opened, self.opened or event.time
         self.reported = max(self.reported, event.time)
         self.totals["events"][event.event] += 1
+        if event.event in ("verified", "check_failed"):
+            self.checked[event.step].append(self._events.start)
         if event.event == "run_closed":
-            self._closed = True
+            self._closed = event
+        elif event.event == "halted":
+            self.failure = event.reason
         elif event.event == "run_opened":
-            self._closed = False
+            self._closed, self.failure, self.started = None, None, event
             self._settle()
             for replica in self.replicas.values():  # a resumed run starts its own
                 replica.state, replica.version = "removed", None
-        elif event.event == "published" and isinstance(event.replicas, list):
-            self.version = event.version or 0
-            self._add_published(event, event.replicas)
-        elif event.event == "verified" and isinstance(event.replicas, dict):
-            self._add_verified(event, event.replicas.keys())
+        elif event.event == "verified":
+            self._add_verified(event)
+        elif event.event == "published":
+            self._add_published(event)
         elif event.replica:
             self._add_to_replica(event, self._replica(event.replica))
         if (incident := records.incident_of(event)) and not (first and event.event == "run_opened"):
             self.incidents.append(incident)
 
-    def _add_published(self, event: EventRecord, names: list[str]) -> None:
-        """Where the guards only record, a replica serves a version without being verified."""
-        for name in set(names) - self._reloaded[event.step]:
-            replica = self._replica(name)
-            replica.state, replica.version = "serving", event.version
-            self._reloaded[event.step].add(name)
-
-    def _add_verified(self, event: EventRecord, names: Collection[str]) -> None:
-        """Each supersedes the one before, so `_settle` applies only the last of a series."""
-        if self._verified and _figures_of(self._verified).keys() != names:
+    def _add_verified(self, event: EventRecord) -> None:
+        if self._unsettled and self._unsettled[-1].event == "verified":
             self._settle()
-        self._verified = event
-        if event.version:
-            self._reloaded[event.step].update(names)
+        self._unsettled.append(event)
+        used = self._canary[event.step]
+        used |= {kind: max(share, used.get(kind, 0)) for kind, share in event.used.items()}
+
+    def _add_published(self, event: EventRecord) -> None:
+        """It supersedes the last one if it names the same replicas, as it nearly always does."""
+        verified = [e for e in self._unsettled[-1:] if e.event == "verified"]
+        is_routine = bytes(event.replicas) == self._published[0]
+        if not (is_routine and all(e.version == event.version for e in verified)):
+            verified = []
+            self._settle()
+            self._published = bytes(event.replicas), frozenset(event.names())
+            self._known(event.names())
+        self._unsettled, self.version = [*verified, event], event.version or 0
+        self._reloaded[event.step].append(self._published[1])
 
     def _settle(self) -> None:
-        if event := self._verified:
-            self._verified = None
-            for name, canary in _figures_of(event).items():
+        """Where the guards only record, a replica serves a version without being verified."""
+        events, self._unsettled = self._unsettled, []
+        for event in events:
+            figures = event.figures()
+            for name in (names := [*figures] or event.names()):
                 replica = self._replica(name)
-                replica.state, replica.reason, replica.canary_failure = "serving", None, None
-                replica.version = replica.canary_version = event.version
-                replica.canary = canary
-                replica.builds, replica.conversions = canary.builds, canary.conversions
+                replica.state, replica.version = "serving", event.version
+                if canary := figures.get(name):
+                    replica.reason = replica.canary_failure = None
+                    replica.canary, replica.canary_version = canary, event.version
+                    replica.builds, replica.conversions = canary.builds, canary.conversions
+            if figures and event.version:
+                self._reloaded[event.step].append(frozenset(names))
 
     def _add_to_replica(self, event: EventRecord, replica: Replica) -> None:
         if event.event in STATES:
@@ -239,9 +289,9 @@ class Run:
             replica.state, replica.profile = live.state, live.profile
 
 
-def _under_any_tag(step: StepRecord) -> dict[str, Counts]:
-    replicas = dict(step.replicas)
-    for tagged in step.tags.values():
+def _under_any_tag(trained: dict[str, Counts], tags: dict[str, Tagged]) -> dict[str, Counts]:
+    replicas = dict(trained)
+    for tagged in tags.values():
         for name, more in tagged.replicas.items():
             had = replicas.get(name, Counts())
             errors = dict(Counter(had.errors) + Counter(more.errors)) if more.errors else had.errors
@@ -251,7 +301,3 @@ def _under_any_tag(step: StepRecord) -> dict[str, Counts]:
 
 def _failed(replicas: dict[str, Counts]) -> dict[str, Counts]:
     return {name: counts for name, counts in replicas.items() if counts.errors}
-
-
-def _figures_of(verified: EventRecord) -> dict[str, Figures]:
-    return cast(dict[str, Figures], verified.replicas)

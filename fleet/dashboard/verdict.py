@@ -1,7 +1,7 @@
 """In words: at which step a run went wrong, on which replica, and after what."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fleet.dashboard.records import HARMLESS, Failure, Incident, Row
@@ -45,6 +45,7 @@ def judge(run: Run) -> Verdict:
     halt = turns[-1] if turns and turns[-1].kind == "halted" else None
     closed_early = run.state == "finished" and not run.rows
     step: int | None = None
+    trends = sorted(run.trends.current.values())
     details = [*_around(run, wrong or faulty or run.failing, faulty, trouble)]
     if diverged and not (wrong and wrong[0].step <= diverged.step):
         level, headline, step = "bad", _describe_metrics(run, diverged), diverged.step
@@ -63,12 +64,17 @@ def judge(run: Run) -> Verdict:
     elif run.latest:
         steps, rollouts = _count(_steps(run), "step"), run.totals["all"]["rollouts"]
         level, headline = "good", f"no errors in {steps} and {_count(rollouts, 'rollout')}"
+        if trends:
+            details.append(f"There were {headline}.")
+            step, words = trends.pop(0)
+            headline = f"{words} (since step {step})"
     elif closed_early:
         level, headline = "warning", "the run was closed before its first step; see its logs"
     else:
         level, headline = "empty", "no step has ended yet"
     if halt and _at(halt) != headline:
         details.append(f"At {_at(halt)}")
+    details += (f"Warning: {trend.words} (since step {trend.step})." for trend in trends)
     details += _elsewhere(run, diverged, headline)
     return Verdict("warning" if level == "good" and details else level, headline, step, details)
 
@@ -76,23 +82,28 @@ def judge(run: Run) -> Verdict:
 def describe(row: Failure) -> str:
     faults = {kind: n for kind, n in row.errors.items() if kind not in TASKS_FAULT}
     total = sum((kinds := faults or row.errors).values())
-    named = {WORDS.get(kind, kind): count for kind, count in kinds.items()}
-    what = next(iter(named)) if len(named) == 1 else "failed"
+    what = "failed" if len(kinds) > 1 else next(WORDS.get(kind, kind) for kind in kinds)
     rollouts = TAGS.get(row.tag, f"rollouts tagged {row.tag}")
     of = max(total, row.rollouts)
     parts = [f"{total:,} of {of:,} {rollouts} {what} ({total / of:.1%})"]
-    if len(named) > 1:
-        parts.append(" and ".join(f"{count:,} {words}" for words, count in named.items()))
+    if len(kinds) > 1:
+        parts.append(by_kind(kinds))
     if faults:
         parts += [*_where(row, total), _after(row.version)]
-    return f"step {row.step}: " + ", ".join(parts)
+    others = {kind: count for kind, count in row.errors.items() if kind not in kinds}
+    return f"step {row.step}: " + ", ".join(parts) + f"; also {by_kind(others)}" * bool(others)
+
+
+def by_kind(errors: Mapping[str, int]) -> str:
+    return " and ".join(f"{n:,} {WORDS.get(kind, kind)}" for kind, n in errors.items() if n)
 
 
 def _describe_metrics(run: Run, row: Row) -> str:
     names = sorted(_nulls(row), key=lambda name: not VITAL.search(name))
     what = " and ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (len(names) > NAMED)
     parts = [f"the trainer's {what} {'is' if len(names) == 1 else 'are'} non-finite"]
-    if served := [name for name, flag in zip(run.replicas, row.served, strict=False) if int(flag)]:
+    flags = row.served if isinstance(row.served, str) else "1" * row.served
+    if served := [name for name, flag in zip(run.replicas, flags, strict=False) if int(flag)]:
         source = " and ".join(served) if len(served) <= NAMED else f"{len(served)} replicas"
         parts.append(f"on rollouts from {source}")
     return f"step {row.step}: " + ", ".join([*parts, _after(row.version)])
@@ -134,7 +145,7 @@ def _around(
             share = f"{len({failure.step for failure in failing}):,} of {_steps(run):,} steps"
             yield f"{share} had such errors. The latest is {describe(last)}"
         if clean := run.latest.step - last.step:
-            yield f"The {_count(clean, 'step')} since had no such error."
+            yield f"The {f'{clean:,} steps' if clean > 1 else 'step'} since had no such error."
     elif trouble and run.rows:
         yield f"No rollout had failed by the end of step {run.rows[-1].step}."
     if later and later[-1].kind != "halted":

@@ -1,14 +1,16 @@
 """Lets TRL's GRPOTrainer draw its rollouts from a fleet, and publish to it at each step."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
-from fleet import Fleet, FleetError, Rollout, Sampling
+from fleet import Fleet, FleetError, Reward, Rollout, Sampling
 from fleet.models.prompts import Template, is_unfinished
 from fleet.sync.modules import tensors_of
 from fleet.sync.sharded import is_sharded
@@ -19,6 +21,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "generation_kwargs": (None, {}),
     "vllm_structured_outputs_regex": (None,),
 }
+UNSCORED = "no reward function gave it a finite number"
 
 
 def attach_trl(trainer: Any, fleet: Fleet, *, pool: str | None = None) -> None:
@@ -40,7 +43,7 @@ def attach_trl(trainer: Any, fleet: Fleet, *, pool: str | None = None) -> None:
     adapter = Adapter(trainer, fleet, pool)
     trainer.add_callback(adapter)
     trainer.rollout_func, trainer._calculate_rewards = adapter.rollouts, adapter.rewards
-    trainer.compute_loss = adapter.compute_loss
+    trainer.compute_loss, trainer._generate_and_score_completions = adapter.loss, adapter.batch
     # As with a vLLM of its own, TRL then corrects for the engine's logprobs by importance sampling.
     trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, adapter, -1
 
@@ -49,7 +52,10 @@ class Adapter(TrainerCallback):
     def __init__(self, trainer: Any, fleet: Fleet, pool: str | None) -> None:
         self._trainer, self._fleet, self._pool = trainer, fleet, pool
         self._calculate_rewards = trainer._calculate_rewards
-        self._compute_loss = trainer.compute_loss
+        self._compute_loss, self._batch = (
+            trainer.compute_loss,
+            trainer._generate_and_score_completions,
+        )
         self._turn: ExitStack | None = None
         """The trainer's turn on colocated GPUs: from its rollouts, or a loss, to its next call."""
         self._sampling = Sampling(
@@ -63,6 +69,8 @@ class Adapter(TrainerCallback):
         """The trainer's step whose weights the fleet serves. None until the first publish."""
         self._version = 0
         self._rollouts: list[Rollout] = []
+        self._rewards: list[Reward] = []
+        """Of those rollouts, which are this rank's."""
         self._template = Template(
             trainer._tokenizer, chat_template=trainer.chat_template, **trainer.chat_template_kwargs
         )
@@ -80,9 +88,21 @@ class Adapter(TrainerCallback):
         self._published = None  # the best checkpoint may have been loaded
         self._end_turn()
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+    def loss(self, *args: Any, **kwargs: Any) -> Any:
         self._take_turn()
         return self._compute_loss(*args, **kwargs)
+
+    def batch(self, inputs: Any) -> Any:
+        """Only at its end are the advantages known."""
+        batch, training = self._batch(inputs), self._trainer.model.training
+        rewards = [
+            replace(reward, advantage=advantage if training and not rollout.error else None)
+            for rollout, reward, advantage in zip(
+                self._rollouts, self._rewards, batch["advantages"].tolist(), strict=True
+            )
+        ]
+        self._fleet.log_rewards(self._rollouts, rewards)
+        return batch
 
     def sync_weights(self) -> None:
         trainer = self._trainer
@@ -127,7 +147,7 @@ class Adapter(TrainerCallback):
 
     def rewards(self, *args: Any) -> torch.Tensor:
         """One column for each reward function. TRL leaves a row of NaN out of its group."""
-        trainer, rewards = self._trainer, self._calculate_rewards(*args)
+        trainer, began, rewards = self._trainer, time.monotonic(), self._calculate_rewards(*args)
         training, weights = trainer.model.training, trainer.reward_weights.to(rewards.device)
         failed = rewards.new_tensor([bool(r.error) for r in self._rollouts], dtype=torch.bool)
         failed = trainer.accelerator.gather(failed)
@@ -135,9 +155,18 @@ class Adapter(TrainerCallback):
         rewards[failed | unscored] = torch.nan
         least = _least(rewards, weights, trainer.num_generations if training else len(rewards))
         earned = torch.where((failed | unscored)[:, None], least, rewards)
+        totals = (weights * earned).nansum(dim=1).masked_fill(failed & training, torch.nan)
         if trainer.accelerator.is_main_process:
-            counted = (weights * earned).nansum(dim=1)[~failed if training else ...]
-            self._log("" if training else "eval_", counted, int(unscored.sum()))
+            self._log(totals, int(unscored.sum()), time.monotonic() - began)
+        count, names = len(self._rollouts), trainer.reward_func_names
+        own = slice(first := trainer.accelerator.process_index * count, first + count)
+        rows = zip(totals[own].tolist(), rewards[own].tolist(), unscored[own].tolist(), strict=True)
+        self._rewards = [
+            Reward(
+                total, parts=dict(zip(names, parts, strict=True)), error=UNSCORED if lacks else None
+            )
+            for total, parts, lacks in rows
+        ]
         rewards[unscored] = earned[unscored]
         return torch.as_tensor(rewards)
 
@@ -165,11 +194,23 @@ class Adapter(TrainerCallback):
             return template.encode(prompt)
         return by_trl
 
-    def _log(self, prefix: str, rewards: torch.Tensor, errors: int) -> None:
-        totals = self._totals[prefix]
-        totals.update(sum=rewards.sum().item(), count=len(rewards), errors=errors)
-        mean = totals["sum"] / totals["count"]
-        self._fleet.log({f"{prefix}reward_mean": mean, f"{prefix}reward_errors": totals["errors"]})
+    def _log(self, rewards: torch.Tensor, errors: int, seconds: float) -> None:
+        """A reward is NaN if it does not count."""
+        training = self._trainer.model.training
+        totals = self._totals[prefix := "" if training else "eval_"]
+        totals.update(sum=rewards.nansum().item(), count=int(rewards.isfinite().sum()))
+        totals.update(errors=errors, seconds=seconds)
+        metrics = {
+            "reward_mean": totals["sum"] / totals["count"],
+            "reward_errors": totals["errors"],
+        }
+        if training:
+            groups = rewards.view(-1, self._trainer.num_generations)
+            varies = groups.nan_to_num(-torch.inf).amax(1) > groups.nan_to_num(torch.inf).amin(1)
+            totals.update(groups=len(groups), equal=int((~varies).sum()))
+            metrics["no_signal_fraction"] = totals["equal"] / totals["groups"]
+            metrics["scoring_seconds"] = totals["seconds"]
+        self._fleet.log({prefix + name: value for name, value in metrics.items()})
 
 
 def _least(rewards: torch.Tensor, weights: torch.Tensor, size: int) -> torch.Tensor:

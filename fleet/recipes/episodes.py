@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
@@ -48,6 +49,8 @@ class Episode:
     token_advantages: list[float] = field(default_factory=list)
     """If a teacher scored it: its logprob less the sampled one, or 0 for a token that was given."""
     teacher_failure: str | None = None
+    ended: float = 0
+    """When its last turn came, by the monotonic clock."""
 
     @cached_property
     def rollout(self) -> Rollout:
@@ -152,6 +155,7 @@ class EpisodeRunner:
                 text = self.fleet.tokenizer.decode(turn.token_ids, skip_special_tokens=True)
                 turn = replace(turn, text=text)
             episode.turns.append(turn)
+            episode.ended = time.monotonic()
             if turn.error:
                 return episode
             episode.completion.append({"role": "assistant", "content": turn.text})

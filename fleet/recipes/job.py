@@ -133,6 +133,9 @@ def print_progress(progress: Step | Evaluation, *, of: int) -> None:
             f" in {sum(report.seconds.values()):.1f} s",
         ]
     print(*parts, *(f"[{count} {what}]" for what, count in errors.items()), sep="  ", flush=True)
+    if isinstance(progress, Step):  # it was published in a worker, whose own log nobody sees
+        for warning in progress.report.warnings:
+            logger.warning("warning: %s", warning)
 
 
 def results_of(evaluation: Evaluation) -> dict[str, float]:

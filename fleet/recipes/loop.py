@@ -1,5 +1,6 @@
 """The RL loop: run a batch of episodes, update the policy, publish it, and evaluate."""
 
+import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
@@ -50,7 +51,7 @@ def train(
     A resumed run has `done` steps behind it, and may have `evaluated` the last of them.
     """
     fleet, task = runner.fleet, runner.task
-    coming: deque[Future[list[Group]]] = deque()
+    coming: deque[Future[tuple[list[Group], float]]] = deque()
 
     def evaluation(after: int) -> Generator[Evaluation]:
         if task.held_out and (after % task.settings.eval_every == 0 or after == settings.steps):
@@ -62,25 +63,32 @@ def train(
         for step in range(done + 1, settings.steps + 1):
             for later in range(step + len(coming), min(step + ahead, settings.steps) + 1):
                 coming.append(background.start_task_soon(sample, runner, settings, later))
-            groups = coming.popleft().result()
+            groups, scoring = coming.popleft().result()
             examples = examples_of(groups, settings, runner.max_model_len)
             metrics = record_training(runner, groups, examples)
             require_a_score(episodes := [*chain(*groups)])
-            fleet.log(trained := trainer.update(examples, step))
+            began, trained = time.monotonic(), trainer.update(examples, step)
+            fleet.log(
+                trained | {"scoring_seconds": scoring, "train_seconds": time.monotonic() - began}
+            )
             yield Step(step, episodes, metrics | trained, trainer.publish())
             yield from evaluation(step)
 
 
-async def sample(runner: EpisodeRunner, settings: Train, step: int) -> list[Group]:
-    """Dynamic sampling goes on until enough groups have signal. Other recipes have one round."""
+async def sample(runner: EpisodeRunner, settings: Train, step: int) -> tuple[list[Group], float]:
+    """The groups, and the seconds for which only their rewards were awaited.
+
+    Dynamic sampling goes on until enough groups have signal. Other recipes have one round.
+    """
     sampling = _sampling(settings, settings.samples, settings.temperature)
-    groups: list[Group] = []
+    groups, scoring = list[Group](), 0.0
     for round in range(Algorithm.of(settings).rounds):
         problems = runner.task.source.draw(step, settings.prompts, round)
         groups += await runner.run(problems, sampling, "train", Progress(step - 1, settings.steps))
+        scoring += time.monotonic() - max(episode.ended for episode in chain(*groups))
         if len(_with_signal(groups)) >= settings.prompts:
             break
-    return groups
+    return groups, scoring
 
 
 def examples_of(groups: Sequence[Group], settings: Train, context: float) -> list[Example]:

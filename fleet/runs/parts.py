@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from xxhash import xxh3_128_hexdigest
 
 from fleet.packed import WIDTH, Packed
 from fleet.runs import records
@@ -29,9 +30,17 @@ Row = tuple[Mapping[str, Any], Packed]
 """Where a rollout came from, and the rollout."""
 
 
+def step_files(folder: Path, step: int) -> list[Path]:
+    """In the order in which they were written."""
+    file = folder / records.ROLLOUTS / f"{records.step_name(step)}.parquet"
+    first = [file] if file.is_file() else sorted(file.glob("*.parquet"))
+    return first + sorted(file.with_suffix(".parts").glob("*.parquet"))
+
+
 class Parts:
     def __init__(self, folder: Path, step: int) -> None:
         rollouts, name = folder / records.ROLLOUTS, records.step_name(step)
+        self._folder, self._step = folder, step
         self._file, self._others = rollouts / f"{name}.parquet", rollouts / f"{name}.parts"
         # Parquet readers skip hidden files.
         self._partial, self._whole = rollouts / ".partial", rollouts / ".whole"
@@ -39,11 +48,6 @@ class Parts:
         self._latest = records.ROLLOUT_SCHEMA.empty_table()
         self._full = self._full_bytes = 0
         self._gathering: pq.ParquetWriter | None = None
-
-    def files(self) -> list[Path]:
-        """In the order in which they were written."""
-        first = [self._file] if self._file.is_file() else sorted(self._file.glob("*.parquet"))
-        return first + sorted(self._others.glob("*.parquet"))
 
     def save(self, rows: Sequence[Row], record: Mapping[str, Any]) -> None:
         """The step's record goes in the footer, so that the rows are never without their counts."""
@@ -90,13 +94,17 @@ class Parts:
 
     def record(self) -> dict[str, Any] | None:
         """As of the last rows that were saved."""
-        files = [self._whole] if self._replaced.exists() and self._whole.exists() else self.files()
+        is_merging = self._replaced.exists() and self._whole.exists()
+        files = [self._whole] if is_merging else step_files(self._folder, self._step)
         footer = pq.read_metadata(files[-1]).metadata if files else {}
         return json.loads(footer[RECORD]) if RECORD in footer else None
 
     def _take(self, rows: Sequence[Row]) -> None:
         starts = range(0, len(rows), ROWS_AT_ONCE)
-        tables = (_table(rows[start : start + ROWS_AT_ONCE]) for start in starts)
+        # A prompt's samples share its images, which are too large to hash for each.
+        images = {id(image): image for _, rollout in rows for image in rollout.images}
+        names = {key: _keep_image(self._folder, image) for key, image in images.items()}
+        tables = (_table(rows[start : start + ROWS_AT_ONCE], names) for start in starts)
         self._latest = pa.concat_tables([self._latest, *tables])
 
     def _write_latest(self, record: Mapping[str, Any]) -> None:
@@ -107,9 +115,20 @@ class Parts:
         self._partial.rename(self._others / _part_name(self._full) if self._full else self._file)
 
 
-def _table(rows: Sequence[Row]) -> pa.Table:
+def _keep_image(folder: Path, image: bytes) -> str:
+    """Once for the whole run, under the hash of its contents, which it returns."""
+    if not (file := records.image_path(folder, xxh3_128_hexdigest(image))).exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        records.replace(file, image, durable=False)
+    return file.name
+
+
+def _table(rows: Sequence[Row], image_names: Mapping[int, str]) -> pa.Table:
     origins, rollouts = zip(*rows, strict=True)
     columns: dict[str, Any] = dict(zip(Packed._fields, zip(*rollouts, strict=True), strict=True))
+    columns["images"] = [[image_names[id(image)] for image in own] for own in columns["images"]]
+    columns["prompt_hash"] = [*map(records.prompt_hash, columns["prompt_ids"], columns["images"])]
+    columns["length"] = [rollout.tokens for rollout in rollouts]
     for name, dtype in ("prompt_ids", np.int32), ("token_ids", np.int32), ("logprobs", np.float32):
         sizes = [len(data) // WIDTH for data in columns[name]]
         columns[name] = _lists(np.frombuffer(b"".join(columns[name]), dtype), sizes)

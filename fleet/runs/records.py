@@ -7,11 +7,12 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from xxhash import xxh3_64_hexdigest
 
 from fleet.errors import masked
 from fleet.types import Reward, Rollout
@@ -26,6 +27,7 @@ CALLS = "calls"
 EVENTS = "events.jsonl"
 ROLLOUTS = "rollouts"
 REWARDS = "rewards"
+IMAGES = "images"
 CHECKPOINTS = "checkpoints"
 LOGS = "logs"
 STATUS = "status.json"
@@ -57,6 +59,9 @@ ROLLOUT_SCHEMA = pa.schema(
         "error_detail": pa.string(),
         "id": pa.string(),
         "label": pa.string(),
+        "length": pa.int32(),
+        "prompt_hash": pa.string(),
+        "images": pa.list_(pa.string()),
     },
     metadata={"format": str(FORMAT)},
 )
@@ -78,6 +83,15 @@ def rollout_id(step: int, call: int, prompt_index: int, sample_index: int) -> st
 
 def rewards_path(folder: Path, step: int) -> Path:
     return folder / REWARDS / f"{step_name(step)}.jsonl"
+
+
+def prompt_hash(prompt_ids: bytes, images: Sequence[str] = ()) -> str | None:
+    """The same for every rollout of one prompt, whichever call or step it came in."""
+    return xxh3_64_hexdigest(prompt_ids + "".join(images).encode()) if prompt_ids else None
+
+
+def image_path(folder: Path, name: str) -> Path:
+    return folder / IMAGES / name[:2] / name
 
 
 def reward_lines(rollouts: Iterable[Rollout], rewards: Iterable[Any]) -> dict[int, bytes]:

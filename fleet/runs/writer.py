@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any, BinaryIO
 
 from fleet.errors import ConfigError, FleetError, describe, masked
@@ -20,6 +21,7 @@ from fleet.packed import Packed
 from fleet.runs import records
 from fleet.runs.claim import Progress, claim
 from fleet.runs.parts import PART_BYTES, Parts, Row
+from fleet.runs.trends import Trends, with_cut_off
 from fleet.types import ErrorKind
 
 SAVE_SECONDS = 2.0
@@ -113,7 +115,7 @@ class RunWriter:
         self._saving = threading.RLock()  # of its files
         self._journal = ThreadPoolExecutor(1, "run journal")  # small writes, in order
         self._ended: deque[tuple[Parts, list[Row], dict[str, Any]]] = deque()
-        self._spare, self._disk_is_low = spare, False
+        self._spare, self._disk_is_low, self._trends = spare, False, Trends()
         self._saved = time.monotonic()
         """All that came before this moment is on disk."""
         self._begin_step()
@@ -123,7 +125,8 @@ class RunWriter:
 
     def _begin_step(self) -> None:
         self.step += 1
-        self._began, self._busy = time.monotonic(), 0.0
+        self._began, self._cut_off = time.monotonic(), 0
+        self._busy = defaultdict[str | None, float](float)
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._metrics: dict[str, float | None] = {}
         self._rows: list[Row] = []
@@ -162,8 +165,10 @@ class RunWriter:
                 counts.retried[kind] += 1
             self._changed = True
 
-    def busy(self, seconds: float) -> None:
-        self._busy += seconds
+    def busy(self, seconds: float, replica: str | None) -> None:
+        """A spell in which this replica, or else any, had a request."""
+        with self._gathering:
+            self._busy[replica] += seconds
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """A value that was not finite is kept, so that a later one cannot hide it."""
@@ -177,23 +182,34 @@ class RunWriter:
         if max(lines, default=0) > self.step:
             raise ValueError("rewards are for rollouts of this run")
         for step, some in lines.items():
-            self._soon(partial(_append_rewards, records.rewards_path(self.folder, step), some))
+            file = records.rewards_path(self.folder, step)
+            self._soon(partial(_append_rewards, file, some, self.step))
 
-    def add(self, rollout: Packed, /, *, tag: str, label: str = "", **origin: int) -> Packed:
-        """Returns it with its id."""
+    def add(
+        self,
+        rollout: Packed,
+        /,
+        *,
+        tag: str,
+        label: str = "",
+        images: tuple[bytes, ...] = (),
+        **origin: int,
+    ) -> Packed:
+        """Returns it with its id. `images` are its prompt's."""
         self.check()
         place = (origin.get(name, 0) for name in ("call", "prompt_index", "sample_index"))
         rollout = rollout._replace(id=records.rollout_id(self.step, *place))
         about = {"tag": tag, "label": masked(label) if label else None, **origin}
-        # None of these is stored, and the experts would pin Ray's object store.
+        # The first three are not stored, and the experts would pin Ray's object store.
         stored = rollout._replace(
-            top_logprobs=b"", prompt_logprobs=b"", routed_experts=None, images=()
+            top_logprobs=b"", prompt_logprobs=b"", routed_experts=None, images=images
         )
         if rollout.error_detail:
             stored = stored._replace(error_detail=masked(rollout.error_detail))
         with self._gathering:
             for counts in self._tallies[tag].covering(rollout.replica):
                 counts.add(rollout)
+            self._cut_off += tag == records.TRAIN_TAG and rollout.finish_reason == "length"
             if rollout.error or not self._disk_is_low:
                 self._rows.append(({"step": self.step, **about}, stored))
                 self._unsaved_bytes += stored.nbytes
@@ -229,11 +245,14 @@ class RunWriter:
             self._look_at_the_disk()
             self._saved = moment
 
-    def next_step(self, seconds: Mapping[str, float], *, published: bool) -> None:
+    def next_step(self, seconds: Mapping[str, float], *, published: bool) -> list[str]:
+        """Returns the warnings that begin with the step that has now ended."""
         with self._gathering:
             record = self._record(seconds, published=published)
             self._ended.append((self._parts, self._rows, record))
             self._begin_step()
+        metrics = with_cut_off(record["metrics"], record["cut_off"], record["rollouts"])
+        return self._trends.add(record["step"], metrics)
 
     def save_ended_steps(self) -> None:
         with self._saving, self._writing():
@@ -243,7 +262,7 @@ class RunWriter:
         self.next_step(seconds, published=published)
         self.save_ended_steps()
 
-    def close(self) -> None:
+    def close(self, *, interrupted: bool = False) -> None:
         self._closing = True
         self._due.set()
         with (
@@ -256,7 +275,7 @@ class RunWriter:
             if self._tallies or self._metrics:
                 self.next_step({}, published=False)
             self.save_ended_steps()
-            self.event("run_closed", version=self.current_version())
+            self.event("run_closed", version=self.current_version(), interrupted=interrupted)
             self._drain_journal()
             self.stopped = "the fleet is closed"
 
@@ -267,18 +286,21 @@ class RunWriter:
 
     def _record(self, seconds: Mapping[str, float], *, published: bool) -> dict[str, Any]:
         tallies = dict(self._tallies)
-        train = tallies.pop(records.TRAIN_TAG, Tally())
+        train, length = tallies.pop(records.TRAIN_TAG, Tally()), time.monotonic() - self._began
+        busy = {name: self._busy.get(name, 0.0) for name in sorted(self.replicas)}
         return {
             "step": self.step,
             "weight_version": self.current_version(),
             "published": published,
             "calls": self._calls,
             **train.record(self.replicas),
+            "cut_off": self._cut_off,
             "tags": {tag: tally.record(self.replicas) for tag, tally in tallies.items()},
             **({"unstored": self.unstored} if self.unstored else {}),
             "metrics": dict(self._metrics),
             "time": time.time(),
-            "seconds": {"step": time.monotonic() - self._began, "generate": self._busy, **seconds},
+            "seconds": {"step": length, "generate": self._busy.get(None, 0.0), **seconds},
+            **({"usage": _usage(busy, length, train)} if any(busy.values()) else {}),
         }
 
     def _save_ended(self, count: int) -> None:
@@ -340,6 +362,15 @@ class RunWriter:
             raise FleetError(self.stopped) from error
 
 
+def _usage(busy: Mapping[str, float], length: float, train: Tally) -> dict[str, Any]:
+    """A spell counts in the step in which it ends, so one may be longer than its step."""
+    slowest = max(busy, key=busy.__getitem__)
+    idle = fmean(max(0.0, 1 - seconds / length) for seconds in busy.values())
+    figures = {"slowest_seconds": busy[slowest], "median_seconds": median(busy.values())}
+    served = sum(counts.rollouts > 0 for counts in train.replicas.values())
+    return {"served": served, "idle": idle, "slowest": slowest, **figures}
+
+
 def _keep_config(folder: Path, config_yaml: str, *, first: bool) -> str:
     """Its path within the folder."""
     file = folder / records.CONFIG
@@ -351,7 +382,8 @@ def _keep_config(folder: Path, config_yaml: str, *, first: bool) -> str:
     return str(file.relative_to(folder))
 
 
-def _append_rewards(file: Path, lines: bytes) -> None:
+def _append_rewards(file: Path, lines: bytes, step: int) -> None:
+    lines = lines.replace(b"}\n", b', "logged_in": %d}\n' % step)
     file.parent.mkdir(exist_ok=True)
     with open(file, "a+b", buffering=0) as rewards:
         if (size := rewards.tell()) and os.pread(rewards.fileno(), 1, size - 1) != b"\n":

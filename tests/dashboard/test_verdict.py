@@ -22,7 +22,7 @@ def test_it_names_where_errors_began_and_what_followed(run):
     verdict = judge(read(run.step().step(failing=80).step().folder))
     assert (verdict.level, verdict.headline, verdict.step) == ("bad", BEGAN, 5)
     assert "72 on rollout-0 and 8 on rollout-1" in verdict.details[0]
-    assert verdict.details[1] == "The 1 step since had no such error."
+    assert verdict.details[1] == "The step since had no such error."
 
 
 def test_failed_rewards_are_errors_that_blame_no_replica(tmp_path):

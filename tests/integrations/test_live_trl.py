@@ -2,12 +2,13 @@
 
 import os
 
+import pyarrow.parquet as pq
 import pytest
 import ray
 from datasets import Dataset
 
 from fleet import Fleet, FleetError, attach_trl
-from fleet.runs.records import read_steps
+from fleet.runs.records import read_rewards, read_steps
 from jobs.faults import compute_nans
 from tests.support.cluster import free_port
 from tests.support.models import distance, logprobs_of, save, tiny_model
@@ -68,6 +69,10 @@ def test_trl_trains_on_two_ranks_with_a_group_that_spans_them(fleet, tmp_path):
     assert first == second and first[0] == 2
     steps = read_steps(fleet.run_dir)[-2:]
     assert [(s["weight_version"] - before, s["rollouts"]) for s in steps] == [(1, 8), (2, 8)]
+    rewards = read_rewards(fleet.run_dir, last := steps[-1]["step"])
+    rows = pq.read_table(fleet.run_dir / "rollouts", filters=[("step", "=", last)]).to_pylist()
+    assert [rewards[row["id"]]["reward"] for row in rows] == [sum(row["token_ids"]) for row in rows]
+    assert sum(one["advantage"] for one in rewards.values()) == pytest.approx(0, abs=1e-3)
     (served,) = fleet.score([SEQUENCE])
     assert distance(served, first[1]) < NOISE < distance(served, logprobs_of(version(0), SEQUENCE))
 

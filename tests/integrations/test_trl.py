@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from itertools import cycle
+from math import nan
 from types import SimpleNamespace
 
 import pytest
@@ -24,6 +25,9 @@ class Fleet:
         self.calls.append("sleep")
         yield
         self.calls.append("end")
+
+    def log_rewards(self, rollouts, rewards):
+        self.rewards = rewards
 
     def status(self):
         return SimpleNamespace(version=0, replicas=[SimpleNamespace(pool="judge", frozen=True)])
@@ -70,7 +74,12 @@ def test_a_completion_without_a_reward_earns_the_worst_of_its_group(attached, un
     trainer.train()
     best, worst, crashed, failed = trainer._logs["advantages"]
     assert best > failed == 0 > worst == crashed
-    assert fleet.logged == {"reward_mean": -1, "reward_errors": 1}
+    assert fleet.logged.pop("scoring_seconds") > 0
+    assert fleet.logged == {"reward_mean": -1, "reward_errors": 1, "no_signal_fraction": 0}
+    assert [one.value for one in fleet.rewards] == pytest.approx([1, -2, -2, nan], nan_ok=True)
+    assert [one.advantage for one in fleet.rewards] == [best, worst, crashed, None]
+    assert [bool(one.error) for one in fleet.rewards] == [False, False, True, False]
+    assert fleet.rewards[0].parts == {"reward": 1}
 
 
 def test_an_evaluation_divides_by_all_the_completions_of_all_its_batches(attached):

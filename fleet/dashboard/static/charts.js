@@ -1,4 +1,4 @@
-// Each chart is a function from a run and its bins to layers of shapes. plot.js draws them.
+// Each chart is a function from the runs and their bins to layers of shapes. plot.js draws them.
 // The colours are Okabe and Ito's, and whatever they tell apart also differs in shape or lightness.
 "use strict";
 
@@ -10,6 +10,10 @@ const MARKS = [
   ["quarantine", "◆", "diamond", ["replica_quarantined"], -0.25],
   ["restart", "■", "square", ["replica_restarting", "replica_failed"], 0],
   ["rollback", "▼", "inverted_triangle", ["rolled_back"], 0.25],
+];
+const LINES = [
+  ["●", "circle", "solid"], ["◆", "diamond", "dashed", HUES[2]], ["■", "square", "dotted", HUES[5]], ["▲", "triangle", "dotdash", HUES[4]],
+  ["▼", "inverted_triangle", "dashdot", HUES[0]], ["★", "star", "solid", HUES[6]],
 ];
 const STAGES = ["stage", "drain", "load", "verify"];
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -36,7 +40,7 @@ function stacked(bins, parts, width, step) {
 
 const errorsOf = (row) => [row, ...Object.values(row.tags)].map((counts) => counts.errors);
 
-function errorsChart(run, bins) {
+function errorsChart(_, [bins]) {
   const kinds = [...new Set(bins.rows.flat().flatMap(errorsOf).flatMap(Object.keys))];
   const parts = kinds.map((kind) => {
     const style = KINDS.indexOf(KINDS.includes(kind) ? kind : "engine_error");
@@ -46,7 +50,7 @@ function errorsChart(run, bins) {
   return { ...stacked(bins, parts, 0.8 * bins.size, firstFailing), whole: true, empty: "No errors" };
 }
 
-function heatMap(run, bins) {
+function heatMap([run], [bins]) {
   const names = byName(run.replicas).map((replica) => replica.name);
   const flags = names.map((name) => run.replicas.findIndex((replica) => replica.name === name));
   const [roomy, tall] = [bins.rows.length <= 120 && bins.size === 1, names.length > 12];
@@ -70,7 +74,7 @@ function heatMap(run, bins) {
   }
   const layers = [{ glyph: "quad", shapes: cells, style: { fill_color: { field: "shade" }, line_color: null } }];
   const few = roomy && bins.rows.length * names.length <= 2000;
-  const reloads = (few ? bins.rows : []).flatMap(([row]) => names.flatMap((name, y) => (row.reloaded[flags[y]] === "1" ? { x: row.step + 0.5, y } : [])));
+  const reloads = (few ? bins.rows : []).flatMap(([row]) => names.flatMap((name, y) => (flag(row.reloaded, flags[y]) ? { x: row.step + 0.5, y } : [])));
   layers.push({ name: few ? "reload" : "reload (zoom in)", sign: "•", glyph: "scatter", shapes: reloads, style: { size: 4, color: color("muted") } });
   const [first, last] = [bins.rows[0]?.[0].step, (bins.rows.at(-1)?.at(-1).step ?? 0) + 1];
   for (const [name, sign, marker, kinds, shift] of MARKS) {
@@ -92,40 +96,81 @@ function ramp(from, to) {
   return (share) => `rgb(${a.map((low, i) => Math.round(low + share * (b[i] - low))).join(",")})`;
 }
 
-// `series` are [name, a function of a step's row]. The first is the chart's own.
-const lineChart = (...series) => (run, bins, beside) => {
-  const all = [bins, ...beside].flatMap((some) => series.flatMap(([, value]) => some.mean(value)));  // runs side by side share a scale
+// Each of `series` has a name, its bins and a function of a step's row. They share one scale.
+function lines(series, { named, note = () => "", empty = "Not logged" } = {}) {
+  const drawn = series.map((one, index) => ({ ...one, index, values: one.bins.mean(one.value) })).filter(({ values }) => values.some((one) => one != null));
+  if (!drawn.length) return { layers: [], empty };
+  const all = drawn.flatMap(({ values }) => values);
   const [low, high] = [Math.min(0, ...all), Math.max(0, ...all)];
   const y = [1.08 * low, 1.08 * high || -0.08 * low || 1];
-  const lines = series.map(([name, value], index) => ({ name, index, values: bins.mean(value) })).filter(({ values }) => values.some((one) => one != null));
-  const layers = lines.flatMap(({ name, index, values }) => {
+  const layers = drawn.flatMap(({ name, index, bins, values }) => {
     const shapes = bins.x.map((x, i) => ({ x, y: values[i] })).filter((point) => point.y != null);
-    const hue = index ? HUES[2] : color("link");
+    const [sign, marker, line_dash, hue] = LINES[index];
+    const style = { color: hue ?? color("link") };
     return [
-      { name: lines.at(-1).index > 0 && name, sign: index ? "◆" : "●", glyph: "line", shapes, style: { color: hue, line_width: 2, line_dash: index ? "dashed" : "solid" } },
-      { glyph: "scatter", shapes: shapes.length > 60 ? [] : shapes, style: { color: hue, size: index ? 11 : 5, marker: index ? "diamond" : "circle" } },
+      { name: (named || drawn.at(-1).index > 0) && name, sign, glyph: "line", shapes, style: { ...style, line_width: 2, line_dash } },
+      { glyph: "scatter", shapes: shapes.length > 60 ? [] : shapes, style: { ...style, size: index ? 8 : 5, marker } },
     ];
   });
-  const about = (i) => lines.filter(({ values }) => values[i] != null).map(({ name, values }) => `${name} ${brief(values[i])}`).join(", ");
-  return { y, layers: layers.length ? [...layers, columns(bins, y, about)] : [], empty: "Not logged" };
-};
-
-function timeChart(run, bins) {
-  const part = (name) => (row) => (!row.open && row.seconds[name]) || 0;
-  const rest = (row) => Math.max(0, part("step")(row) - sum(["generate", ...STAGES].map((name) => part(name)(row))));
-  const parts = [["generate", part("generate"), 1], ["trainer", rest, 6], ...STAGES.map((name, i) => [name, part(name), [3, 4, 2, 5][i]])];
-  const width = bins.size * (bins.rows.length > 60 ? 1 : 0.8);
-  return { ...stacked(bins, parts.map(([name, value, hue]) => [name, bins.mean(value), { color: HUES[hue] }]), width), empty: "Nothing yet" };
+  const { bins } = drawn.reduce((longest, one) => (one.bins.x.length > longest.bins.x.length ? one : longest));
+  const about = (i) => drawn.filter(({ values }) => values[i] != null).map(({ name, values }) => `${name} ${brief(values[i])}`).join(", ") + note(bins.rows[i]);
+  return { y, layers: [...layers, columns(bins, y, about)] };
 }
 
-// The time spent generating is known only once a step has ended.
-const tokensPerSecond = (row) => !row.open && sum([row, ...Object.values(row.tags)].map((one) => one.tokens)) / (row.seconds.generate || row.seconds.step) || null;
+const metric = (name) => (row) => row.metrics[name];
+// Several figures of one run, or one figure of several runs.
+const figures = (series, options) => (_, [bins]) => lines(Object.entries(series).map(([name, value]) => ({ name, bins, value })), options);
+const overlay = (value) => (runs, bins) => lines(runs.map(({ name }, i) => ({ name, bins: bins[i], value })), { named: runs.length > 1 });
+
+// The parts of a step's time, each with its hue. What the trainer has not logged is in "other".
+function timeOf(row) {
+  const seconds = (name) => row.seconds[name] ?? 0;
+  const parts = [
+    ["generating", seconds("generate"), 1], ["rewards", row.metrics.scoring_seconds ?? 0, 7], ["training", row.metrics.train_seconds ?? 0, 0],
+    ...STAGES.map((name, i) => [name, seconds(name), [3, 4, 2, 5][i]]),
+  ];
+  return [...parts, ["other", Math.max(0, seconds("step") - sum(parts.map(([, part]) => part))), 6]];
+}
+
+function timeChart(_, [bins]) {
+  const times = new Map(bins.rows.flat().map((row) => [row, timeOf(row)]));
+  const parts = timeOf({ seconds: {}, metrics: {} }).map(([name, , hue], i) => [name, bins.mean((row) => (row.open ? 0 : times.get(row)[i][1])), { color: HUES[hue] }]);
+  const width = bins.size * (bins.rows.length > 60 ? 1 : 0.8);
+  return { ...stacked(bins, parts.filter(([, values]) => values.some(Boolean)), width), empty: "Nothing yet" };
+}
+
+// Times are known only once a step has ended.
+const ended = (value) => (row) => (row.open ? null : value(row));
+const tokensPerSecond = ended((row) => sum([row, ...Object.values(row.tags)].map((one) => one.tokens)) / (row.seconds.generate || row.seconds.step) || null);
+const percent = (share) => (share == null ? null : 100 * share);
+const slowest = (bin) => (bin.length === 1 && bin[0].usage ? `, and ${bin[0].usage.slowest} was busy the longest` : "");
+
+function metricNames(runs) {
+  const names = new Set();
+  for (const run of runs) for (const row of run.steps) for (const name in row.metrics) names.add(name);
+  return [...names].sort(naturally);
+}
+
+const chosenMetric = (runs) => place().get("metric") ?? ((names) => (names.includes("grad_norm") ? "grad_norm" : names[0] ?? ""))(metricNames(runs));
+const anyMetric = ["Any metric", (runs, bins) => overlay(metric(chosenMetric(runs)))(runs, bins)];
 
 const CHARTS = {
+  reward: ["Reward", figures({ training: metric("reward_mean"), "held out": metric("eval_reward_mean"), "teacher KL": metric("teacher_kl") })],
   errors: ["Errors per step", errorsChart],
   heat: ["Errors by replica", heatMap],
-  reward: ["Reward", lineChart(["training", (row) => row.metrics.reward_mean], ["held out", (row) => row.metrics.eval_reward_mean])],
-  kl: ["Train/inference KL", lineChart(["KL", (row) => row.metrics.mismatch_kl])],
-  speed: ["Tokens/s while generating", lineChart(["tokens/s", tokensPerSecond])],
+  kl: ["Train/inference KL", figures({ KL: metric("mismatch_kl") })],
+  canary: ["Canary's gap, in % of its limit", figures({ trainer: (row) => percent(row.canary.trainer_gap), pool: (row) => percent(row.canary.peer_gap) }, { named: true, empty: "Not recorded" })],
   time: ["Seconds per step", timeChart],
+  idle: ["Idle time of the replicas, in %", figures({ idle: ended((row) => percent(row.usage?.idle)) }, { note: slowest, empty: "Not recorded" })],
+  speed: ["Tokens/s while generating", figures({ "tokens/s": tokensPerSecond })],
+  metric: anyMetric,
+};
+
+const OVERLAYS = {
+  reward: ["Reward", overlay(metric("reward_mean"))],
+  held: ["Held-out reward", overlay(metric("eval_reward_mean"))],
+  kl: ["Train/inference KL", overlay(metric("mismatch_kl"))],
+  errors: ["Errors per step", overlay((row) => sum(errorsOf(row).flatMap(Object.values)))],
+  time: ["Seconds per step", overlay(ended((row) => row.seconds.step))],
+  metric: anyMetric,
 };

@@ -3,9 +3,10 @@
 
 Bokeh.set_log_level("warn");
 
-async function drawChart(node, run, others, range, build) {
-  const [bins, ...beside] = [run, ...others].map(({ steps }) => binned(steps, range, Math.max(60, Math.floor(node.clientWidth / 6))));
-  const [chart, before] = [build(run, bins, beside), node.view];
+async function drawChart(node, runs, range, build) {
+  const last = Math.max(...runs.map(({ steps }) => steps.at(-1)?.step ?? 1));
+  const bins = runs.map(({ steps }) => binned(steps, range, Math.max(60, Math.floor(node.clientWidth / 6)), last));
+  const [chart, before] = [build(runs, bins), node.view];
   const holder = el("div", { class: "plot" });
   const named = chart.layers.filter((layer) => layer.name);
   const legend = el("div", { class: "legend" }, named.map(({ name, sign, style }) => el("span", {}, el("b", { style: `color: ${style.color}` }, sign), name)));
@@ -32,7 +33,7 @@ function dispose(view) {
 function figure({ layers, y, labels, whole, height }, range, node) {
   const wide = node.closest(".wide");
   const plot = Bokeh.Plotting.figure({
-    width: node.clientWidth, height: height ?? (wide ? 150 : 190), x_range: range, y_range: y, tools: [], toolbar_location: null,
+    width: node.clientWidth, height: height ?? 170, x_range: range, y_range: y, tools: [], toolbar_location: null,
     min_border_left: wide ? 84 : 56, min_border_right: 12, background_fill_color: null, border_fill_color: null, outline_line_color: null,
   });
   const renderers = layers.filter(({ shapes }) => shapes.length).flatMap(({ glyph, shapes, style }) => {
@@ -55,7 +56,10 @@ function figure({ layers, y, labels, whole, height }, range, node) {
   plot.left[0].ticker.setv({ min_interval: whole ? 1 : 0, desired_num_ticks: 4 });
   if (labels) plot.left[0].setv({ ticker: new Bokeh.FixedTicker({ ticks: labels.map(([at]) => at) }), major_label_overrides: new Map(labels.map(([at, text]) => [at, new Bokeh.PlainText({ text })])) });
 
-  const open = (_, { source, geometries }) => (location.hash = address({ step: source.data.step[source.inspected.indices[0]] || Math.round(geometries.x), page: null }));
+  const open = (_, { source, geometries }) => {
+    const step = source.data.step[source.inspected.indices[0]] || Math.round(geometries.x);
+    visit(stepAddress(step, { view: { canary: "checks", time: "figures", idle: "figures" }[node.dataset.chart] }));
+  };
   plot.add_tools(
     new Bokeh.HoverTool({ renderers, tooltips: "@text", point_policy: "follow_mouse" }),  // Bokeh escapes it
     new Bokeh.TapTool({ renderers, behavior: "inspect", callback: { execute: open } }),

@@ -1,26 +1,58 @@
-// The parts of the page that are text.
+// The parts of the page that are text, but for a step's.
 "use strict";
 
 const SIGNS = { good: "✓", warning: "!", bad: "✕", empty: "…" };
-const STATES = { running: "running", finished: "finished", silent: "stopped reporting" };
 const INCIDENTS_SHOWN = 100;
 const badge = (state, words = state) => el("span", { class: `badge ${state}` }, words);
 const sign = (level) => el("span", { class: `sign ${level}`, role: "img", "aria-label": level }, SIGNS[level]);
-const stepLink = (step, ...words) => el("a", { href: address({ step, page: null }) }, words);
+const stateBadge = ({ ending }) => badge(ending ?? "running", ending === "silent" ? "stopped reporting" : ending ?? "running");
+const runAddress = (names, more) => address({ run: only ? null : names, ...more }, new URLSearchParams());
 
-function verdictView(run) {
+const untold = ({ failure, verdict }) => Boolean(failure) && !verdict.headline.includes(failure);
+
+function errorsInWords({ errors, errors_by_kind: kinds, tagged_errors: others }) {
+  return `${count(errors, "error")}${errors ? ` (${kinds})` : ""}${others ? `, and ${number(others)} under other tags` : ""}`;
+}
+
+function noticeOf(run) {
+  const last = run.reported ? `It was last heard from at ${moment(run.reported)}.` : "It has written nothing.";
+  if (run.ending === "silent") return `This run has stopped reporting, and was never closed. ${last}`;
+  if (run.ending === "crashed") return `This run crashed at ${moment(run.reported)}${untold(run) ? `: ${run.failure}` : "."}`;
+  if (run.ending === "interrupted") return `This run was interrupted at ${moment(run.reported)}.`;
+  return !run.ending && report && `This run was still going when the report was taken, at ${moment(report.runs.time)}.`;
+}
+
+function verdictView(run, compared) {
   const { level, headline, step, details } = run.verdict;
-  const steps = `${number(run.step_count)} steps${run.open_step ? " and one open" : ""}`;
-  const errors = `${number(run.errors)} errors${run.tagged_errors ? ` · ${number(run.tagged_errors)} under other tags` : ""}`;
-  const totals = `${steps} · version ${run.version} · ${number(run.rollouts)} rollouts · ${errors}`;
+  const steps = count(run.step_count, "step") + (run.open_step ? " and one open" : "");
+  const name = compared ? el("a", { href: runAddress(run.name) }, run.name) : run.name;
   return [
-    el("div", { class: "title" }, el("h1", {}, run.name), badge(run.state, STATES[run.state]), el("span", { class: "muted" }, totals)),
-    run.state === "silent" && el("p", { class: "notice" }, "This run has stopped reporting, and was never closed. ",
-      run.reported ? `It was last heard from at ${moment(run.reported)}.` : "It has written nothing."),
+    el("div", { class: "title" }, el("h1", {}, name), stateBadge(run), muted(listed(steps, `version ${run.version}`, count(run.rollouts, "rollout"), errorsInWords(run)))),
+    noticeOf(run) && el("p", { class: "notice" }, noticeOf(run)),
     el("div", { class: `verdict ${level}` }, sign(level), el("div", {},
       el("p", { class: "headline" }, headline),
       details.map((detail) => el("p", { class: "detail" }, detail)),
-      step && step <= run.steps.length && el("p", { class: "detail" }, stepLink(step, `Open step ${step}`)))),
+      step && step <= run.steps.length && el("p", { class: "detail" }, el("a", { href: stepAddress(step, NO_FILTERS) }, `Open step ${step}`)))),
+  ];
+}
+
+// All that a pointer does on the charts, for the keyboard.
+function navigationView(last) {
+  const whole = { type: "number", min: 1, inputmode: "numeric" };
+  return [
+    last > 0 && el("a", { href: stepAddress(last, NO_FILTERS) }, "Latest step"),
+    !report && el("a", { href: stepAddress("all", NO_FILTERS) }, "Search all steps"),
+    form("Open a step", ({ step }) => stepAddress(step), input("step", "Step", { ...whole, required: true }), el("button", {}, "Open")),
+    form("Zoom", address, input("from", "From", whole), input("to", "to", whole), el("button", {}, "Zoom")),
+  ];
+}
+
+function configsView({ keys, problems }, names) {
+  const rows = Object.entries(keys).map(([key, values]) => [key, ...names.map((name) => values[name])]);
+  const differing = rows.filter(([, ...values]) => new Set(values.map(String)).size > 1);
+  return [
+    problems.map((problem) => el("p", { class: "problem" }, problem)),
+    differing.length ? table(["Key", ...names], differing) : !problems.length && el("p", { class: "muted" }, "They are the same."),
   ];
 }
 
@@ -39,7 +71,7 @@ function replicasView(run) {
     const note = [restarts && `restarted ${restarts}×`, replica.reason].filter(Boolean).join("; ");
     return [
       el("b", {}, replica.name), [badge(replica.state), note && el("div", { class: "muted" }, note)], replica.node, replica.profile, replica.version,
-      `${number(replica.errors)} of ${number(replica.rollouts)}`,
+      [number(replica.errors), replica.rollouts != null && el("span", { class: "of" }, ` of ${number(replica.rollouts)}`)],
       kernel && [kernel.method, el("div", { class: "muted" }, kernel.experts)],
       kernel && `${replica.builds} / ${replica.conversions}`,
       kernel?.deferral && [kernel.deferral.on ? "on" : "off", el("div", { class: "muted" }, kernel.deferral.reason)],
@@ -50,54 +82,33 @@ function replicasView(run) {
 
 function incidentsView(incidents, run) {
   if (!incidents.length) return el("p", { class: "muted" }, "None.");
-  const step = (i) => (i.step <= run.steps.length ? stepLink(i.step, i.step) : i.step);
+  const step = (i) => (i.step <= run.steps.length ? el("a", { href: stepAddress(i.step) }, i.step) : i.step);
   return [
     table(["Step", "Time", "What happened"], incidents.slice(-INCIDENTS_SHOWN).map((i) => [step(i), moment(i.time), i.text])),
     incidents.length > INCIDENTS_SHOWN && el("p", { class: "muted" }, `These are the last ${INCIDENTS_SHOWN} of ${number(incidents.length)} in view. Zoom a chart for others.`),
   ];
 }
 
-function rolloutView(rollout) {
-  const bad = rollout.first_non_finite;
-  const about = [
-    rollout.replica ?? "no replica", `prompt ${rollout.prompt_index}, sample ${rollout.sample_index}`, rollout.tag !== "train" && `tag ${rollout.tag}`,
-    rollout.versions.length && `version ${rollout.versions.join(", ")}`, `${number(rollout.tokens)} tokens`, rollout.finish_reason,
-  ];
-  return el("article", { class: rollout.error ? "rollout failed" : "rollout" },
-    el("p", {}, rollout.error && badge("failed", `✕ ${rollout.error}`), el("span", { class: "muted" }, about.filter(Boolean).join(" · "))),
-    rollout.error_detail && el("p", {}, rollout.error_detail),
-    el("details", {}, el("summary", {}, "Prompt"), el("pre", {}, rollout.prompt)),
-    el("pre", { class: "completion" }, bad
-      ? [bad.before, el("mark", { title: `token ${bad.index} (id ${bad.id}) has logprob ${bad.logprob}` }, bad.token || `id ${bad.id}`), bad.after]
-      : rollout.text));
-}
-
-function stepView(run, step, page) {
-  const row = run.steps.find((one) => one.step === step);
-  const pager = (to, words) => to >= 1 && to <= page.pages && el("a", { href: address({ page: to }) }, words);
-  const incidents = run.incidents.filter((incident) => incident.step === step);
-  return [
-    el("div", { class: "title" }, el("h2", {}, `Step ${step}`),
-      row && el("span", { class: "muted" }, row.open && "not ended · ", `version ${row.version}`, page.rollouts && ` · ${number(page.failed)} of ${number(page.total)} rollouts failed`),
-      el("nav", {}, step > 1 && stepLink(step - 1, "← previous"), (step < run.steps.length || run.state === "running") && stepLink(step + 1, "next →"),
-        el("a", { href: address({ step: null, page: null }) }, "close"))),
-    Object.entries(row?.retried ?? {}).map(([kind, count]) => el("p", { class: "detail" }, `${number(count)} attempts were tried again: ${kind}`)),
-    incidents.slice(0, INCIDENTS_SHOWN).map((incident) => el("p", { class: "detail" }, incident.text)),
-    page.rollouts ? page.rollouts.map(rolloutView) : el("p", { class: "muted" }, page.problem),
-    page.pages > 1 && el("nav", {}, pager(page.page - 1, "← earlier"), `page ${page.page} of ${page.pages}`, pager(page.page + 1, "more →")),
-  ];
-}
-
-function listView(runs, chosen) {
+function listView({ runs, time }, chosen) {
   if (!runs.length) return el("p", { class: "muted" }, "This folder holds no run yet.");
-  const to = (names) => address({ run: names }, new URLSearchParams());
-  const compare = el("a", { class: "button" }, "Compare two");
-  const refresh = () => (chosen.size === 2 ? compare.setAttribute("href", to([...chosen])) : compare.removeAttribute("href"));
+  const compare = el("a", { class: "button" }, "Compare");
+  const refresh = () => {
+    const fits = chosen.size > 1 && chosen.size <= LINES.length;
+    compare.textContent = fits ? `Compare ${chosen.size}` : `Choose 2 to ${LINES.length} to compare`;
+    fits ? compare.setAttribute("href", runAddress([...chosen])) : compare.removeAttribute("href");
+  };
   const box = ({ name }) => el("input", {
     type: "checkbox", "aria-label": `compare ${name}`, checked: chosen.has(name),
     onchange: ({ target }) => { chosen[target.checked ? "add" : "delete"](name); refresh(); },
   });
   refresh();
-  return [el("div", { class: "title" }, el("h1", {}, "Runs"), el("nav", {}, compare)), table(["Compare", "Run", "State", "Steps", "Verdict"],
-    runs.map((run) => [box(run), el("a", { href: to(run.name) }, run.name), badge(run.state, STATES[run.state]), number(run.step_count), [sign(run.verdict.level), " ", run.verdict.headline]]))];
+  const row = (run) => [
+    box(run), el("a", { href: runAddress(run.name) }, run.name), stateBadge(run), brief(run.reward), number(run.step_count), run.reported ? ago(time - run.reported) : null,
+    [sign(run.verdict.level), " ", run.verdict.headline, run.errors + run.tagged_errors > 0 && el("div", { class: "muted" }, `In all, ${errorsInWords(run)}.`),
+      untold(run) && el("div", { class: "problem" }, run.failure)],
+  ];
+  return [
+    el("div", { class: "title" }, el("h1", {}, "Runs"), el("nav", {}, compare)),
+    table(["Compare", "Run", "State", "Reward", "Steps", "Last active", "Verdict"], runs.map(row)),
+  ];
 }
