@@ -63,13 +63,7 @@ def launch(
         stack.callback(kill, coordinator)
 
         def close(_: object, error: BaseException | None, __: object) -> None:
-            while isinstance(
-                error, ray.exceptions.RayTaskError
-            ):  # its own first line names no cause
-                error = error.cause
-            failure = describe(error) if isinstance(error, Exception) else None  # not Ctrl-C
-            is_done = error is None or (isinstance(error, SystemExit) and not error.code)
-            closing = coordinator.close.remote(failure, not (is_done or failure))
+            closing = coordinator.close.remote(*_ending(error))
             while_responsive(closing, coordinator)
 
         hardware = RayHardware(plan, reservations, placement.patience(plan))
@@ -144,3 +138,13 @@ def find(run_dir: str | os.PathLike[str] | None) -> tuple[ActorProxy[Coordinator
         raise FleetError(f"{problem}. Running on this Ray cluster: {running}")
     ((actor, folder),) = matches
     return ray.get_actor(**actor), folder
+
+
+def _ending(error: BaseException | None) -> tuple[str | None, bool]:
+    """The failure that ended the job, if one did, and whether a signal did."""
+    while isinstance(error, ray.exceptions.RayTaskError):  # its own first line names no cause
+        error = error.cause
+    if isinstance(error, SystemExit):
+        is_signal = isinstance(error.code, int) and error.code > 128  # as shells have it
+        return describe(error) if error.code and not is_signal else None, is_signal
+    return (describe(error), False) if isinstance(error, Exception) else (None, error is not None)

@@ -193,9 +193,7 @@ class Reload:
             "peers": has_peers or (earlier and earlier.only_source is not replica),
             "trainer": "trainer_gap" in self.canary.gaps[replica],
         }
-        return [
-            name for name, has_run in ran.items() if has_run and name not in replica.findings.faults
-        ]
+        return [name for name, has in ran.items() if has and name not in replica.failed_checks]
 
     def _untried(self) -> dict[str, list[Replica]]:
         pools, tried = defaultdict(list), set(self.tried)
@@ -238,6 +236,7 @@ class Reload:
         replica.version = None
         with suppress(ReplicaLost):
             if not just_started:
+                replica.failed_checks.clear()
                 await self._load_weights(replica)
             ends["load"] = time.monotonic()
             loaded = replica.state is ReplicaState.RELOADING

@@ -75,6 +75,8 @@ class Replica:
     version: int | None = None
     """The version that it holds. None while that is in doubt."""
     findings: Findings = field(default_factory=Findings)
+    failed_checks: set[str] = field(default_factory=set)
+    """Since its start or its last load. While guards only record, it serves all the same."""
     """Of its last load."""
     layout_id: str | None = None
     """Of the image that its engine loaded last."""
@@ -365,7 +367,7 @@ class Supervisor:
         info = await self._replicas.call(replica, "starting", self._config.timeouts.start, start)
         where = {"pid": info.pid, "node": info.address}
         self._run.event("replica_started", replica=replica.name, profile=replica.profile, **where)
-        replica.findings, replica.layout_id = Findings(), None
+        replica.findings, replica.failed_checks, replica.layout_id = Findings(), set(), None
         self._examine(replica, 0, info.findings)
         shares, seconds = self._replicas.shares, self._replicas.load_seconds
         is_known = replica.frozen or shares.ids >= {rank.share for rank in info.ranks}

@@ -39,14 +39,18 @@ class Guards:
         return PROFILES[settings.profile].trainer_gap * settings.canary_slack
 
     def fail(self, replica: Replica, version: int, check: str, detail: str) -> None:
-        self._run.event(
-            "check_failed", replica=replica.name, version=version, check=check, detail=detail
-        )
+        self._record_failure(replica, version, check, detail)
         if self.enforced:
             # No reload mends a captured graph's stale address, or what no reload carries.
             broken = check in ("audit", "wake", CHANGED) or replica.state is ReplicaState.STARTING
             reason = f"version {version} failed the {check}: {detail}"
             self.replicas.report(replica, Event.BROKEN if broken else Event.SUSPECT, reason)
+
+    def _record_failure(self, replica: Replica, version: int, check: str, detail: str) -> None:
+        replica.failed_checks.add(check)
+        self._run.event(
+            "check_failed", replica=replica.name, version=version, check=check, detail=detail
+        )
 
     def examine(self, replica: Replica, version: int, findings: Findings) -> None:
         """Act on what the workers found in a load."""
@@ -80,8 +84,7 @@ class Guards:
         if found.sums == (sums := version.checkpoint.setdefault(replica.pool, found.sums)):
             return True
         detail = f"{found.first_difference(sums)} differs from the checkpoint at the fleet's start"
-        where = {"replica": replica.name, "version": version.number}
-        self._run.event("check_failed", **where, check="digests", detail=detail)
+        self._record_failure(replica, version.number, "digests", detail)
         if self.enforced:  # neither a reload nor a restart would help
             self.replicas.report(replica, Event.STRANDED, f"{detail}, so it awaits a publish")
         return not self.enforced
@@ -99,6 +102,8 @@ class Guards:
         }
         figures, used = dict[str, dict[str, object]](), dict[str, float]()
         for replica, own in gaps.items():
+            if "peers" not in checks[replica]:  # it was compared only with itself
+                own = {kind: gap for kind, gap in own.items() if kind != "peer_gap"}
             figures[replica.name] = {kind: round(gap, 6) for kind, gap in own.items()}
             if kernel := replica.findings.kernel:
                 figures[replica.name].update(builds=kernel.builds, conversions=kernel.conversions)

@@ -191,19 +191,8 @@ class LiveStatus(Struct):
     replicas: list[LiveReplica] = []
 
 
-class RewardRecord(Struct, gc=False):
-    id: str
-    reward: float | None = None
-    parts: dict[str, float | None] = {}
-    advantage: float | None = None
-    reward_error: str | None = None
-    earlier_turns: list[str] = []
-    logged_in: int | None = None
-
-
 decode_step = msgspec.json.Decoder(StepRecord).decode
 decode_event = msgspec.json.Decoder(EventRecord).decode
-decode_reward = msgspec.json.Decoder(RewardRecord).decode
 
 
 class JsonlReader(Generic[T]):

@@ -4,7 +4,7 @@ import base64
 import io
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -27,16 +27,16 @@ from fleet.dashboard.search import (
 )
 from fleet.dashboard.stored import Episode, Stored, Turn
 from fleet.dashboard.verdict import by_kind
-from fleet.errors import describe
+from fleet.errors import FleetError, describe
 from fleet.models.images import decode
 from fleet.runs import records
+from fleet.runs.rewards import LAG
 from fleet.types import ErrorKind
 
 TOKENS_SHOWN = 2048
 """A prompt shows its last tokens, and a completion those around its first non-finite one."""
 TOKENS_SHOWN_ALONE = 1 << 18
 IMAGES_SHOWN, IMAGE_PIXELS = 16, 384
-REWARDS_LAG = 16  # steps by which a trainer may be behind its rollouts
 COLUMNS = "prompt_ids", "text", "weight_versions", "error_detail", "images"
 
 
@@ -47,11 +47,27 @@ def read_page(run: Run, rows: Sequence[Row], search: Search) -> dict[str, Any] |
     steps, earlier = ([search.step], None) if search.step else steps_to_search(rows, search)
     if search.step and not files.files(search.step):
         return None
-    episodes = [episode for step in steps for episode in files.episodes(step, search.tag or None)]
+    episodes, total, notes = list[Episode](), 0, list[str]()
+    for step in steps:
+        try:
+            episodes += files.episodes(step, search.tag or None)
+            total += len(files.turns(step, search.tag or None))
+        except FleetError as error:
+            if search.step:
+                raise
+            notes.append(f"Step {step} was not searched: {error}")
     errors = Counter(filter(None, (episode.error for episode in episodes)))
-    total = sum(len(episode.turns) for episode in episodes)
+    late, unexplained = _failed_late(files, rows, search, episodes)
+    if unexplained:
+        errors["reward_error"] += unexplained
+        notes.append(f"Failed rewards that were counted without naming a rollout: {unexplained:,}.")
+    if search.step and (
+        begun := total - sum(t.step == search.step for e in episodes for t in e.turns)
+    ):
+        notes.append(
+            f"Turns that are shown in the later step in which their episode ended: {begun:,}."
+        )
     counts = {"total": total, "failed": errors.total(), "failed_by_kind": by_kind(errors)}
-    late = _failed_late(files, rows, search, episodes)
     groups = grouped([*late, *episodes])
     found = select(groups.values(), search, showing.prompts)
     pages = paged(found, whole_groups=search.whole_groups)
@@ -70,28 +86,33 @@ def read_page(run: Run, rows: Sequence[Row], search: Search) -> dict[str, Any] |
             one["group"] = {"size": len(group), "reward": fmean(rewards) if rewards else None}
             one["group"]["images"] = showing.images(contents[episode.turns[0]].get("images") or [])
     place = {"step": search.step, "page": search.page, "pages": len(pages), "earlier": earlier}
-    notes = [*showing.notes, *(f"A reward cannot be read: {line}" for line in files.damage[:1])]
+    notes += [*showing.notes, *files.damage[:1]]
     scope = {"steps": steps[:1] + steps[-1:], "matching": len(found), "failed_late": len(late)}
     return place | counts | scope | {"notes": notes, "rollouts": shown}
 
 
 def _failed_late(
     files: Stored, rows: Sequence[Row], search: Search, own: list[Episode]
-) -> list[Episode]:
-    """Those of earlier steps whose rewards failed during this one, which is where that counts."""
+) -> tuple[list[Episode], int]:
+    """Those of earlier steps whose rewards failed during this one, which is where that counts.
+
+    And how many more failures the trainer has counted than it has logged rewards for.
+    """
 
     def failed_now(episodes: list[Episode]) -> list[Episode]:
         return [e for e in episodes if e.reward.reward_error and e.reward.logged_in == search.step]
 
     if not (row := next((row for row in reversed(rows) if row.step == search.step), None)):
-        return []
-    errors = row.errors, *(counts.errors for counts in row.tags.values())
-    counted = sum(kinds.get("reward_error", 0) for kinds in errors)
+        return [], 0
+    errors = {records.TRAIN_TAG: row.errors} | {tag: c.errors for tag, c in row.tags.items()}
+    counted = sum(
+        kinds.get("reward_error", 0) for tag, kinds in errors.items() if search.tag in ("", tag)
+    )
     lacking, late = counted - len(failed_now(own)), list[Episode]()
-    for step in range(row.step - 1, max(0, row.step - 1 - REWARDS_LAG), -1):
+    for step in range(row.step - 1, max(0, row.step - 1 - LAG), -1):
         if len(late) < lacking:
             late += failed_now(files.episodes(step, search.tag or None))
-    return late
+    return late, max(0, lacking - len(late))
 
 
 class Showing:
@@ -102,9 +123,9 @@ class Showing:
         self._tokenizers: dict[str, Any] = {}
         self.notes: dict[str, None] = {}
 
-    def prompts(self, turns: list[Turn]) -> list[str]:
-        contents = stored.read(turns, ["prompt_ids"])
-        return [self._decode(turn, contents[turn]["prompt_ids"]) for turn in turns]
+    def prompts(self, turns: Iterable[Turn]) -> Iterator[tuple[Turn, str]]:
+        for turn, row in stored.each(turns, ["prompt_ids"]):
+            yield turn, self._decode(turn, row["prompt_ids"])
 
     def episode(self, episode: Episode, contents: dict[Turn, dict[str, Any]]) -> dict[str, Any]:
         (first, *_), last, reward = episode.turns, episode.turns[-1], episode.reward

@@ -19,8 +19,9 @@ MOST_STEPS, MOST_ROLLOUTS, MOST_TOKENS = 250, 1 << 16, 1 << 27
 
 Number = Annotated[int, Field(ge=1, le=10**12)]
 Text = Annotated[str, Field(max_length=1000)]
-Group = tuple[int, str, str]
-"""The step in which its episodes ended, their tag, and their prompt."""
+Group = tuple[int, str, str, tuple[int, int] | None]
+"""The step in which its episodes ended, and their tag, prompt and draw."""
+Prompts = Callable[[Iterable[Turn]], Iterable[tuple[Turn, str]]]
 
 SORTS: dict[str, Callable[[Episode], float | None]] = {
     "reward": lambda episode: episode.reward.reward,
@@ -62,7 +63,7 @@ def steps_to_search(rows: Sequence[Row], search: Search) -> tuple[list[int], int
 
 
 def group_of(episode: Episode) -> Group:
-    return (last := episode.turns[-1]).step, last.tag, episode.prompt
+    return (last := episode.turns[-1]).step, last.tag, episode.prompt, episode.draw
 
 
 def grouped(episodes: Iterable[Episode]) -> dict[Group, list[Episode]]:
@@ -76,9 +77,7 @@ def rewards_of(group: Iterable[Episode]) -> list[float]:
     return [episode.reward.reward for episode in group if episode.reward.reward is not None]
 
 
-def select(
-    groups: Iterable[list[Episode]], search: Search, prompts_of: Callable[[list[Turn]], list[str]]
-) -> list[Episode]:
+def select(groups: Iterable[list[Episode]], search: Search, prompts_of: Prompts) -> list[Episode]:
     """Failed ones come first, unless a sort is asked for or one prompt is followed."""
     if search.only in ("signal", "no_signal"):
         sizes = ((group, len({*rewards_of(group)})) for group in groups)
@@ -102,19 +101,17 @@ def _fits(episode: Episode, search: Search) -> bool:
     )
 
 
-def _containing(
-    episodes: list[Episode], text: str, prompts_of: Callable[[list[Turn]], list[str]]
-) -> list[Episode]:
-    """In what the model wrote, in an error, or in the prompt, which is decoded once."""
+def _containing(episodes: list[Episode], text: str, prompts_of: Prompts) -> list[Episode]:
+    """In what the model wrote or was given, or in an error. Each prompt is decoded once."""
     wanted = text.casefold()
     turns = set(stored.containing((turn for episode in episodes for turn in episode.turns), text))
-    firsts = {episode.prompt: episode.turns[0] for episode in reversed(episodes)}
-    texts = zip(firsts, prompts_of([*firsts.values()]), strict=True)
-    prompts = {prompt for prompt, said in texts if wanted in said.casefold()}
+    lasts = {episode.turns[-1].prompt_hash: episode.turns[-1] for episode in episodes}
+    texts = prompts_of(turn for name, turn in lasts.items() if name)
+    prompts = {turn.prompt_hash for turn, said in texts if wanted in said.casefold()}
     return [
         episode
         for episode in episodes
-        if episode.prompt in prompts
+        if (episode.turns[-1].prompt_hash or episode.prompt) in prompts
         or not turns.isdisjoint(episode.turns)
         or wanted in (episode.reward.reward_error or "").casefold()
     ]

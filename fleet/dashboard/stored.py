@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fleet.dashboard.records import JsonlReader, RewardRecord, decode_reward
+from fleet.dashboard.records import JsonlReader
 from fleet.dashboard.run import Run
 from fleet.errors import FleetError, describe
 from fleet.packed import pack
 from fleet.runs import records
 from fleet.runs.parts import step_files
+from fleet.runs.rewards import DECODER, LAG, RewardRecord
 
 THREADS = 4
 
@@ -43,6 +44,10 @@ class Turn(NamedTuple):
     def id(self) -> str:
         return records.rollout_id(self.step, self.call, self.prompt_index, self.sample_index)
 
+    @property
+    def draw(self) -> tuple[int, int]:
+        return self.call, self.prompt_index
+
 
 COLUMNS = Turn._fields[2:]
 
@@ -54,6 +59,8 @@ class Episode(NamedTuple):
     reward: RewardRecord
     prompt: str
     """Names the prompt of its first turn."""
+    draw: tuple[int, int] | None = None
+    """The call and the prompt's index in it, if that call drew several samples."""
 
     @property
     def error(self) -> str | None:
@@ -70,6 +77,7 @@ class Stored:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._turns: dict[tuple[int, str | None], dict[str, Turn]] = {}
+        self._rewards: dict[int, dict[str, RewardRecord]] = {}
         self.damage: list[str] = []
 
     def files(self, step: int) -> list[Path]:
@@ -78,13 +86,13 @@ class Stored:
 
     def episodes(self, step: int, tag: str | None = None) -> list[Episode]:
         """Those that ended in this step, in the order in which they were asked for."""
-        turns, reader = self._turns_of(step, tag), JsonlReader(decode_reward)
-        file = self._run.file(str(records.rewards_path(self._run.folder, step)))
-        rewards = {record.id: record for record in reader.read(file)}
-        self.damage += reader.damage
-        continued = {name for record in rewards.values() for name in record.earlier_turns}
+        turns, rewards = self.turns(step, tag), self._rewards_of(step)
+        unrewarded, continued = turns.keys() - rewards.keys(), set[str]()
+        for later in range(step, step + LAG + 1):  # an episode may span a publish
+            if not unrewarded <= continued:
+                continued.update(*(one.earlier_turns for one in self._rewards_of(later).values()))
         # A prompt that was refused has its ids only in its first sample.
-        prompts = {(t.call, t.prompt_index): t.prompt_hash for t in turns.values() if t.prompt_hash}
+        prompts = {t.draw: t.prompt_hash for t in turns.values() if t.prompt_hash}
         episodes = []
         for name, last in turns.items():
             if name in continued and name not in rewards:
@@ -92,16 +100,30 @@ class Stored:
             reward = rewards.get(name) or RewardRecord(name)
             earlier = (self._turn(one, tag) for one in reward.earlier_turns)
             first, *rest = *filter(None, earlier), last
-            place = first.call, first.prompt_index
-            prompt = first.prompt_hash or prompts.get(place) or "{}-{}".format(*place)
+            prompt = first.prompt_hash or prompts.get(first.draw) or "{}-{}".format(*first.draw)
             episodes.append(Episode([first, *rest], reward, prompt))
-        return sorted(episodes, key=lambda episode: episode.turns[0][4:7])
+        draws = {first.draw for (first, *_), *_ in episodes if first.sample_index}
+        episodes = [
+            one._replace(draw=draw) if (draw := one.turns[0].draw) in draws else one
+            for one in episodes
+        ]
+        return sorted(
+            episodes, key=lambda episode: (*episode.turns[0].draw, episode.turns[0].sample_index)
+        )
+
+    def _rewards_of(self, step: int) -> dict[str, RewardRecord]:
+        if step not in self._rewards:
+            file = self._run.file(str(records.rewards_path(self._run.folder, step)))
+            reader = JsonlReader(DECODER.decode)
+            self._rewards[step] = {record.id: record for record in reader.read(file)}
+            self.damage += (f"A reward cannot be read: {line}" for line in reader.damage[:1])
+        return self._rewards[step]
 
     def _turn(self, name: str, tag: str | None) -> Turn | None:
         step = name.partition("-")[0]
-        return self._turns_of(int(step), tag).get(name) if step.isdecimal() else None
+        return self.turns(int(step), tag).get(name) if step.isdecimal() else None
 
-    def _turns_of(self, step: int, tag: str | None) -> dict[str, Turn]:
+    def turns(self, step: int, tag: str | None) -> dict[str, Turn]:
         if (step, tag) not in self._turns:
             turns = self._turns[step, tag] = {}
             for file in self.files(step):
@@ -113,14 +135,18 @@ class Stored:
 def read(turns: Iterable[Turn], columns: Sequence[str]) -> dict[Turn, dict[str, Any]]:
     """A column that their release did not write is left out."""
 
-    def of_file(some: list[Turn]) -> Iterable[tuple[Turn, dict[str, Any]]]:
+    with ThreadPoolExecutor(THREADS) as threads:
+        files = threads.map(lambda some: [*each(some, columns)], _by_file(turns))
+        return {turn: row for pairs in files for turn, row in pairs}
+
+
+def each(turns: Iterable[Turn], columns: Sequence[str]) -> Iterator[tuple[Turn, dict[str, Any]]]:
+    """The same, for more than memory would hold at once."""
+    for some in _by_file(turns):
         with _opened(some[0].file) as parquet:
             table = parquet.read(columns)
-        # `take` would import pandas, which takes longer than all the rest.
-        return [(turn, table.slice(turn.row, 1).to_pylist()[0]) for turn in some]
-
-    with ThreadPoolExecutor(THREADS) as threads:
-        return {turn: row for pairs in threads.map(of_file, _by_file(turns)) for turn, row in pairs}
+        for turn in some:  # `take` would import pandas, which takes longer than all the rest
+            yield turn, table.slice(turn.row, 1).to_pylist()[0]
 
 
 def containing(turns: Iterable[Turn], text: str) -> Iterator[Turn]:

@@ -95,7 +95,8 @@ def describe(row: Failure) -> str:
 
 
 def by_kind(errors: Mapping[str, int]) -> str:
-    return " and ".join(f"{n:,} {WORDS.get(kind, kind)}" for kind, n in errors.items() if n)
+    kinds = sorted((-count, WORDS.get(kind, kind)) for kind, count in errors.items() if count)
+    return " and ".join(f"{-count:,} {words}" for count, words in kinds)
 
 
 def _describe_metrics(run: Run, row: Row) -> str:

@@ -44,6 +44,7 @@ def attach_trl(trainer: Any, fleet: Fleet, *, pool: str | None = None) -> None:
     trainer.add_callback(adapter)
     trainer.rollout_func, trainer._calculate_rewards = adapter.rollouts, adapter.rewards
     trainer.compute_loss, trainer._generate_and_score_completions = adapter.loss, adapter.batch
+    trainer._get_per_token_logps_and_entropies = adapter.logprobs
     # As with a vLLM of its own, TRL then corrects for the engine's logprobs by importance sampling.
     trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, adapter, -1
 
@@ -52,10 +53,11 @@ class Adapter(TrainerCallback):
     def __init__(self, trainer: Any, fleet: Fleet, pool: str | None) -> None:
         self._trainer, self._fleet, self._pool = trainer, fleet, pool
         self._calculate_rewards = trainer._calculate_rewards
-        self._compute_loss, self._batch = (
-            trainer.compute_loss,
-            trainer._generate_and_score_completions,
-        )
+        self._compute_loss = trainer.compute_loss
+        self._batch = trainer._generate_and_score_completions
+        self._logprobs = trainer._get_per_token_logps_and_entropies
+        self._scored: torch.Tensor | None = None
+        """The trainer's logprobs in its last forward pass."""
         self._turn: ExitStack | None = None
         """The trainer's turn on colocated GPUs: from its rollouts, or a loss, to its next call."""
         self._sampling = Sampling(
@@ -67,7 +69,7 @@ class Adapter(TrainerCallback):
         )
         self._published: int | None = None
         """The trainer's step whose weights the fleet serves. None until the first publish."""
-        self._version = 0
+        self._version, self._began = 0, 0.0
         self._rollouts: list[Rollout] = []
         self._rewards: list[Reward] = []
         """Of those rollouts, which are this rank's."""
@@ -75,9 +77,19 @@ class Adapter(TrainerCallback):
             trainer._tokenizer, chat_template=trainer.chat_template, **trainer.chat_template_kwargs
         )
         self._totals: defaultdict[str, Any] = defaultdict(Counter)
-        """The rewards of the step or the evaluation in progress, which may take several batches."""
+        """The figures of the step or the evaluation in progress, which may take several batches."""
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began = time.monotonic()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        """TRL's own log comes after this publish, and so would be a step late."""
+        totals = self._totals[""]
+        metrics = {"train_seconds": time.monotonic() - self._began - totals["batch_seconds"]}
+        if tokens := totals["tokens"]:
+            metrics |= {name: totals[name] / tokens for name in ("entropy", "mismatch_kl")}
+        if self._trainer.accelerator.is_main_process:
+            self._fleet.log(metrics)
         self.sync_weights()
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
@@ -88,13 +100,24 @@ class Adapter(TrainerCallback):
         self._published = None  # the best checkpoint may have been loaded
         self._end_turn()
 
-    def loss(self, *args: Any, **kwargs: Any) -> Any:
+    def loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         self._take_turn()
-        return self._compute_loss(*args, **kwargs)
+        self._scored = None
+        loss, trainer = self._compute_loss(model, inputs, *args, **kwargs), self._trainer
+        if trainer.model.training and self._scored is not None:  # a fused loss gives no logprobs
+            own = inputs.get("old_per_token_logps", self._scored)
+            kl, tokens = trainer.accelerator.reduce(_mismatch(own, inputs), "sum").tolist()
+            entropy = trainer._metrics["train"]["entropy"][-1]
+            self._totals[""].update(mismatch_kl=kl, entropy=entropy * tokens, tokens=tokens)
+        return loss
+
+    def logprobs(self, *args: Any, **kwargs: Any) -> Any:
+        self._scored = (scored := self._logprobs(*args, **kwargs))[0].detach()
+        return scored
 
     def batch(self, inputs: Any) -> Any:
         """Only at its end are the advantages known."""
-        batch, training = self._batch(inputs), self._trainer.model.training
+        began, batch, training = time.monotonic(), self._batch(inputs), self._trainer.model.training
         rewards = [
             replace(reward, advantage=advantage if training and not rollout.error else None)
             for rollout, reward, advantage in zip(
@@ -102,6 +125,8 @@ class Adapter(TrainerCallback):
             )
         ]
         self._fleet.log_rewards(self._rollouts, rewards)
+        if training:
+            self._totals[""].update(batch_seconds=time.monotonic() - began)
         return batch
 
     def sync_weights(self) -> None:
@@ -158,7 +183,7 @@ class Adapter(TrainerCallback):
         totals = (weights * earned).nansum(dim=1).masked_fill(failed & training, torch.nan)
         if trainer.accelerator.is_main_process:
             self._log(totals, int(unscored.sum()), time.monotonic() - began)
-        count, names = len(self._rollouts), trainer.reward_func_names
+        count, names = len(self._rollouts), _distinct(trainer.reward_func_names)
         own = slice(first := trainer.accelerator.process_index * count, first + count)
         rows = zip(totals[own].tolist(), rewards[own].tolist(), unscored[own].tolist(), strict=True)
         self._rewards = [
@@ -211,6 +236,18 @@ class Adapter(TrainerCallback):
             metrics["no_signal_fraction"] = totals["equal"] / totals["groups"]
             metrics["scoring_seconds"] = totals["seconds"]
         self._fleet.log({prefix + name: value for name, value in metrics.items()})
+
+
+def _mismatch(own: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
+    """The sum of the k3 estimates over the sampled tokens, and their number."""
+    sampled = (batch["completion_mask"] * batch["tool_mask"]).bool()
+    gaps = (own - batch["sampling_per_token_logps"])[sampled].float()
+    return torch.stack([(gaps.expm1() - gaps).sum(), sampled.sum()])
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """TRL gives two lambdas, or two objects of one class, the same name."""
+    return [f"{name} {n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
 
 def _least(rewards: torch.Tensor, weights: torch.Tensor, size: int) -> torch.Tensor:

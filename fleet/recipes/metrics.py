@@ -22,7 +22,7 @@ def record_training(
     rewards = list(map(rewards_of, sound))
     earned = dict(zip(chain(*sound), chain(*rewards), strict=True))
     means = {e.rollout.id: e.advantage + sum(e.token_advantages) / e.written for e in examples}
-    _store(runner.fleet, episodes, earned, means)
+    _store(runner.fleet, episodes, earned if runner.task.scorers else {}, means)
     metrics = _summary(runner, episodes, [*earned.values()])
     if not runner.teacher:
         metrics["no_signal_fraction"] = fmean(not has_signal(group) for group in rewards)
@@ -96,7 +96,7 @@ def _of_rewards(
             f"reward/{name}": _mean(values.values())
             for name, values in _parts(task, episodes).items()
         },
-        "reward_errors": sum(episode.reward_failure is not None for episode in episodes),
+        "reward_errors": sum(bool(e.reward_failure or e.teacher_failure) for e in episodes),
     }
     if unscored := fmean(episode.is_unscored for episode in episodes):
         metrics["unscored_fraction"] = unscored

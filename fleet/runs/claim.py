@@ -20,6 +20,8 @@ class Progress(NamedTuple):
     calls: int = 0
     open_step: dict[str, Any] | None = None
     """The record of a step that has not ended."""
+    ended: tuple[dict[str, Any], ...] = ()
+    """Those of the others."""
 
 
 def claim(folder: Path, steps: BinaryIO, *, resume: bool) -> Progress:
@@ -63,6 +65,7 @@ def progress_of(folder: Path) -> Progress:
         version=max((e["version"] for e in events if e["event"] == "published"), default=0),
         calls=max([counted, *(record["calls"] for record in steps[-1:] + unended)]),
         open_step=max(unended, key=lambda record: record["seconds"]["step"], default=None),
+        ended=tuple(steps),
     )
 
 

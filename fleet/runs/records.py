@@ -107,12 +107,15 @@ def reward_lines(rollouts: Iterable[Rollout], rewards: Iterable[Any]) -> dict[in
         if not (named := re.fullmatch(r"([0-9]+)(-[0-9]+){3}", getattr(rollout, "id", ""))):
             raise ValueError("rewards are for rollouts that the fleet has returned")
         reward = given if isinstance(given, Reward) else Reward(given)
+        value, error = number(reward.value), reward.error
+        if value is None and not (reward.value is None or error or rollout.error):
+            error = f"the reward was {float(reward.value)}"
         record = {
             "id": rollout.id,
-            "reward": number(reward.value),
-            "parts": {masked(str(name)): number(value) for name, value in reward.parts.items()},
+            "reward": value,
+            "parts": {masked(str(name)): number(part) for name, part in reward.parts.items()},
             "advantage": number(reward.advantage),
-            "reward_error": reward.error and masked(reward.error),
+            "reward_error": error and masked(error),
             "earlier_turns": list(map(str, reward.earlier_turns)),
         }
         lines[int(named[1])].append(json_line(record))

@@ -21,6 +21,7 @@ from fleet.packed import Packed
 from fleet.runs import records
 from fleet.runs.claim import Progress, claim
 from fleet.runs.parts import PART_BYTES, Parts, Row
+from fleet.runs.rewards import RewardFigures
 from fleet.runs.trends import Trends, with_cut_off
 from fleet.types import ErrorKind
 
@@ -115,7 +116,10 @@ class RunWriter:
         self._saving = threading.RLock()  # of its files
         self._journal = ThreadPoolExecutor(1, "run journal")  # small writes, in order
         self._ended: deque[tuple[Parts, list[Row], dict[str, Any]]] = deque()
-        self._spare, self._disk_is_low, self._trends = spare, False, Trends()
+        self._spare, self._disk_is_low = spare, False
+        self._rewards, self._trends = RewardFigures(), Trends()
+        for record in filter(None, [*progress.ended, progress.open_step]):
+            self._warnings_of(record)
         self._saved = time.monotonic()
         """All that came before this moment is on disk."""
         self._begin_step()
@@ -129,6 +133,7 @@ class RunWriter:
         self._busy = defaultdict[str | None, float](float)
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._metrics: dict[str, float | None] = {}
+        self._rewards.begin_step()
         self._rows: list[Row] = []
         self.unstored = self._unsaved_bytes = 0
         self._parts = Parts(self.folder, self.step)
@@ -184,6 +189,9 @@ class RunWriter:
         for step, some in lines.items():
             file = records.rewards_path(self.folder, step)
             self._soon(partial(_append_rewards, file, some, self.step))
+            with self._gathering:
+                self._rewards.add(some)
+                self._changed = True
 
     def add(
         self,
@@ -209,10 +217,12 @@ class RunWriter:
         with self._gathering:
             for counts in self._tallies[tag].covering(rollout.replica):
                 counts.add(rollout)
+            self._rewards.add_call(origin.get("call", 0), tag)
             self._cut_off += tag == records.TRAIN_TAG and rollout.finish_reason == "length"
             if rollout.error or not self._disk_is_low:
                 self._rows.append(({"step": self.step, **about}, stored))
-                self._unsaved_bytes += stored.nbytes
+                shown = () if origin.get("sample_index") else images  # the samples share them
+                self._unsaved_bytes += stored.nbytes + sum(map(len, shown))
                 if self._unsaved_bytes > PART_BYTES:  # or the publish would wait for all of it
                     self._due.set()
             else:
@@ -251,7 +261,10 @@ class RunWriter:
             record = self._record(seconds, published=published)
             self._ended.append((self._parts, self._rows, record))
             self._begin_step()
-        metrics = with_cut_off(record["metrics"], record["cut_off"], record["rollouts"])
+        return self._warnings_of(record)
+
+    def _warnings_of(self, record: Mapping[str, Any]) -> list[str]:
+        metrics = with_cut_off(record["metrics"], record.get("cut_off"), record["rollouts"])
         return self._trends.add(record["step"], metrics)
 
     def save_ended_steps(self) -> None:
@@ -272,7 +285,7 @@ class RunWriter:
         ):  # nothing is written once the claim has ended
             if self.stopped:
                 return
-            if self._tallies or self._metrics:
+            if self._tallies or self._metrics or self._rewards.metrics():
                 self.next_step({}, published=False)
             self.save_ended_steps()
             self.event("run_closed", version=self.current_version(), interrupted=interrupted)
@@ -297,7 +310,7 @@ class RunWriter:
             "cut_off": self._cut_off,
             "tags": {tag: tally.record(self.replicas) for tag, tally in tallies.items()},
             **({"unstored": self.unstored} if self.unstored else {}),
-            "metrics": dict(self._metrics),
+            "metrics": self._rewards.metrics() | self._metrics,
             "time": time.time(),
             "seconds": {"step": length, "generate": self._busy.get(None, 0.0), **seconds},
             **({"usage": _usage(busy, length, train)} if any(busy.values()) else {}),

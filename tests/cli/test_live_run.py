@@ -8,10 +8,12 @@ from urllib.request import urlopen
 
 import pyarrow.parquet as pq
 import pytest
+from playwright.sync_api import expect
 from transformers import AutoTokenizer
 
 from fleet.runs.records import read_events, read_steps
 from tests.support import forkserver
+from tests.support.browser import viewing
 from tests.support.cluster import BIN
 from tests.support.live import descendants, eventually, running, wait_for_a_step
 
@@ -80,3 +82,15 @@ def test_ctrl_c_closes_a_local_run_and_leaves_no_process(tiny_llama, tmp_path, m
     assert b"Traceback" not in errors
     eventually(lambda: not running(processes))
     assert read_events(tmp_path)[-1]["event"] == "run_closed"
+    with viewing(tmp_path) as page:
+        expect(page.locator(".notice")).to_contain_text("This run was interrupted at")
+
+
+def test_a_run_that_crashes_says_why_on_its_dashboard(tiny_llama, tmp_path):
+    (tmp_path / "broken.py").write_text("def reward(completion): raise KeyError('planted')")
+    overrides = [f"model={tiny_llama}", "run_dir=run", ONE_REPLICA, "task.reward=broken:reward"]
+    overrides += ["task.workers=1", "train.max_tokens=2"]
+    assert subprocess.run([BIN / "fleet", "run", *overrides], cwd=tmp_path, timeout=300).returncode
+    with viewing(tmp_path / "run") as page:
+        expect(page.locator(".summary .badge")).to_have_text("crashed")
+        expect(page.locator(".summary")).to_contain_text("with its reward: KeyError: 'planted'")

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,20 @@ def test_without_a_vocabulary_tokens_are_ids_and_a_damaged_file_is_named(run):
     (run.folder / "rollouts" / "step-000005.parquet").write_bytes(b"torn")
     assert "cannot read step-000005" in client.get("/api/rollouts?name=mine&step=5").text
     assert "cannot read step-000005" in page.report(run.folder)
+
+
+def test_configs_differ_without_showing_a_secret(tmp_path):
+    config = "{{model: {0}, engine: {{hf_token: {0}-SECRET}}, max_tokens: {1}, task: {2}}}"
+    ScriptedRun(tmp_path / "a", config=config.format("a", 1, "{dataset: 'https://u:SECRET@h/d'}"))
+    ScriptedRun(tmp_path / "b", config=config.format("b", 2, "{token: '${oc.env:T}'}"))
+    old = shutil.copytree(Path(__file__).parents[1] / "released/killed", tmp_path / "old")
+    (old / "config.yaml").write_text("{model: a, task: {system: SECRET of the environment}}")
+    answer = client_of(tmp_path).get("/api/configs?name=a&name=b&name=old")
+    keys = {key: [*values.values()] for key, values in answer.json()["keys"].items()}
+    assert (keys["model"], keys["max_tokens"]) == (['"a"', '"b"', '"a"'], ["1", "2", None])
+    assert keys["engine.hf_token"] == ["(hidden text 1)", "(hidden text 2)", None]
+    assert keys["task.token"][1] == '"${oc.env:T}"'
+    assert "SECRET" not in answer.text and "-SECRET" not in page.report(tmp_path)
 
 
 def test_loopback_answers_only_to_its_own_name(run):

@@ -69,6 +69,7 @@ def test_trl_trains_on_two_ranks_with_a_group_that_spans_them(fleet, tmp_path):
     assert first == second and first[0] == 2
     steps = read_steps(fleet.run_dir)[-2:]
     assert [(s["weight_version"] - before, s["rollouts"]) for s in steps] == [(1, 8), (2, 8)]
+    assert all(0 < s["metrics"]["mismatch_kl"] < 0.01 < s["metrics"]["entropy"] for s in steps)
     rewards = read_rewards(fleet.run_dir, last := steps[-1]["step"])
     rows = pq.read_table(fleet.run_dir / "rollouts", filters=[("step", "=", last)]).to_pylist()
     assert [rewards[row["id"]]["reward"] for row in rows] == [sum(row["token_ids"]) for row in rows]

@@ -6,6 +6,7 @@ from math import nan
 from types import SimpleNamespace
 
 import pytest
+import torch
 from datasets import Dataset
 
 from fleet import Batch, ErrorKind, Rollout, attach_trl
@@ -53,7 +54,7 @@ class Fleet:
 
 @pytest.fixture
 def attached(tiny_llama, tmp_path):
-    def attached(fleet, worth, prompts=("a", "b"), pool=None, **options):
+    def attached(fleet, worth, prompts=("a", "b"), pool=None, more=(), **options):
         def reward(completion_ids, **_):
             return [worth.get(ids[0]) for ids in completion_ids]
 
@@ -61,7 +62,7 @@ def attached(tiny_llama, tmp_path):
         options = {"max_steps": 1, **sizes, **options}
         settings = trl.GRPOConfig(tmp_path, num_generations=4, use_cpu=True, bf16=False, **options)
         rows = Dataset.from_dict({"prompt": list(prompts)})
-        trainer = trl.GRPOTrainer(str(tiny_llama), reward, settings, rows, rows)
+        trainer = trl.GRPOTrainer(str(tiny_llama), [reward, *more], settings, rows, rows)
         attach_trl(trainer, fleet, pool=pool)
         return trainer
 
@@ -74,12 +75,32 @@ def test_a_completion_without_a_reward_earns_the_worst_of_its_group(attached, un
     trainer.train()
     best, worst, crashed, failed = trainer._logs["advantages"]
     assert best > failed == 0 > worst == crashed
-    assert fleet.logged.pop("scoring_seconds") > 0
+    assert fleet.logged.pop("scoring_seconds") > 0 and fleet.logged.pop("train_seconds") > 0
+    assert fleet.logged.pop("entropy") > 1 and fleet.logged.pop("mismatch_kl") > 0
     assert fleet.logged == {"reward_mean": -1, "reward_errors": 1, "no_signal_fraction": 0}
     assert [one.value for one in fleet.rewards] == pytest.approx([1, -2, -2, nan], nan_ok=True)
     assert [one.advantage for one in fleet.rewards] == [best, worst, crashed, None]
     assert [bool(one.error) for one in fleet.rewards] == [False, False, True, False]
     assert fleet.rewards[0].parts == {"reward": 1}
+
+
+def test_the_steps_entropy_and_kl_are_logged_before_its_publish(attached):
+    trainer = attached(fleet := Fleet([1, 2, 1, 9]), {1: 1.0, 2: 0.0}, ["a"], logging_steps=1)
+    ids = torch.tensor([trainer.processing_class("a").input_ids])
+    gaps = trainer.model(ids).logits[0, -1].float().log_softmax(-1)[[1, 2, 1]] + 5
+    seen = []
+    fleet.publish = lambda _: seen.append(dict(fleet.logged))
+    trainer.train()
+    assert seen[1]["mismatch_kl"] == pytest.approx((gaps.exp() - 1 - gaps).mean().item(), rel=0.02)
+    assert seen[1]["entropy"] == pytest.approx(trainer.state.log_history[0]["entropy"])
+
+
+def test_reward_functions_of_one_name_keep_their_parts(attached):
+    trainer = attached(
+        fleet := Fleet([1]), {1: 1.0}, more=[lambda **_: [2] * 4, lambda **_: [3] * 4]
+    )
+    trainer.train()
+    assert fleet.rewards[0].parts == {"reward": 1, "<lambda> 2": 2, "<lambda> 3": 3}
 
 
 def test_an_evaluation_divides_by_all_the_completions_of_all_its_batches(attached):

@@ -1,9 +1,11 @@
 """Users' functions in real Ray actors, and an episode with a tool on a real replica."""
 
 import asyncio
+import re
 from dataclasses import replace
 
 import pytest
+from playwright.sync_api import expect
 
 from fleet import Fleet, Sampling
 from fleet.config import Task, Timeouts
@@ -11,9 +13,11 @@ from fleet.models.dialogue import Dialogue
 from fleet.models.prompts import Template
 from fleet.recipes.episodes import EpisodeRunner
 from fleet.recipes.functions import Function, FunctionCall
+from fleet.recipes.metrics import record_training
 from fleet.recipes.sandbox import Sandbox
 from fleet.recipes.scoring import Progress
 from fleet.recipes.task import load_task
+from tests.support.browser import viewing
 from tests.support.models import save, taught, tiny_model
 
 pytestmark = pytest.mark.engine
@@ -100,6 +104,7 @@ async def test_an_episode_keeps_its_tokens_through_a_tool_and_masks_the_rest(
     assert (episode.rollout.prompt_ids, episode.rollout.token_ids) == (prompt, tokens)
     assert (episode.given, len(episode.turns), episode.reward) == (given, 2, 1)
     assert len(episode.rollout.logprobs) == len(tokens)
+    record_training(runner, [[episode]], [])
 
     cramped = replace(runner, max_model_len=len(prompt + first + bridge))
     hurried = replace(runner, task=replace(task, settings=Task(max_turns=1)))
@@ -110,3 +115,13 @@ async def test_an_episode_keeps_its_tokens_through_a_tool_and_masks_the_rest(
         [problem], greedy, "train", Progress(0, 1)
     )
     assert episode.tool_errors and "no tool is named" in tokenizer.decode(episode.rollout.token_ids)
+
+    def look():
+        with viewing(fleet.run_dir, f"step={fleet.status().step}&sort=-reward") as page:
+            shown = page.locator(".rollout").first
+            expect(shown).to_contain_text(re.compile("reward 1 .*2 turns"))
+            expect(shown.locator(".written")).to_contain_text(call)
+            expect(shown.locator(".given")).to_have_text(tokenizer.decode(bridge))
+            expect(shown.locator(".completion")).to_have_text("It is 7")
+
+    await asyncio.to_thread(look)

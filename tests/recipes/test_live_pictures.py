@@ -14,6 +14,8 @@ import httpx
 import pytest
 import torch
 from datasets import Dataset
+from PIL import ImageChops, ImageStat
+from playwright.sync_api import expect
 
 from fleet import Fleet, Sampling, attach_trl
 from fleet.bench.tiny import FIRST_MARKER
@@ -31,6 +33,7 @@ from fleet.recipes.scoring import Progress
 from fleet.recipes.task import prepare_task
 from fleet.recipes.trainer.policy import Policy
 from fleet.server.app import make_app
+from tests.support.browser import viewing
 from tests.support.live import in_workers
 from tests.support.models import distance, load, save, tiny_model
 from tests.support.task import judged
@@ -198,6 +201,17 @@ async def test_a_chat_over_http_takes_a_data_url_and_neither_a_path_nor_an_addre
             refusal = await ask(url)
             assert refusal.status_code == 400 and "so give a data: URL" in refusal.text
         assert not (opened or select.select([listener], [], [], 0)[0])
+
+
+def test_the_dashboard_shows_a_prompts_picture(config, fleet, picture):
+    first, _ = fleet.generate(
+        [opening(picture, load_config(config).task)], Sampling(n=2, max_tokens=1)
+    ).rollouts
+    with viewing(fleet.run_dir, f"step={fleet.status().step}&rollout={first.id}") as page:
+        given = decode(picture.images[0].given)
+        expect(image := page.locator(".group img")).to_have_js_property("naturalWidth", given.width)
+        shown = decode(base64.b64decode(image.get_attribute("src").partition(",")[2]))
+    assert max(ImageStat.Stat(ImageChops.difference(shown, given)).mean) < 4  # it is a JPEG
 
 
 def test_trl_hands_its_images_to_the_fleet(config, fleet, picture, tmp_path):

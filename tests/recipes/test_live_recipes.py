@@ -7,9 +7,11 @@ from statistics import fmean
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from playwright.sync_api import expect
 from transformers import AutoTokenizer
 
 from fleet.runs.records import read_rewards, read_steps
+from tests.support.browser import viewing
 from tests.support.cluster import BIN
 from tests.support.runs import optimizer_state
 
@@ -102,6 +104,8 @@ def test_trls_file_and_two_rewards_train_and_the_checkpoint_evaluates_alike(tiny
     assert (results.pop("eval_rollouts"), results.pop("eval_errors")) == ("6", "0")
     assert {name: float(one) for name, one in results.items()} == pytest.approx(last, abs=1e-3)
     assert len(read_steps(tmp_path / "run")) == 3
+    with viewing(tmp_path / "run") as page:
+        expect(page.locator(".summary .badge")).to_have_text("finished")
 
 
 @pytest.mark.long

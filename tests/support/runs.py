@@ -6,6 +6,7 @@ import math
 from fleet import ErrorKind, Rollout
 from fleet.packed import Packed
 from fleet.profiles.kimi_k3.miniature import byte_tokenizer
+from fleet.runs.records import reward_lines
 from fleet.runs.writer import RunWriter
 
 REPLICAS = ["rollout-0", "rollout-1"]
@@ -19,11 +20,11 @@ GOOD, BAD = map(Packed.of, (GOOD, BAD))
 
 
 class ScriptedRun:
-    def __init__(self, folder, steps=0):
-        self.folder, self.writer = folder, RunWriter(folder, "model: m")
+    def __init__(self, folder, steps=0, config="model: m"):
+        self.folder, self.writer = folder, RunWriter(folder, config)
         TOKENIZER.backend_tokenizer.save(str(folder / "tokenizer.json"))
         self.writer.current_version = lambda: self.writer.step - 1
-        self.event("run_opened")
+        self.event("run_opened", config="config.yaml")
         kernel = KERNEL | {"deferral": {"on": False, "reason": "the hidden size is padded"}}
         for name in REPLICAS:
             self.event("replica_started", replica=name, profile="nvfp4", node="10.0.0.7")
@@ -38,6 +39,7 @@ class ScriptedRun:
     def generate(self, failing=0, text="fine", error=ErrorKind.NON_FINITE, tag="train"):
         """144 rollouts. The last few fail, on rollout-0, from their third token."""
         ids, version = TOKENIZER(text).input_ids, self.writer.step - 1
+        call = self.writer.next_call()
         for index in range(144):
             bad = index >= 144 - failing
             rollout = Rollout(
@@ -50,21 +52,47 @@ class ScriptedRun:
                 error=error if bad else None,
             )
             self.writer.add(
-                Packed.of(rollout), tag=tag, call=0, prompt_index=index, sample_index=0, seed=0
+                Packed.of(rollout), tag=tag, call=call, prompt_index=index, sample_index=0, seed=0
             )
+        return self
+
+    def group(self, prompt, texts, tag="train", images=(), **fields):
+        """One call for one prompt. Returns its rollouts."""
+        call, rollouts = self.writer.next_call(), []
+        for index, text in enumerate(texts):
+            ids = TOKENIZER(text).input_ids
+            rollout = Rollout(
+                prompt_ids=TOKENIZER(prompt).input_ids,
+                token_ids=ids,
+                logprobs=[-1.0] * len(ids),
+                text=text,
+                weight_versions=[self.writer.step - 1] * len(ids),
+                **{"replica": REPLICAS[index % 2], "finish_reason": "stop", **fields},
+            )
+            origin = {"call": call, "prompt_index": 0, "sample_index": index, "seed": 0}
+            rollouts.append(self.writer.add(Packed.of(rollout), tag=tag, images=images, **origin))
+        return [rollout.unpack() for rollout in rollouts]
+
+    def reward(self, rollouts, rewards):
+        self.writer.log_rewards(reward_lines(rollouts, rewards))
+        self.writer.flush()
         return self
 
     def step(self, *arguments, **keywords):
         version = self.generate(*arguments, **keywords).writer.step - 1
-        self.writer.log({"reward_mean": version / 10, "mismatch_kl": 0.002})
+        return self.end(reward_mean=version / 10, mismatch_kl=0.002)
+
+    def end(self, **metrics):
+        version = self.writer.step - 1
+        self.writer.log(metrics)
         figures = {"peer_gap": 0.0, "trainer_gap": 0.25, "builds": 1, "conversions": version + 2}
         self.event("verified", version=version + 1, replicas=dict.fromkeys(REPLICAS, figures))
         self.event("published", version=version + 1, replicas=REPLICAS)
         self.writer.end_step({"stage": 0.1, "load": 0.2}, published=True)
         return self
 
-    def close(self):
-        self.writer.close()
+    def close(self, **how):
+        self.writer.close(**how)
         return self
 
 

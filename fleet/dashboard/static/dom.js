@@ -60,7 +60,7 @@ function address(changes, from = place()) {
 function form(label, go, ...controls) {
   const onsubmit = (event) => {
     event.preventDefault();
-    visit(go(Object.fromEntries(new FormData(event.target))));
+    go(Object.fromEntries(new FormData(event.target)));
   };
   return el("form", { "aria-label": label, onsubmit }, controls);
 }
@@ -74,8 +74,4 @@ function select(name, label, options, chosen = place().get(name) ?? "") {
 
 const input = (name, label, attributes) => el("label", {}, label, el("input", { name, value: place().get(name), ...attributes }));
 
-// Going to the address that is already shown fires no event, but should still bring its step into view.
-function visit(hash) {
-  if (hash === location.hash) document.querySelector(".step:not([hidden])")?.scrollIntoView();
-  else location.hash = hash;
-}
+const visit = (changes) => (location.hash = address(changes));

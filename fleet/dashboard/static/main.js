@@ -72,8 +72,9 @@ async function showStep(node, run, column) {
     if (!column && !node.contains(document.activeElement)) node.focus({ preventScroll: true });
     node.ariaBusy = true;
   }
-  // Rewards and checks may be added to a step for a while after it has ended.
-  const stamp = JSON.stringify(step > run.step_count - SETTLED_AFTER ? run.stamp : run.epoch);
+  // Rewards and checks may be added to a step for a while after it has ended. A search for text
+  // costs too much to repeat whenever the step in progress is saved.
+  const stamp = JSON.stringify(step > run.step_count - SETTLED_AFTER ? run.stamp.slice(0, query.text ? 2 : 3) : run.epoch);
   if (moved || node.answer.problem || (node.stamp !== stamp && getSelection().isCollapsed)) {
     const asking = () => {
       if (view === "figures") return {};
@@ -109,7 +110,7 @@ async function showRuns(shown) {
   }
   if (!part("navigation").querySelector("input:focus")) fill(part("navigation"), [latest, location.hash], () => navigationView(latest));
   const metrics = metricNames(shown);
-  fill(part("metrics"), [metrics, place().get("metric")], () => form("Chart a metric", address, select("metric", "Metric", metrics.map((name) => [name, name]), chosenMetric(shown))));
+  fill(part("metrics"), [metrics, place().get("metric")], () => form("Chart a metric", visit, select("metric", "Metric", metrics.map((name) => [name, name]), chosenMetric(shown))));
   if (compared) {
     const epochs = JSON.stringify(shown.map((run) => [run.epoch, run.incidents.length]));  // a resume is an incident
     if (part("configs").shown !== JSON.stringify(epochs)) {
@@ -176,6 +177,5 @@ function soon() {
 
 const poll = () => soon().then(() => report || setTimeout(poll, POLL_MS));
 for (const event of ["hashchange", "resize"]) addEventListener(event, soon);
-addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && visit(location.hash));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", soon);
 poll();

@@ -58,13 +58,13 @@ function figure({ layers, y, labels, whole, height }, range, node) {
 
   const open = (_, { source, geometries }) => {
     const step = source.data.step[source.inspected.indices[0]] || Math.round(geometries.x);
-    visit(stepAddress(step, { view: { canary: "checks", time: "figures", idle: "figures" }[node.dataset.chart] }));
+    openStep(step, { view: { canary: "checks", time: "figures", idle: "figures" }[node.dataset.chart] });
   };
   plot.add_tools(
     new Bokeh.HoverTool({ renderers, tooltips: "@text", point_policy: "follow_mouse" }),  // Bokeh escapes it
     new Bokeh.TapTool({ renderers, behavior: "inspect", callback: { execute: open } }),
   );
   if (!matchMedia("(pointer: coarse)").matches) plot.add_tools(new Bokeh.BoxZoomTool({ dimensions: "width" }));  // a finger scrolls
-  plot.on_event("rangesupdate", ({ x0, x1 }) => (location.hash = address({ from: Math.round(x0), to: Math.round(x1) })));
+  plot.on_event("rangesupdate", ({ x0, x1 }) => visit({ from: Math.round(x0), to: Math.round(x1) }));
   return plot;
 }

@@ -12,6 +12,15 @@ const CHECKS = { canary: "finite canary", peers: "canary against its pool", trai
 const pageKey = (column) => (column ? `page${column + 1}` : "page");
 const firstPages = () => Object.fromEntries(LINES.map((_, column) => [pageKey(column), null]));
 const stepAddress = (step, more) => address({ step, ...firstPages(), rollout: null, until: null, open: null, ...more });
+// A step that is already open comes into view, though the address may not change.
+const revealStep = () => document.querySelector(".step:not([hidden])")?.scrollIntoView();
+const stepLink = (step, words) => el("a", { href: stepAddress(step, NO_FILTERS), onclick: revealStep }, words);
+
+function openStep(step, more) {
+  location.hash = stepAddress(step, more);
+  revealStep();
+}
+
 const tagsOf = (run) => ["train", ...new Set(run.steps.flatMap((row) => Object.keys(row.tags)))];
 
 function queryOf(run, column) {
@@ -39,7 +48,7 @@ function stepHead(run, step, row) {
 function searchView(run) {
   const named = (names) => [["", "all"], ...names.map((name) => [name, name])];
   const narrowed = FILTERS.some((name) => place().has(name));
-  return form("Search the rollouts", (values) => address({ ...values, ...firstPages(), rollout: null }),
+  return form("Search the rollouts", (values) => visit({ ...values, ...firstPages(), rollout: null }),
     input("text", "Text", { type: "search", maxlength: 1000 }), el("button", {}, "Search"),
     select("sort", "Sort", SORTS), select("only", "Show", ONLY), select("tag", "Tag", named(tagsOf(run))),
     select("replica", "Replica", named(byName(run.replicas).map(({ name }) => name))),

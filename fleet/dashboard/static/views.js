@@ -32,7 +32,7 @@ function verdictView(run, compared) {
     el("div", { class: `verdict ${level}` }, sign(level), el("div", {},
       el("p", { class: "headline" }, headline),
       details.map((detail) => el("p", { class: "detail" }, detail)),
-      step && step <= run.steps.length && el("p", { class: "detail" }, el("a", { href: stepAddress(step, NO_FILTERS) }, `Open step ${step}`)))),
+      step && step <= run.steps.length && el("p", { class: "detail" }, stepLink(step, `Open step ${step}`)))),
   ];
 }
 
@@ -40,10 +40,10 @@ function verdictView(run, compared) {
 function navigationView(last) {
   const whole = { type: "number", min: 1, inputmode: "numeric" };
   return [
-    last > 0 && el("a", { href: stepAddress(last, NO_FILTERS) }, "Latest step"),
-    !report && el("a", { href: stepAddress("all", NO_FILTERS) }, "Search all steps"),
-    form("Open a step", ({ step }) => stepAddress(step), input("step", "Step", { ...whole, required: true }), el("button", {}, "Open")),
-    form("Zoom", address, input("from", "From", whole), input("to", "to", whole), el("button", {}, "Zoom")),
+    last > 0 && stepLink(last, "Latest step"),
+    !report && stepLink("all", "Search all steps"),
+    form("Open a step", ({ step }) => openStep(step), input("step", "Step", { ...whole, required: true }), el("button", {}, "Open")),
+    form("Zoom", visit, input("from", "From", whole), input("to", "to", whole), el("button", {}, "Zoom")),
   ];
 }
 
@@ -82,7 +82,7 @@ function replicasView(run) {
 
 function incidentsView(incidents, run) {
   if (!incidents.length) return el("p", { class: "muted" }, "None.");
-  const step = (i) => (i.step <= run.steps.length ? el("a", { href: stepAddress(i.step) }, i.step) : i.step);
+  const step = (i) => (i.step <= run.steps.length ? stepLink(i.step, i.step) : i.step);
   return [
     table(["Step", "Time", "What happened"], incidents.slice(-INCIDENTS_SHOWN).map((i) => [step(i), moment(i.time), i.text])),
     incidents.length > INCIDENTS_SHOWN && el("p", { class: "muted" }, `These are the last ${INCIDENTS_SHOWN} of ${number(incidents.length)} in view. Zoom a chart for others.`),
