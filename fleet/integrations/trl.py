@@ -104,7 +104,7 @@ class Adapter(TrainerCallback):
         self._take_turn()
         self._scored = None
         loss, trainer = self._compute_loss(model, inputs, *args, **kwargs), self._trainer
-        if trainer.model.training and self._scored is not None:  # a fused loss gives no logprobs
+        if trainer.model.training and self._scored is not None:  # a subclass may score otherwise
             own = inputs.get("old_per_token_logps", self._scored)
             kl, tokens = trainer.accelerator.reduce(_mismatch(own, inputs), "sum").tolist()
             entropy = trainer._metrics["train"]["entropy"][-1]
