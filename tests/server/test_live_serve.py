@@ -379,7 +379,7 @@ def test_a_trainer_logs_its_metrics_and_rewards(client, http, fleet, update):
     http.post("/log", json={"metrics": {"loss": 0.25}, "rewards": rewards}).raise_for_status()
     update(0)
     step = read_steps(fleet.run_dir)[-1]
-    assert step["metrics"] == {"loss": 0.25}
+    assert step["metrics"] == {"loss": 0.25, "reward_mean": 1}
     stored = json.loads(rewards_path(fleet.run_dir, step["step"]).read_text())
     assert (stored["id"], stored["reward"], stored["parts"]) == (*rewards, 1, {"format": 0.5})
 
