@@ -52,7 +52,7 @@ def measure() -> Iterator[Result]:
             return {"ratio": fleet / bare, "bare": bare}
 
         for stream, name in (False, "chats"), (True, "streamed chats"):
-            found = paired(partial(one_round, stream), rounds=5)
+            found = paired(partial(one_round, stream), rounds=15)  # one round varies by a tenth
             speed, name = found["ratio"] * found["bare"], f"{CONCURRENT} {name} over HTTP, smollm2"
             yield compare(name, speed, "tokens/s", found["bare"], at_least=0.9)
 

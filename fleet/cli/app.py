@@ -1,5 +1,6 @@
 """Commands and exit statuses. Each command imports what it needs, so that --help is quick."""
 
+import gc
 import io
 import logging
 import os
@@ -218,6 +219,7 @@ def _serve(config: Config, listener: socket.socket) -> None:
         app = make_app(fleet, config, root)
         address = web.address(listener).partition("/?")[0]
         print(f"serving {masked(fleet.model)} at {address}", flush=True)
+        gc.freeze()  # or each full collection would hold up all requests to scan what was imported
         web.serve(app, listener)
 
 

@@ -46,6 +46,7 @@ from fleet.engine.protocol import (
 from fleet.engine.sampling import can_continue, continues_grammars, parameters
 from fleet.engine.worker import WorkerExtension, on_sm100
 from fleet.errors import FleetError, RequestRefused, describe
+from fleet.inflight import InFlight
 from fleet.models.model import fetch
 from fleet.packed import Packed, pack, unpack
 from fleet.plan import PoolPlan
@@ -82,6 +83,7 @@ class Engine:
         """Those of the last sound load of the checkpoint, while the engine still holds that."""
         self._images = ImageInputs(llm)
         self._live = LiveChecks(self._check_weights)
+        self._streams = InFlight()
         self._request_ids = map(str, itertools.count())
         self._version, self._asleep = 0, False
         self._adapter: LoRARequest | None = None
@@ -129,8 +131,9 @@ class Engine:
         return await self._checked(self._generate(request), _without_prompt)
 
     async def stream(self, request: Request, report: Report) -> Packed:
-        pieces = Pieces(report, request.sampling.top_logprobs)
-        return await self._checked(self._generate(request, pieces), _without_prompt)
+        pieces = Pieces(report, request.sampling.top_logprobs, self._streams)
+        with self._streams.one():
+            return await self._checked(self._generate(request, pieces), _without_prompt)
 
     async def score(self, sequence: Packed) -> bytes:
         scoring = self._score(unpack(sequence.prompt_ids), sequence.images)

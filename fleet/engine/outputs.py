@@ -12,10 +12,12 @@ from vllm import RequestOutput
 
 from fleet.engine import canary
 from fleet.engine.protocol import INTERRUPTED, Report
+from fleet.inflight import InFlight
 from fleet.packed import Packed
 from fleet.types import PIECE, ErrorKind, Rollout, Sampling
 
 PIECE_SECONDS = 0.05  # between two of one rollout, since each costs nearly as much as a rollout
+PIECES_PER_SECOND = 100  # of all of a replica's, or a few full replicas would swamp the coordinator
 
 
 def to_rollout(
@@ -84,8 +86,8 @@ def _continued(before: Any, after: Any) -> Any:
 class Pieces:
     """Reports a request's new tokens, for as long as they are finite."""
 
-    def __init__(self, report: Report, top_logprobs: int) -> None:
-        self._report, self._top_logprobs = report, top_logprobs
+    def __init__(self, report: Report, top_logprobs: int, streams: InFlight) -> None:
+        self._report, self._top_logprobs, self._streams = report, top_logprobs, streams
         self._sent, self._due = 0, 0.0
 
     def take(self, output: RequestOutput, version: int) -> bool:
@@ -98,7 +100,8 @@ class Pieces:
         logprobs = [at[token].logprob for at, token in zip(positions, tokens, strict=True)]
         if output.metrics.is_corrupted or not all(map(math.isfinite, logprobs)):
             return False
-        self._sent, self._due = self._sent + len(tokens), now + PIECE_SECONDS
+        self._sent += len(tokens)
+        self._due = now + max(PIECE_SECONDS, self._streams.count / PIECES_PER_SECOND)
         piece = Rollout(
             prompt_ids=[],
             token_ids=tokens,

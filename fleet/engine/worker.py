@@ -185,5 +185,6 @@ private.mend_bf16_experts()
 private.keep_lora_off_experts()
 repairs.leave_linear_layers_unpacked()
 repairs.rotate_heads_as_rows()
+repairs.count_logits_quickly()
 # vLLM finds plugins through entry points, and `ray job submit --working-dir` installs none.
 plugin.register()

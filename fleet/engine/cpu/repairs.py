@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.platforms import current_platform
 
 from fleet.models import matmul
 
@@ -62,6 +64,29 @@ def rotate_heads_as_rows() -> None:
 
     stock = RotaryEmbedding.forward_cpu
     RotaryEmbedding.forward_cpu = wraps(stock)(forward)
+
+
+def count_logits_quickly() -> None:
+    """At each step vLLM counts every row's NaNs, and the logprobs above the sampled one.
+
+    On a CPU torch first widens each comparison to an integer, in a tenth of a small model's time.
+    """
+    if not current_platform.is_cpu():
+        return
+    from vllm.v1.sample import sampler
+    from vllm.v1.worker import gpu_model_runner as runner
+
+    def ranks(logprobs: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
+        rows = zip(logprobs.float().numpy(), sampled.float().numpy(), strict=True)
+        return torch.tensor([np.count_nonzero(row >= own) for row, own in rows], dtype=torch.int64)
+
+    def nans(logits: torch.Tensor) -> Any:
+        has_any = logits.numel() and logits.amax().isnan()
+        return stock(logits) if has_any else torch.zeros(len(logits), dtype=torch.int32)
+
+    stock = runner.count_nans_per_row
+    runner.count_nans_per_row = wraps(stock)(nans)
+    sampler.batched_count_greater_than = ranks
 
 
 def isa() -> str:

@@ -17,6 +17,7 @@ from fleet.engine.audit.ledger import Ledger
 from fleet.engine.cpu.repairs import (
     LARGE_BYTES,
     Recycler,
+    count_logits_quickly,
     leave_linear_layers_unpacked,
     rotate_heads_as_rows,
     spare_generators_in_prefill,
@@ -144,3 +145,23 @@ def test_a_latent_query_is_rotated_wrongly_unless_repaired(worker, monkeypatch, 
     expected = torch.cat(rope.forward_native(positions, query, key), dim=1)
     rotated = torch.cat(rope.forward_cpu(positions, query, key), dim=1)
     assert torch.allclose(rotated, expected, atol=1e-5) == repaired
+
+
+@pytest.mark.skipif(not utils.current_platform.is_cpu(), reason="it patches only CPU engines")
+def test_the_quick_counts_are_vllms(monkeypatch):
+    from vllm.v1.sample import sampler
+    from vllm.v1.worker import gpu_model_runner as runner
+
+    stock = inspect.unwrap(runner.count_nans_per_row)
+    monkeypatch.setattr(runner, "count_nans_per_row", stock)
+    monkeypatch.setattr(sampler, "batched_count_greater_than", None)
+    count_logits_quickly()
+    for place in None, 0, 777, -1:
+        logits = torch.randn(3, 5001, generator=torch.Generator().manual_seed(0)).bfloat16()
+        logits[0, :2] = torch.tensor([torch.inf, -torch.inf])
+        if place is not None:
+            logits[2, place] = torch.nan
+        assert runner.count_nans_per_row(logits).tolist() == [0, 0, place is not None]
+        expected = (logits >= logits[:, 9:10]).sum(-1)
+        assert sampler.batched_count_greater_than(logits, logits[:, 9:10]).equal(expected)
+    assert runner.count_nans_per_row(logits[:0]).tolist() == []
