@@ -23,6 +23,11 @@ from fleet.engine.environment import required_variables
 from fleet.plan import make_plan
 
 CONCURRENT, TOKENS, SECONDS = 64, 24, 1800
+KINDS = {
+    "chats with logprobs": {"logprobs": True},  # as a trainer asks, and the fleet always computes
+    "chats": {},
+    "streamed chats": {"stream": True},
+}
 VLLM_SERVE = "vllm.entrypoints.launchers.api_server.entry"
 """What `vllm serve` runs. That command fails in the CPU build, whose package has another name."""
 ENGINE = {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 28}
@@ -47,12 +52,12 @@ def measure() -> Iterator[Result]:
             _serving([VLLM_SERVE, f"--model={model}", *flags], variables, folder)
         )
 
-        def one_round(stream: bool) -> dict[str, float]:
-            fleet, bare = (asyncio.run(_speed(url, model, stream)) for url in (ours, theirs))
+        def one_round(options: Mapping[str, bool]) -> dict[str, float]:
+            fleet, bare = (asyncio.run(_speed(url, model, options)) for url in (ours, theirs))
             return {"ratio": fleet / bare, "bare": bare}
 
-        for stream, name in (False, "chats"), (True, "streamed chats"):
-            found = paired(partial(one_round, stream), rounds=15)  # one round varies by a tenth
+        for name, options in KINDS.items():
+            found = paired(partial(one_round, options), rounds=15)  # one round varies by a tenth
             speed, name = found["ratio"] * found["bare"], f"{CONCURRENT} {name} over HTTP, smollm2"
             yield compare(name, speed, "tokens/s", found["bare"], at_least=0.9)
 
@@ -89,14 +94,14 @@ def _answers(url: str) -> bool:
     return False
 
 
-async def _speed(url: str, model: str, stream: bool) -> float:
+async def _speed(url: str, model: str, options: Mapping[str, bool]) -> float:
     """Tokens per second. Every prompt is new, so that no cache has it."""
 
     async def ask() -> None:
         chat = [{"role": "user", "content": f"{random.randrange(10**6)} is"}]
         body = {"model": model, "messages": chat, "max_tokens": TOKENS, "ignore_eos": True}
         path = "/chat/completions"
-        answer = await client.post(path, body=body | {"stream": stream}, cast_to=str)
+        answer = await client.post(path, body={**body, **options}, cast_to=str)
         if '"finish_reason":"length"' not in answer:
             raise FleetError(f"a chat failed: {answer[-500:]}")
 
