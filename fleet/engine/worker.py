@@ -47,6 +47,7 @@ class WorkerExtension:
         A `frozen` engine never loads anything, so its loaders are not traced.
         """
         repairs.spare_generators_in_prefill(self.model_runner)
+        repairs.count_logits_quickly(self.model_runner)
         continuing.count_for_penalties(self.model_runner)
         model, transfer = self.model_runner.get_model(), self.weight_transfer_engine
         self._fleet_profile, self._fleet_waived = PROFILES[profile], waive_deferral
@@ -185,6 +186,5 @@ private.mend_bf16_experts()
 private.keep_lora_off_experts()
 repairs.leave_linear_layers_unpacked()
 repairs.rotate_heads_as_rows()
-repairs.count_logits_quickly()
 # vLLM finds plugins through entry points, and `ray job submit --working-dir` installs none.
 plugin.register()

@@ -12,7 +12,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-from vllm.platforms import current_platform
 
 from fleet.models import matmul
 
@@ -66,15 +65,15 @@ def rotate_heads_as_rows() -> None:
     RotaryEmbedding.forward_cpu = wraps(stock)(forward)
 
 
-def count_logits_quickly() -> None:
+def count_logits_quickly(runner: Any) -> None:
     """At each step vLLM counts every row's NaNs, and the logprobs above the sampled one.
 
     On a CPU torch first widens each comparison to an integer, in a tenth of a small model's time.
     """
-    if not current_platform.is_cpu():
+    if not _is_v1_on_a_cpu(runner):
         return
     from vllm.v1.sample import sampler
-    from vllm.v1.worker import gpu_model_runner as runner
+    from vllm.v1.worker import gpu_model_runner as v1
 
     def ranks(logprobs: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
         rows = zip(logprobs.float().numpy(), sampled.float().numpy(), strict=True)
@@ -84,8 +83,8 @@ def count_logits_quickly() -> None:
         has_any = logits.numel() and logits.amax().isnan()
         return stock(logits) if has_any else torch.zeros(len(logits), dtype=torch.int32)
 
-    stock = runner.count_nans_per_row
-    runner.count_nans_per_row = wraps(stock)(nans)
+    stock = v1.count_nans_per_row
+    v1.count_nans_per_row = wraps(stock)(nans)
     sampler.batched_count_greater_than = ranks
 
 
@@ -148,7 +147,7 @@ def spare_generators_in_prefill(runner: Any) -> None:
     vLLM samples after every chunk of a prompt, and rewinds the request's generator for all but the
     last. A CPU's generator cannot be rewound, and the attempt ends the engine.
     """
-    if runner.device.type != "cpu" or not hasattr(runner, "discard_request_mask"):  # V1's alone
+    if not _is_v1_on_a_cpu(runner):
         return
     sample_tokens, spare = runner.sample_tokens, Spare()
 
@@ -162,3 +161,8 @@ def spare_generators_in_prefill(runner: Any) -> None:
             generators.update(set_aside)
 
     runner.sample_tokens = sample_with_spares
+
+
+def _is_v1_on_a_cpu(runner: Any) -> bool:
+    """vLLM 0.36 has only the V2 runner."""
+    return runner.device.type == "cpu" and hasattr(runner, "discard_request_mask")

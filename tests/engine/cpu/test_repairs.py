@@ -147,15 +147,13 @@ def test_a_latent_query_is_rotated_wrongly_unless_repaired(worker, monkeypatch, 
     assert torch.allclose(rotated, expected, atol=1e-5) == repaired
 
 
-@pytest.mark.skipif(not utils.current_platform.is_cpu(), reason="it patches only CPU engines")
 def test_the_quick_counts_are_vllms(monkeypatch):
-    from vllm.v1.sample import sampler
-    from vllm.v1.worker import gpu_model_runner as runner
-
+    runner = pytest.importorskip("vllm.v1.worker.gpu_model_runner")
+    sampler = pytest.importorskip("vllm.v1.sample.sampler")
     stock = inspect.unwrap(runner.count_nans_per_row)
     monkeypatch.setattr(runner, "count_nans_per_row", stock)
     monkeypatch.setattr(sampler, "batched_count_greater_than", None)
-    count_logits_quickly()
+    count_logits_quickly(SimpleNamespace(device=CPU, discard_request_mask=None))
     for place in None, 0, 777, -1:
         logits = torch.randn(3, 5001, generator=torch.Generator().manual_seed(0)).bfloat16()
         logits[0, :2] = torch.tensor([torch.inf, -torch.inf])
