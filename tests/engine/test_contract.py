@@ -15,7 +15,12 @@ import torch
 import vllm
 from packaging.version import Version
 from vllm import AsyncEngineArgs, CompletionOutput, RequestOutput, envs
-from vllm.config import AttentionConfig, CompilationConfig, DeviceConfig, VllmConfig
+from vllm.config import (
+    AttentionConfig,
+    CompilationConfig,
+    ParallelConfig,
+    StructuredOutputsConfig,
+)
 from vllm.config.lora import MaxLoRARanks
 from vllm.logprobs import Logprob
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
@@ -89,7 +94,9 @@ def llm():
 
     llm = create_autospec(AsyncLLM, instance=True)
     llm.model_config = SimpleNamespace(max_model_len=8, hf_config=None, multimodal_config=None)
-    llm.vllm_config = VllmConfig(device_config=DeviceConfig("cpu"))
+    llm.vllm_config = SimpleNamespace(
+        parallel_config=ParallelConfig(), structured_outputs_config=StructuredOutputsConfig()
+    )
     llm.generate.side_effect = stream
     report = {"violations": [], "kernels": [], "weights": [], "hardware": ""}
     replies = {"fleet_rank": (None, 0, []), "fleet_check": (None, 0.0)}

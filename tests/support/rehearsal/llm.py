@@ -10,10 +10,8 @@ class SteppedLLM:
         self._engine = LLMEngine.from_vllm_config(arguments.create_engine_config())
         self._core = self._engine.engine_core.engine_core
         self._outputs = {}
-        self.model_config, self.get_tokenizer = (
-            self._engine.model_config,
-            self._engine.get_tokenizer,
-        )
+        self.vllm_config, self.model_config = self._engine.vllm_config, self._engine.model_config
+        self.get_tokenizer = self._engine.get_tokenizer
         self.shutdown = self._core.shutdown
 
     async def collective_rpc(self, method, args=(), kwargs=None):
