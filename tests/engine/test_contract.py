@@ -17,6 +17,7 @@ from packaging.version import Version
 from vllm import AsyncEngineArgs, CompletionOutput, RequestOutput, envs
 from vllm.config import (
     AttentionConfig,
+    CacheConfig,
     CompilationConfig,
     ParallelConfig,
     StructuredOutputsConfig,
@@ -95,7 +96,9 @@ def llm():
     llm = create_autospec(AsyncLLM, instance=True)
     llm.model_config = SimpleNamespace(max_model_len=8, hf_config=None, multimodal_config=None)
     llm.vllm_config = SimpleNamespace(
-        parallel_config=ParallelConfig(), structured_outputs_config=StructuredOutputsConfig()
+        cache_config=CacheConfig(),
+        parallel_config=ParallelConfig(),
+        structured_outputs_config=StructuredOutputsConfig(),
     )
     llm.generate.side_effect = stream
     report = {"violations": [], "kernels": [], "weights": [], "hardware": ""}

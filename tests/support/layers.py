@@ -39,6 +39,7 @@ def cpu_backend():
     with (
         patch.object(CpuPlatform, "check_and_update_config", staticmethod(check)),
         patch.object(cpu_moe, "cpu_prepack_moe_weight", lambda weights, isa: weights.flip(-1)),
+        patch("torch.cpu._is_avx512_bf16_supported", lambda: False),  # or it packs convolutions
     ):
         yield
 

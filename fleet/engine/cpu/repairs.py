@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,8 @@ def count_logits_quickly(runner: Any) -> None:
     """
     if not _is_v1_on_a_cpu(runner):
         return
-    from vllm.v1.sample import sampler
-    from vllm.v1.worker import gpu_model_runner as v1
+    sampler: Any = import_module("vllm.v1.sample.sampler")
+    v1: Any = import_module("vllm.v1.worker.gpu_model_runner")
 
     def ranks(logprobs: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
         rows = zip(logprobs.float().numpy(), sampled.float().numpy(), strict=True)
