@@ -162,7 +162,7 @@ class TokenSource(SleepingReplica):
 class ScriptedActor(actors.ReplicaActor):
     async def start(self, lora_rank: int) -> EngineInfo:  # type: ignore[override]
         self._engine, node = cast(Any, TokenSource()), ray.get_runtime_context().get_node_id()
-        self._engine.stop = lambda: None
+        self._engine.stop, self._engine.loader = lambda: None, self._engine
         info = await self._engine.start(lora_rank)
         return cast(EngineInfo, replace(info, ranks=(Rank(node, 0),)))
 

@@ -83,7 +83,7 @@ def _continued(before: Any, after: Any) -> Any:
     return np.concatenate([before, after[len(before) :]])
 
 
-class Pieces:
+class PieceReporter:
     """Reports a request's new tokens, for as long as they are finite."""
 
     def __init__(self, report: Report, top_logprobs: int, streams: InFlight) -> None:

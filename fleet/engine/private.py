@@ -5,6 +5,7 @@ continuing.py has two more. tests/engine/test_private.py lists every private nam
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +21,7 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
+from vllm.v1.engine.logprobs import LogprobsProcessor
 
 _EMBEDDINGS = "enable_lora_embedding_modules"
 LORA_ON_EMBEDDINGS = {_EMBEDDINGS: True} if hasattr(AsyncEngineArgs, _EMBEDDINGS) else {}
@@ -188,6 +190,18 @@ def keep_lora_off_experts() -> None:
     FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
     for wrapper in lora_layers.FusedMoEWithLoRA, lora_layers.FusedMoE3DWithLoRA:
         wrapper.can_replace_layer = staticmethod(lambda **_: False)
+
+
+@cache
+def leave_logprobs_undecoded() -> None:
+    """vLLM decodes the token of each logprob by itself, on the loop that handles every output.
+
+    We read only ids. `detokenize=False` would stop that, but also the text and the stop strings.
+    """
+    create = LogprobsProcessor.from_new_request
+    LogprobsProcessor.from_new_request = staticmethod(
+        lambda tokenizer, request: create(None, request)
+    )
 
 
 def run_ray_workers_on_cpus(worker: type) -> None:

@@ -6,24 +6,22 @@ import os
 import shutil
 import threading
 import time
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
 from typing import Any, BinaryIO
 
 from fleet.errors import ConfigError, FleetError, describe, masked
 from fleet.packed import Packed
 from fleet.runs import records
 from fleet.runs.claim import Progress, claim
+from fleet.runs.counts import StepCounts
 from fleet.runs.parts import PART_BYTES, Parts, Row
 from fleet.runs.rewards import RewardFigures
 from fleet.runs.trends import Trends, with_cut_off
-from fleet.types import ErrorKind
 
 SAVE_SECONDS = 2.0
 BEHIND_SECONDS = 4.0  # rollouts wait for a disk that has fallen so far behind
@@ -31,45 +29,6 @@ DISK_SECONDS = 600
 SPARE_BYTES = 1 << 30  # of the disk, for counts, failed rollouts and logs
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Counts:
-    rollouts: int = 0
-    tokens: int = 0
-    errors: Counter[str] = field(default_factory=Counter)
-    retried: Counter[str] = field(default_factory=Counter)
-
-    def add(self, rollout: Packed) -> None:
-        self.rollouts += 1
-        self.tokens += rollout.tokens
-        if rollout.error:
-            self.errors[rollout.error.value] += 1
-
-    def record(self) -> dict[str, Any]:
-        return {
-            "rollouts": self.rollouts,
-            "tokens": self.tokens,
-            "non_finite": self.errors[ErrorKind.NON_FINITE],
-            "errors": dict(self.errors),
-            "retried": dict(self.retried),
-        }
-
-
-@dataclass
-class Tally:
-    """One step's counts for one tag, in all and by replica."""
-
-    total: Counts = field(default_factory=Counts)
-    replicas: defaultdict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
-
-    def covering(self, replica: str | None) -> list[Counts]:
-        return [self.total] if replica is None else [self.total, self.replicas[replica]]
-
-    def record(self, replicas: set[str]) -> dict[str, Any]:
-        names = sorted(replicas | self.replicas.keys(), key=lambda name: (len(name), name))
-        by_replica = {name: self.replicas[name].record() for name in names}
-        return {**self.total.record(), "replicas": by_replica}
 
 
 class RunWriter:
@@ -111,7 +70,7 @@ class RunWriter:
         """The last that an earlier start of this run published."""
         self.current_version: Callable[[], int] = lambda: self.last_version
         """Asks the coordinator for the version in service, which each step's record names."""
-        self._calls = progress.calls
+        self.calls = progress.calls
         self._gathering = threading.Lock()  # of the step's figures, and never held for long
         self._saving = threading.RLock()  # of its files
         self._journal = ThreadPoolExecutor(1, "run journal")  # small writes, in order
@@ -129,9 +88,7 @@ class RunWriter:
 
     def _begin_step(self) -> None:
         self.step += 1
-        self._began, self._cut_off = time.monotonic(), 0
-        self._busy = defaultdict[str | None, float](float)
-        self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        self._counts = StepCounts()
         self._metrics: dict[str, float | None] = {}
         self._rewards.begin_step()
         self._rows: list[Row] = []
@@ -141,7 +98,7 @@ class RunWriter:
 
     def restart_clock(self) -> None:
         """The engines' start is no part of the first step."""
-        self._began = time.monotonic()
+        self._counts.began = time.monotonic()
 
     def log_of(self, process: str) -> Path:
         return records.log_path(self.folder, process)
@@ -155,7 +112,7 @@ class RunWriter:
         self._soon(lambda: _append(self._events, records.json_line(record)))
 
     def next_call(self) -> int:
-        self._calls = count = self._calls + 1
+        self.calls = count = self.calls + 1
         self._soon(lambda: os.pwrite(self._counter.fileno(), b"%d" % count, 0))
         return count - 1
 
@@ -166,14 +123,13 @@ class RunWriter:
 
     def retry(self, replica: str, kind: str, *, tag: str) -> None:
         with self._gathering:
-            for counts in self._tallies[tag].covering(replica):
-                counts.retried[kind] += 1
+            self._counts.retry(replica, kind, tag)
             self._changed = True
 
     def busy(self, seconds: float, replica: str | None) -> None:
         """A spell in which this replica, or else any, had a request."""
         with self._gathering:
-            self._busy[replica] += seconds
+            self._counts.busy[replica] += seconds
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """A value that was not finite is kept, so that a later one cannot hide it."""
@@ -215,10 +171,8 @@ class RunWriter:
         if rollout.error_detail:
             stored = stored._replace(error_detail=masked(rollout.error_detail))
         with self._gathering:
-            for counts in self._tallies[tag].covering(rollout.replica):
-                counts.add(rollout)
+            self._counts.add(rollout, tag)
             self._rewards.add_call(origin.get("call", 0), tag)
-            self._cut_off += tag == records.TRAIN_TAG and rollout.finish_reason == "length"
             if rollout.error or not self._disk_is_low:
                 self._rows.append(({"step": self.step, **about}, stored))
                 shown = () if origin.get("sample_index") else images  # the samples share them
@@ -285,7 +239,7 @@ class RunWriter:
         ):  # nothing is written once the claim has ended
             if self.stopped:
                 return
-            if self._tallies or self._metrics or self._rewards.metrics():
+            if self._counts.tallies or self._metrics or self._rewards.metrics():
                 self.next_step({}, published=False)
             self.save_ended_steps()
             self.event("run_closed", version=self.current_version(), interrupted=interrupted)
@@ -298,22 +252,16 @@ class RunWriter:
             raise FleetError(self.stopped)
 
     def _record(self, seconds: Mapping[str, float], *, published: bool) -> dict[str, Any]:
-        tallies = dict(self._tallies)
-        train, length = tallies.pop(records.TRAIN_TAG, Tally()), time.monotonic() - self._began
-        busy = {name: self._busy.get(name, 0.0) for name in sorted(self.replicas)}
         return {
             "step": self.step,
             "weight_version": self.current_version(),
             "published": published,
-            "calls": self._calls,
-            **train.record(self.replicas),
-            "cut_off": self._cut_off,
-            "tags": {tag: tally.record(self.replicas) for tag, tally in tallies.items()},
+            "calls": self.calls,
+            **self._counts.record(self.replicas),
             **({"unstored": self.unstored} if self.unstored else {}),
             "metrics": self._rewards.metrics() | self._metrics,
             "time": time.time(),
-            "seconds": {"step": length, "generate": self._busy.get(None, 0.0), **seconds},
-            **({"usage": _usage(busy, length, train)} if any(busy.values()) else {}),
+            **self._counts.times(self.replicas, seconds),
         }
 
     def _save_ended(self, count: int) -> None:
@@ -373,15 +321,6 @@ class RunWriter:
             step = self._ended[0][2]["step"] if self._ended else self.step
             self.stopped = f"cannot record step {step} in {self.folder}: {describe(error)}"
             raise FleetError(self.stopped) from error
-
-
-def _usage(busy: Mapping[str, float], length: float, train: Tally) -> dict[str, Any]:
-    """A spell counts in the step in which it ends, so one may be longer than its step."""
-    slowest = max(busy, key=busy.__getitem__)
-    idle = fmean(max(0.0, 1 - seconds / length) for seconds in busy.values())
-    figures = {"slowest_seconds": busy[slowest], "median_seconds": median(busy.values())}
-    served = sum(counts.rollouts > 0 for counts in train.replicas.values())
-    return {"served": served, "idle": idle, "slowest": slowest, **figures}
 
 
 def _keep_config(folder: Path, config_yaml: str, *, first: bool) -> str:

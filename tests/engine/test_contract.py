@@ -124,7 +124,7 @@ async def test_our_calls_fit_the_engines_signatures(llm, monkeypatch, tiny_llama
     llm.get_tokenizer.return_value.encode.return_value = [5]
     llm.add_request.return_value.get = lambda: anext(llm.generate.side_effect())
     assert [sample.token_ids for sample in await ours.probe()] == [[7]] * 8
-    await ours.reload(4, None)
+    await ours.loader.reload(4, None)
     llm.finish_weight_update.assert_awaited_once_with("4")
     ours.stop()
 

@@ -9,7 +9,7 @@ from fleet.engine import outputs
 def test_a_busy_replica_sends_the_same_tokens_in_fewer_pieces(monkeypatch, streams, sizes):
     sent, tokens = [], []
     monkeypatch.setattr(outputs, "time", SimpleNamespace(monotonic=lambda: len(tokens) / 16))
-    pieces = outputs.Pieces(sent.append, 0, SimpleNamespace(count=streams))
+    pieces = outputs.PieceReporter(sent.append, 0, SimpleNamespace(count=streams))
     for token in range(9):
         tokens.append(token)
         logprobs = [{one: SimpleNamespace(logprob=-1.0)} for one in tokens]

@@ -23,6 +23,7 @@ NAMES = {
     f"{LAYERS}.fused_moe.config:FusedMoEConfig": ("is_lora_enabled",),
     "vllm.lora.layers:FusedMoEWithLoRA": ("can_replace_layer",),
     "vllm.lora.layers:FusedMoE3DWithLoRA": ("can_replace_layer",),
+    "vllm.v1.engine.logprobs:LogprobsProcessor": ("from_new_request",),
     "vllm.platforms.interface:Platform": ("ray_device_key",),
     "vllm.v1.executor.ray_executor_v2": ("RayWorkerProc",),
     "vllm.model_executor.model_loader.reload.layerwise": (

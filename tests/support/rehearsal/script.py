@@ -97,7 +97,7 @@ class Replica:
 
     async def load(self, version, weights):
         with self.published(weights) as image:
-            findings = await self.engine.reload(version, image)
+            findings = await self.engine.loader.reload(version, image)
         return {"findings": findings, "probe": await self.engine.probe(), **await self.tensors()}
 
     async def tensors(self):
@@ -181,7 +181,7 @@ async def wipe(replica):
     with torch.inference_mode():
         for cache in caches:
             cache.fill_(torch.nan)
-    await replica.engine.reload(1, None)
+    await replica.engine.loader.reload(1, None)
     (runner,) = await replica.in_workers(lambda worker: worker.model_runner)
     extensible = runner.extensible_kv_cache
     return {
