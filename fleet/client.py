@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import (
     AsyncGenerator,
+    Callable,
     Collection,
     Iterable,
     Iterator,
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 NEARLY_FULL = "the disk of %s is nearly full: %d sound rollouts of step %d were not stored"
 
 T = TypeVar("T")
+Stream = AsyncGenerator[tuple[int, Rollout]]
 
 logger = logging.getLogger(__name__)
 
@@ -148,7 +150,7 @@ class Fleet:
         labels: Sequence[str] | None = None,
         images: Sequence[Collection[Any]] | None = None,
         in_pieces: bool = False,
-    ) -> AsyncGenerator[tuple[int, Rollout]]:
+    ) -> Stream:
         """Like `generate`, giving each rollout as it finishes, with its place in the batch.
 
         With `in_pieces`, its new tokens come before it, as rollouts whose finish_reason is "piece".
@@ -161,6 +163,17 @@ class Fleet:
         async with aclosing(stream):
             async for pair in stream:
                 yield pair
+
+    def multiplexed(self, pool: str | None) -> Callable[[list[Prompt], Sampling, bool], Stream]:
+        """`stream` for the loop of `fleet serve`, whose many small calls then share Ray calls."""
+        channel, encode = rollouts.open_channel(self._actor), self._encoder_of(pool).encode_all
+
+        def stream(prompts: list[Prompt], sampling: Sampling, in_pieces: bool) -> Stream:
+            call, given = self._call(prompts, sampling, pool, None, None, None)
+            call = call._replace(in_pieces=in_pieces)
+            return rollouts.stream(self._actor, call, given, encode, channel)
+
+        return stream
 
     def score(
         self,

@@ -21,6 +21,7 @@ MAX_LABEL_CHARS = 1024
 MAX_HELD_STOPS = 100  # under min_tokens, 128 with the model's own would end a V2 model runner
 MAX_BIASES = 1024  # as in vLLM's V2 model runner
 MAX_CONSTRAINT_CHARS = 1 << 20
+MAX_CONSTRAINT_DEPTH = 128  # what pickle cannot take would fail all that travels with it
 KEPT_ACTIVATIONS = 1 << 24
 """Tokens x layers x width, or about 1 GiB. A trainer recomputes the layers of a larger pass."""
 LOGIT_ROWS = 512
@@ -127,7 +128,8 @@ class Sampling:
         biases = self.logit_bias
         holds = isinstance(biases, Mapping) and _is_list(biases.items(), MAX_BIASES, _is_bias)
         require("logit_bias", holds, f"up to {MAX_BIASES:,} token ids, each with -100 to 100")
-        one = f"one of {', '.join(_CONSTRAINTS)}, in up to {MAX_CONSTRAINT_CHARS:,} characters"
+        size = f"up to {MAX_CONSTRAINT_CHARS:,} characters and {MAX_CONSTRAINT_DEPTH} levels"
+        one = f"one of {', '.join(_CONSTRAINTS)}, in {size}"
         require("structured_outputs", _is_constraint(self.structured_outputs), one)
         object.__setattr__(self, "logit_bias", {int(t): float(v) for t, v in biases.items()})
         object.__setattr__(self, "structured_outputs", dict(self.structured_outputs))
@@ -163,7 +165,15 @@ def _is_constraint(given: object) -> bool:
         return False
     fits = (isinstance(value, _CONSTRAINTS.get(kind, ())) for kind, value in given.items())
     is_typed = all(fits) and all(isinstance(one, str) for one in given.get("choice", ()))
-    return is_typed and len(text) <= MAX_CONSTRAINT_CHARS
+    return is_typed and len(text) <= MAX_CONSTRAINT_CHARS and _depth(given) <= MAX_CONSTRAINT_DEPTH
+
+
+def _depth(constraint: Mapping[str, Any]) -> int:
+    level, depth = [*constraint.values()], 0
+    while level := [one for one in level if isinstance(one, dict | list | tuple)]:
+        level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
+        depth += 1
+    return depth
 
 
 @dataclass(frozen=True, kw_only=True)

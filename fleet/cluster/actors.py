@@ -6,6 +6,7 @@ Each actor is a thin shell around a plain class. `ray.method` lets mypy check ev
 import asyncio
 import gc
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ import ray
 from ray import ObjectRef
 from ray.actor import ActorProxy
 
-from fleet.cluster.batching import Callee, Caller, Outcomes
+from fleet.cluster.batching import Callee, Caller, Interim, Outcomes
 from fleet.cluster.waiting import PING_SECONDS, awaited, kill, unwrapped
 from fleet.config import dump_config
 from fleet.control.calls import Call, Finished
@@ -64,6 +65,7 @@ class CoordinatorActor:
         self._plan, self._hardware = plan, hardware
         self._layout: list[ObjectRef[Layout]] = []
         self._laying_out = asyncio.Lock()
+        self._channels = defaultdict[str, Callee[Call, Finished]](lambda: Callee(self._relay))
         saved = plan.trainer.state_bytes * plan.trainer.workers if plan.trainer else 0
         run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume, spare=saved)
         self._run = run
@@ -100,6 +102,22 @@ class CoordinatorActor:
             async for finished in stream:
                 yield finished
         await self._recorded(None)
+
+    @ray.method
+    async def submit(self, channel: str, calls: dict[int, Call | None]) -> None:
+        self._channels[channel].submit(calls)
+
+    @ray.method
+    async def collect(self, channel: str) -> Outcomes[Finished]:
+        outcomes = await self._channels[channel].collect()
+        has_ends = not all(isinstance(outcome, Interim) for _, outcome in outcomes)
+        return await self._recorded(outcomes) if has_ends else outcomes
+
+    async def _relay(self, call: Call, report: Callable[[Finished], None]) -> Finished:
+        async with aclosing(self._coordinator.calls.generate(call)) as stream:
+            async for finished in stream:
+                report(finished)
+        return []
 
     @ray.method
     async def score(self, sequences: list[Packed], pool: str | None) -> tuple[int, list[bytes]]:
@@ -225,7 +243,7 @@ class ReplicaActor:
         findings = await engine.check_start(settings, node, prove, sleeps=sleeps)
         limits = engine.max_model_len, pool.engine.get("max_num_seqs") or DEFAULT_CAPACITY
         modules = await engine.adaptable(), engine.whole
-        return EngineInfo(os.getpid(), engine.ranks, address, *limits, findings, *modules)
+        return EngineInfo(os.getpid(), engine.loader.ranks, address, *limits, findings, *modules)
 
     @ray.method
     async def shares(self) -> dict[int, Share]:
@@ -249,17 +267,17 @@ class ReplicaActor:
 
     @ray.method
     async def reload(self, version: int, image: Image | None, layout: Any, sums: Any) -> Findings:
-        return await self._engine.reload(
+        return await self._engine.loader.reload(
             version, image and replace(image, layout=layout, sums=sums)
         )
 
     @ray.method
     async def sleep(self) -> None:
-        await self._engine.sleep()
+        await self._engine.loader.sleep()
 
     @ray.method
     async def progress(self) -> Progress:
-        return self._engine.progress
+        return self._engine.loader.progress
 
     @ray.method
     async def probe(self) -> Probe:

@@ -77,9 +77,7 @@ class Caller(Generic[Q, R]):
 
     async def _sending(self) -> None:
         while self._unsent:
-            known = 0
-            while known < (known := len(self._unsent)) < BATCH:  # while each turn brings more
-                await asyncio.sleep(0)
+            await _while_growing(lambda: len(self._unsent))
             batch, self._unsent = self._unsent, {}
             await self._submit(batch)
 
@@ -115,6 +113,7 @@ class Callee(Generic[Q, R]):
 
     async def collect(self) -> Outcomes[R]:
         first = await self._finished.get()
+        await _while_growing(self._finished.qsize)
         more = min(self._finished.qsize(), BATCH - 1)
         return [first, *(self._finished.get_nowait() for _ in range(more))]
 
@@ -132,3 +131,10 @@ class Callee(Generic[Q, R]):
             outcome = FleetError(describe(error))
         self._running.pop(id, None)
         self._finished.put_nowait((id, outcome))
+
+
+async def _while_growing(size: Callable[[], int]) -> None:
+    """Wait for as long as each turn of the loop adds to a batch that has room."""
+    known = -1
+    while known < (known := size()) < BATCH:
+        await asyncio.sleep(0)

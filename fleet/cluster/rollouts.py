@@ -1,17 +1,19 @@
 """A client's side of generating: its prompts go out packed, and come back as Rollouts."""
 
 import asyncio
+import secrets
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import ray
 from ray.actor import ActorProxy
 
 from fleet.cluster.actors import CoordinatorActor
-from fleet.cluster.waiting import items_while_responsive, stream_while_responsive, while_responsive
+from fleet.cluster.batching import Caller
+from fleet.cluster.waiting import await_while_responsive, items_while_responsive, while_responsive
 from fleet.control.calls import Call, Finished
 from fleet.models.prompts import Given, images_of
 from fleet.packed import Packed, pack
@@ -23,6 +25,8 @@ PARTS_AHEAD = 4  # of the reader. Together they fill the replicas twice
 Encoded = list[int] | Rollout
 """A prompt's token ids, or the failed rollout that stands for each of its samples."""
 Coordinator = ActorProxy[CoordinatorActor]
+Send = Callable[[Call, Callable[[Finished], None]], Awaitable[object]]
+"""Runs a call, and reports its rollouts as they finish. Cancelling it frees the rest."""
 
 
 class PendingBatch:
@@ -67,26 +71,56 @@ def generate(coordinator: Callable[[], Coordinator], call: Call, prompts: list[E
         raise
 
 
+async def send_alone(
+    coordinator: Coordinator, call: Call, report: Callable[[Finished], None]
+) -> None:
+    """Ray delivers its rollouts even while the caller's loop is blocked, as by a training step."""
+    items: Any = coordinator.generate.remote(call)
+
+    async def read() -> None:
+        async for reference in items:
+            report(await reference)
+
+    try:
+        await await_while_responsive(read(), coordinator)
+    finally:
+        ray.cancel(items, recursive=False)
+
+
+def open_channel(coordinator: Coordinator) -> Send:
+    """Calls that travel together. Their rollouts wait in the coordinator until the loop runs."""
+    name = secrets.token_hex(8)
+    return Caller[Call, Finished](
+        lambda calls: await_while_responsive(coordinator.submit.remote(name, calls), coordinator),
+        lambda: await_while_responsive(coordinator.collect.remote(name), coordinator),
+    )
+
+
 async def stream(
     coordinator: Coordinator,
     call: Call,
     prompts: Sequence[Given],
     encode: Callable[[Sequence[Given]], list[Encoded]],
+    channel: Send | None = None,
 ) -> AsyncGenerator[tuple[int, Rollout]]:
     """No more is begun than would fill the replicas twice, beyond what has been read."""
-    n, size = call.sampling.n, max(1, len(prompts))
+    n, size, send = (
+        call.sampling.n,
+        max(1, len(prompts)),
+        channel or partial(send_alone, coordinator),
+    )
     if len(prompts) * n > WHOLE_STREAM:
         opening = coordinator.open_stream.remote(call.pool)
-        number, slots = await asyncio.to_thread(while_responsive, opening, coordinator)
+        number, slots = await await_while_responsive(opening, coordinator)
         call, size = call._replace(number=number), -(-2 * slots // (PARTS_AHEAD * n))
     arrived: asyncio.Queue[Iterator[tuple[int, Rollout]] | asyncio.Task[None]] = asyncio.Queue()
     firsts, parts = deque(range(0, max(1, len(prompts)), size)), set[asyncio.Task[None]]()
 
     async def receive(part: Call, encoded: list[Encoded]) -> None:
-        remote = coordinator.generate.remote(_with(part, encoded))
-        async with aclosing(stream_while_responsive(remote, coordinator)) as items:
-            async for finished in items:
-                arrived.put_nowait(_unpacked(finished, part, encoded))
+        def report(finished: Finished) -> None:
+            arrived.put_nowait(_unpacked(finished, part, encoded))
+
+        await send(_with(part, encoded), report)
 
     unread = 0
     try:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -88,27 +88,18 @@ def items_while_responsive(
         yield reference
 
 
-async def stream_while_responsive(
-    stream: Any, coordinator: "ActorProxy[CoordinatorActor]"
-) -> AsyncGenerator[Finished]:
-    """The same on an event loop. Leaving early cancels the call."""
-
-    async def next_item() -> Any:
-        reference = await anext(stream, None)
-        return reference and await reference
-
+async def await_while_responsive(
+    work: Awaitable[T], coordinator: "ActorProxy[CoordinatorActor]"
+) -> T:
+    """`while_responsive` on an event loop."""
+    coming = asyncio.ensure_future(work)
     try:
-        while True:
-            coming = asyncio.create_task(next_item())
-            with waiting_for("the coordinator", PING_SECONDS):
-                while not (await asyncio.wait([coming], timeout=PING_EVERY_SECONDS))[0]:
-                    await asyncio.wait_for(coordinator.ping.remote(), PING_SECONDS)
-                if (item := coming.result()) is None:
-                    return
-            yield item
+        with waiting_for("the coordinator", PING_SECONDS):
+            while not (await asyncio.wait([coming], timeout=PING_EVERY_SECONDS))[0]:
+                await asyncio.wait_for(coordinator.ping.remote(), PING_SECONDS)
+            return coming.result()
     finally:
         coming.cancel()
-        ray.cancel(stream, recursive=False)
 
 
 @contextmanager

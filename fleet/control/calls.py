@@ -49,12 +49,16 @@ class Calls:
         self._router, self._versions, self._turns, self._requests = router, versions, turns, of
         self._queueing = defaultdict[Pools, asyncio.Lock](asyncio.Lock)
         """So that calls are served in the order they came."""
+        self._written = 0
+        """How many calls the run directory is known to have counted."""
 
     async def open(self, pool: str | None) -> tuple[int, int]:
         """A number for a stream, and how many of its requests the replicas take at once."""
         pools, _, slots = self._choose(pool)
+        number = self._run.next_call()
         async with self._queueing[pools]:
-            return await self._next_number(), slots
+            await self._until_written(number)
+        return number, slots
 
     async def generate(self, call: Call) -> AsyncGenerator[Finished]:
         """What has finished since the last time. Closing it frees the rest."""
@@ -69,8 +73,9 @@ class Calls:
             task.add_done_callback(ended.put_nowait)
 
         async def begin_all(count: int) -> None:
+            number = self._run.next_call() if call.number is None else call.number
             async with self._queueing[pools]:
-                number = await self._next_number() if call.number is None else call.number
+                await self._until_written(number)
                 samples = self._samples(call, number, pools, limit, ended.put_nowait)
                 try:
                     for index in range(count):
@@ -163,11 +168,12 @@ class Calls:
             for index in range(sampling.n):
                 yield sample(begun, prefixes, prompt, index)
 
-    async def _next_number(self) -> int:
-        """It is written before it is used, so that no resumed run draws its seeds again."""
-        number = self._run.next_call()
-        await asyncio.to_thread(self._run.flush)
-        return number
+    async def _until_written(self, number: int) -> None:
+        """So that no resumed run draws a call's seeds again. One write serves all that queue."""
+        if number >= self._written:
+            counted = self._run.calls
+            await asyncio.to_thread(self._run.flush)
+            self._written = counted
 
     async def _let_the_disk_keep_up(self) -> None:
         await (asyncio.to_thread(self._run.catch_up) if self._run.is_behind else asyncio.sleep(0))

@@ -111,8 +111,8 @@ class Service:
     """Runs a query on the fleet, and encodes the reply whole or as server-sent events."""
 
     def __init__(self, fleet: Fleet, config: Config, name_of: Callable[[int], str]) -> None:
-        self._name_of = name_of
-        self._fleet, self._pool, self._timeout = fleet, config.serve.pool, config.timeouts.rollout
+        self._name_of, self._timeout = name_of, config.timeouts.rollout
+        self._stream = fleet.multiplexed(config.serve.pool)
         self.unpaused, self.stopping = asyncio.Event(), asyncio.Event()
         self.unpaused.set()
 
@@ -142,16 +142,12 @@ class Service:
 
     async def _choices(self, query: Query, reply: Reply) -> AsyncGenerator[tuple[int, Rollout]]:
         """After a failure the rest still finish, so that each is counted. Then it is raised."""
-        try:
-            await self._unless_stopped(asyncio.wait_for(self.unpaused.wait(), self._timeout))
-        except TimeoutError:
-            raise ApiError(f"paused for more than {self._timeout:g} s", 503, "paused") from None
+        await self._until_unpaused()
         failures = []
         with api_errors():
-            stream = self._fleet.stream(
-                reply.prompts, query.sampling, pool=self._pool, in_pieces=query.in_pieces
-            )
-            async with aclosing(stream):
+            async with aclosing(
+                self._stream(reply.prompts, query.sampling, query.in_pieces)
+            ) as stream:
                 while pair := await self._unless_stopped(anext(stream, None)):
                     index, rollout = pair
                     names = set(map(self._name_of, set(rollout.weight_versions)))
@@ -163,6 +159,13 @@ class Service:
                         yield index, rollout
         if failures:
             raise min(failures, key=lambda failure: failure.status)  # a 4xx is not retried
+
+    async def _until_unpaused(self) -> None:
+        try:
+            if not self.unpaused.is_set():
+                await self._unless_stopped(asyncio.wait_for(self.unpaused.wait(), self._timeout))
+        except TimeoutError:
+            raise ApiError(f"paused for more than {self._timeout:g} s", 503, "paused") from None
 
     async def _unless_stopped(self, work: Awaitable[T]) -> T:
         working, stopping = asyncio.ensure_future(work), asyncio.create_task(self.stopping.wait())

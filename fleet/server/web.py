@@ -4,16 +4,17 @@ import hmac
 import ipaddress
 import os
 import socket
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fleet.config.environment import TOKEN
 from fleet.errors import ConfigError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 SHORTEST_TOKEN = 16
+NO_SNIFFING = b"x-content-type-options", b"nosniff"
 
 
 def listen(host: str, port: int, *, or_any: bool = False) -> socket.socket:
@@ -67,29 +68,43 @@ def guard(app: "FastAPI", token: str | None) -> None:
     def same(given: str, secret: str) -> bool:
         return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
-    @app.middleware("http")
-    async def check(request: Request, proceed: Callable[[Request], Awaitable[Any]]) -> Response:
+    def answer_to(request: Request) -> Response | None:
+        """None if the request may go on to the app."""
         if token is None:
             # Another site's page can reach loopback through a name of its own.
             if not _is_loopback(request.url.hostname or ""):
                 return JSONResponse({"detail": "address this server as localhost"}, 403)
             if request.method != "GET" and "origin" in request.headers:  # or post to it blindly
                 return JSONResponse({"detail": "web pages may not post to this server"}, 403)
-        else:
-            cookie = f"fleet-{request.scope['server'][1]}"
-            proof = hmac.new(token.encode(), cookie.encode(), "sha256").hexdigest()
-            bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-            reading = request.method == "GET" and same(request.cookies.get(cookie, ""), proof)
-            if same(request.query_params.get("token", ""), token):
-                if request.url.path == "/":
-                    (response := RedirectResponse(".")).set_cookie(cookie, proof, httponly=True)
-                    return response
-            elif not (reading or same(bearer, token)):
-                detail = "add ?token=... to the address, or send it as a bearer"
-                return JSONResponse({"detail": detail}, 401)
-        answer: Response = await proceed(request)
-        answer.headers["X-Content-Type-Options"] = "nosniff"
-        return answer
+            return None
+        cookie = f"fleet-{request.scope['server'][1]}"
+        proof = hmac.new(token.encode(), cookie.encode(), "sha256").hexdigest()
+        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+        reading = request.method == "GET" and same(request.cookies.get(cookie, ""), proof)
+        if same(request.query_params.get("token", ""), token):
+            if request.url.path == "/":
+                (response := RedirectResponse(".")).set_cookie(cookie, proof, httponly=True)
+                return response
+        elif not (reading or same(bearer, token)):
+            detail = "add ?token=... to the address, or send it as a bearer"
+            return JSONResponse({"detail": detail}, 401)
+        return None
+
+    def guarded(inner: "ASGIApp") -> "ASGIApp":
+        """In plain ASGI, since `app.middleware` passes each event through tasks of its own."""
+
+        async def respond(scope: "Scope", receive: "Receive", send: "Send") -> None:
+            async def send_unsniffed(message: "Message") -> None:
+                if message["type"] == "http.response.start":
+                    message["headers"] = [*message["headers"], NO_SNIFFING]
+                await send(message)
+
+            answer = answer_to(Request(scope)) if scope["type"] == "http" else None
+            await (answer or inner)(scope, receive, send_unsniffed)
+
+        return respond
+
+    app.add_middleware(guarded)
 
 
 def _is_loopback(host: str) -> bool:

@@ -27,6 +27,15 @@ async def test_requests_travel_together_and_each_gets_its_own_outcome():
     assert isinstance(failure, FleetError) and "ZeroDivisionError" in str(failure)
 
 
+async def test_outcomes_that_come_in_successive_turns_travel_together():
+    async def after(turns, _):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+
+    (callee := Callee(after)).submit({turns: turns for turns in range(20)})
+    assert len(await callee.collect()) == 20
+
+
 async def test_a_cancelled_request_is_cancelled_where_it_runs():
     async def wait(*_):
         try:

@@ -86,6 +86,20 @@ async def test_large_calls_are_served_in_the_order_they_came(rig):
         assert calls == sorted(calls)
 
 
+async def test_calls_that_queue_share_one_wait_until_their_numbers_are_written(rig, monkeypatch):
+    async def on_a_slow_disk(_):
+        counted = rig.run.calls
+        await asyncio.sleep(1)
+        assert not any(replica.requests for replica in rig.replicas) or written
+        written.append(counted)
+
+    written = []
+    monkeypatch.setattr(asyncio, "to_thread", on_a_slow_disk)
+    for _ in range(2):
+        await asyncio.gather(*(rig.generate() for _ in range(20)))
+    assert written == [1, 20, 21, 40]  # the first of each burst finds no queue
+
+
 async def test_a_call_that_is_cancelled_while_it_queues_frees_what_it_began(rig):
     call = asyncio.create_task(rig.generate([[token] for token in range(126)]))
     await asyncio.sleep(0.1)

@@ -35,6 +35,10 @@ def test_the_figures_are_json_and_an_update_holds_only_the_new_steps(run):
         assert [row["step"] for row in update["steps"]] == steps
 
 
+def test_no_browser_may_guess_the_type_of_an_answer(run):
+    assert client_of(run.folder).get("/api/runs").headers["x-content-type-options"] == "nosniff"
+
+
 def test_the_metrics_count_errors_and_have_all_that_the_alert_rules_use(run):
     run.writer.log({"grad_norm": float("nan")})
     run.generate(failing=2, tag="eval").writer.save()

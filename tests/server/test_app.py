@@ -36,7 +36,8 @@ def client(*rollouts, halted=None):
             yield pair
 
     status = Status(version=3, step=4, replicas=[], halted=halted)
-    fleet = SimpleNamespace(model="m", tokenizer=TOKENIZER, stream=stream, status=lambda: status)
+    fleet = SimpleNamespace(model="m", tokenizer=TOKENIZER, status=lambda: status)
+    fleet.multiplexed = lambda _: stream
     app = make_app(fleet, Config(timeouts=Timeouts(rollout=0.5)), None)
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 
