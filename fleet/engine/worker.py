@@ -186,5 +186,6 @@ private.mend_bf16_experts()
 private.keep_lora_off_experts()
 repairs.leave_linear_layers_unpacked()
 repairs.rotate_heads_as_rows()
+repairs.reuse_activation_memory()
 # vLLM finds plugins through entry points, and `ray job submit --working-dir` installs none.
 plugin.register()

@@ -13,10 +13,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.platforms import current_platform
 
+from fleet.heap import LARGE_BYTES, keep_heap
 from fleet.models import matmul
 
-LARGE_BYTES = 32 << 20  # glibc reuses what is smaller
+ACTIVATION_BYTES = 256 << 20
 
 
 def leave_linear_layers_unpacked() -> None:
@@ -87,6 +89,15 @@ def count_logits_quickly(runner: Any) -> None:
     stock = v1.count_nans_per_row
     v1.count_nans_per_row = wraps(stock)(nans)
     sampler.batched_count_greater_than = ranks
+
+
+def reuse_activation_memory() -> None:
+    """Where activations happen to lie at the heap's end, glibc returns them after every layer.
+
+    Such an engine is slower by a tenth or more, for as long as it lives.
+    """
+    if current_platform.is_cpu():
+        keep_heap(ACTIVATION_BYTES)
 
 
 def isa() -> str:

@@ -1,4 +1,6 @@
 import inspect
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -163,3 +165,24 @@ def test_the_quick_counts_are_vllms(monkeypatch):
         expected = (logits >= logits[:, 9:10]).sum(-1)
         assert sampler.batched_count_greater_than(logits, logits[:, 9:10]).equal(expected)
     assert runner.count_nans_per_row(logits[:0]).tolist() == []
+
+
+ACTIVATIONS = """
+import resource, sys
+import fleet.engine.cpu.repairs as repairs
+
+if sys.argv[1] == "True":
+    repairs.reuse_activation_memory()
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    assert [b"1" * (16 << 20) for _ in range(8)]
+print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+"""
+
+
+def test_a_layer_reuses_the_memory_of_the_last_ones_activations():
+    def page_faults(repaired):
+        command = [sys.executable, "-c", ACTIVATIONS, str(repaired)]
+        return int(subprocess.check_output(command, timeout=200).split()[-1])
+
+    assert page_faults(True) < page_faults(False) / 10
