@@ -225,10 +225,26 @@ class Template:
             raise ValueError("the chat template leaves out the model's turn")
         ids = self.tokenize(after, add_special_tokens=False)
         ids = self._vision.expand(after, images) if self._vision and images else ids
-        markup = "".join(self._around("user", "assistant", "user")[2:3])
-        closing = self.tokenize(markup, add_special_tokens=False)
-        has_ended = last_token in self.tokenizer.added_tokens_decoder.keys() & closing
-        return ids[ids.index(last_token) + 1 :] if has_ended else ids
+        ending = self._endings.get(last_token)
+        return ids if ending is None else ids[ids.index(ending) + 1 :]
+
+    @cached_property
+    def _endings(self) -> dict[int, int]:
+        """For each token that may end a reply, the one that it stands for before another turn.
+
+        They differ in gpt-oss, whose template ends the last reply otherwise than any other turn.
+        """
+
+        def added(markup: Sequence[str]) -> list[int]:
+            ids = self.tokenize("".join(markup), add_special_tokens=False)
+            return [token for token in ids if token in self.tokenizer.added_tokens_decoder]
+
+        around = self._around("user", "assistant", "user")
+        of_user, closing = added(around[1:2]), added(around[2:3])
+        last = added(self._around("user", "assistant", prompting=False)[2:])
+        is_shared = closing and closing[:1] == of_user[:1]  # so it opens no turn
+        stand_ins = dict.fromkeys(last[:1], closing[0]) if is_shared else {}
+        return stand_ins | {token: token for token in closing}
 
     def is_applied(self, text: str) -> bool:
         """Only its ends count, since a prompt may quote a conversation."""
@@ -318,11 +334,11 @@ class Template:
         if (cause := failure(self._options)) and not failure(bare):
             raise ConfigError(f"chat_template_kwargs: the chat template fails with them: {cause}")
 
-    def _around(self, *roles: str) -> list[str]:
+    def _around(self, *roles: str, prompting: bool = True) -> list[str]:
         """What the template writes around the text of messages with these roles."""
         chat = [{"role": role, "content": SLOT} for role in roles]
         try:
-            return self.apply(chat, add_generation_prompt=True).split(SLOT)
+            return self.apply(chat, add_generation_prompt=prompting).split(SLOT)
         except Exception:  # there is no template, or it refuses these roles
             return []
 

@@ -155,3 +155,28 @@ def test_a_result_that_quotes_a_special_token_changes_no_other_threads_tokens():
     finally:
         sys.setprofile(None)
     assert ids.count(0) == 2 and not any(seen)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "between"),
+    [
+        ("qwen3", "<|im_end|>", "\n<|im_start|>user\nQ<|im_end|>"),
+        ("qwen3", "a", "<|im_end|>\n<|im_start|>user\nQ<|im_end|>"),
+        ("llama3_1", "<|eot_id|>", "<|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>"),
+        ("glm4moe", "<|user|>", "\nQ<|assistant|>"),
+        ("gptoss", "<|return|>", "<|start|>user<|message|>Q<|end|><|start|>assistant"),
+        ("gptoss", "a", "<|end|><|start|>user<|message|>Q<|end|><|start|>assistant"),
+    ],
+)
+def test_a_reply_is_ended_once_before_the_users_next_message(name, ending, between):
+    (last,) = ids_of(template := real_template(name), ending)
+    assert template.tokenizer.decode(template.after_reply(last, ASKED)).startswith(between)
+
+
+def test_a_token_that_ends_only_the_last_reply_never_stands_for_the_users_tag():
+    text = "{% for m in messages %}{{ '<s>' if m.role == 'user' else '[A]' }}{{ m.content }}"
+    tokenizer = byte_tokenizer(257)
+    tokenizer.add_tokens(["<s>", "[A]"], special_tokens=True)
+    tokenizer.chat_template = text + "{% endfor %}{{ '[A]' if add_generation_prompt else '<eos>' }}"
+    bridge = Template(tokenizer).after_reply(tokenizer.eos_token_id, ASKED)
+    assert tokenizer.decode(bridge) == "<s>Q[A]"
