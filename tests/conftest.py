@@ -105,3 +105,13 @@ def worker(_process_groups):
 
     with worker_context() as config:
         yield config
+
+
+@pytest.fixture(scope="module")
+def weights_root(tmp_path_factory):
+    from tests.support.models import save, version
+
+    root = tmp_path_factory.mktemp("weights")
+    for number in range(6):
+        save(version(number), root / str(number))
+    return root

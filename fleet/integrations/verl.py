@@ -57,6 +57,8 @@ class Client:
     ) -> replica.TokenOutput:
         if given := [name for name, value in media.items() if value]:
             raise FleetError(f"the fleet takes only token ids from verl, and no {given[0]}")
+        if sampling_params.get("prompt_logprobs") is not None:
+            raise FleetError("the fleet scores no prompts for verl, so it cannot be its teacher")
         config, params = self._config, dict(sampling_params)
         room = config.prompt_length + config.response_length - len(prompt_ids)
         longest = params.pop("max_new_tokens", max(1, min(config.response_length, room)))

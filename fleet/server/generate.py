@@ -8,6 +8,8 @@ from fleet.server.protocol import SAMPLING, ApiError, Json, Query, only, samplin
 from fleet.server.replies import Choices, Reply
 
 FLAGS = {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
+UNLIKE_VLLMS = {"routed_experts", "weight_versions"}
+"""An answer that only scores goes without, since prime-rl reads that with vLLM's own model."""
 
 
 def parse_generate(body: Json) -> Query:
@@ -38,7 +40,14 @@ class GenerateReply(Reply):
     def of(self, choices: Choices) -> Json:
         first = next(iter(choices.values()))
         prompt = {"prompt_token_ids": first.prompt_ids} | self._prompt_logprobs(first)
-        return super().of(choices) | {"request_id": self._head["id"]} | prompt
+        reply = super().of(choices) | {"request_id": self._head["id"]} | prompt
+        sampling = self._query.sampling
+        if sampling.prompt_logprobs is not None and sampling.max_tokens == 1:
+            reply["choices"] = [
+                {name: value for name, value in choice.items() if name not in UNLIKE_VLLMS}
+                for choice in reply["choices"]
+            ]
+        return reply
 
     def _choice(self, index: int, rollout: Rollout) -> Json:
         choice = {

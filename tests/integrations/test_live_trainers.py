@@ -11,11 +11,12 @@ import peft
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateTokensResponse
 
 from tests.support.cluster import joined, serving, start_cluster
 from tests.support.deltas import write_deltas
 from tests.support.live import eventually
-from tests.support.models import adapted, distance, logprobs_of, save, tiny_model
+from tests.support.models import adapted, distance, logprobs_of, version
 
 pytestmark = pytest.mark.engine
 
@@ -24,30 +25,22 @@ needs_their_environment = pytest.mark.skipif(not PYTHON.exists(), reason="run ma
 NOISE, SLOTS, SEQUENCE = 0.1, 4, list(range(5, 60))
 
 
-def version(number):
-    return tiny_model("qwen3_moe", seed=number)
-
-
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("weights")
-    for number in range(3):
-        save(version(number), root / str(number))
-    return root
-
-
-@pytest.fixture(scope="module")
-def server(root, tmp_path_factory):
+def server(weights_root, tmp_path_factory):
     engine = {"max_model_len": 512, "max_num_seqs": SLOTS, "enable_return_routed_experts": True}
     config = {
-        "model": str(root / "0"),
+        "model": str(weights_root / "0"),
         "run_dir": str(tmp_path_factory.mktemp("runs") / "run"),
         "pools": {"rollout": {}},
         "engine": engine,
         "lora": {"rank": 8},
-        "serve": {"weights_root": str(root)},
+        "serve": {"weights_root": str(weights_root)},
     }
-    with start_cluster(jobs=False) as cluster, joined(cluster), serving(config, root) as server:
+    with (
+        start_cluster(jobs=False) as cluster,
+        joined(cluster),
+        serving(config, weights_root) as server,
+    ):
         yield server
 
 
@@ -71,21 +64,26 @@ def sampled_by(number, token_ids, logprobs):
 def scores_as_prime_rl_asks(http, model):
     sampling = {"max_tokens": 1, "temperature": 1.0, "top_p": 1.0, "prompt_logprobs": 1}
     body = {"model": str(model), "token_ids": SEQUENCE, "sampling_params": sampling}
-    answer = http.post("/inference/v1/generate", json=body).raise_for_status().json()
-    return [next(iter(at.values()))["logprob"] for at in answer["prompt_logprobs"][1:]]
+    answer = http.post("/inference/v1/generate", json=body).raise_for_status()
+    scored = GenerateTokensResponse.model_validate_json(answer.content).prompt_logprobs
+    return [next(iter(at.values())).logprob for at in scored[1:]]
 
 
-def test_prime_rl_scores_updates_the_weights_and_scores_again(http, root):
+def test_prime_rl_scores_updates_the_weights_and_scores_again(http, weights_root):
     assert (
-        distance(scores_as_prime_rl_asks(http, root / "0"), logprobs_of(version(0), SEQUENCE))
+        distance(
+            scores_as_prime_rl_asks(http, weights_root / "0"), logprobs_of(version(0), SEQUENCE)
+        )
         < NOISE
     )
-    (root / "1" / "NCCL_READY").touch()
+    (weights_root / "1" / "NCCL_READY").touch()
     http.post("/pause", params={"mode": "keep", "clear_cache": "false"}).raise_for_status()
-    http.post("/update_weights", json={"weight_dir": str(root / "1")}).raise_for_status()
+    http.post("/update_weights", json={"weight_dir": str(weights_root / "1")}).raise_for_status()
     http.post("/resume").raise_for_status()
     assert (
-        distance(scores_as_prime_rl_asks(http, root / "0"), logprobs_of(version(1), SEQUENCE))
+        distance(
+            scores_as_prime_rl_asks(http, weights_root / "0"), logprobs_of(version(1), SEQUENCE)
+        )
         < NOISE
     )
 
@@ -111,9 +109,9 @@ def test_the_metrics_show_the_engines_room_and_the_coordinators_queue(http):
     assert when_running(0)["vllm:kv_cache_usage_perc"].value == 0
 
 
-def test_an_adapter_is_served_under_its_own_name_and_no_other(http, root):
+def test_an_adapter_is_served_under_its_own_name_and_no_other(http, weights_root):
     settings = peft.LoraConfig(r=4, lora_alpha=32, target_modules=["q_proj", "v_proj", "o_proj"])
-    (model := adapted(version(0), settings)).save_pretrained(folder := root / "adapter")
+    (model := adapted(version(0), settings)).save_pretrained(folder := weights_root / "adapter")
     expected, file = logprobs_of(model, SEQUENCE), folder / "adapter_model.safetensors"
     assert distance(expected, logprobs_of(version(0), SEQUENCE)) > 2 * NOISE
 
@@ -122,7 +120,7 @@ def test_an_adapter_is_served_under_its_own_name_and_no_other(http, root):
 
     http.post("/pause")
     with ThreadPoolExecutor() as threads:
-        held = threads.submit(scores_as_prime_rl_asks, http, root / "0")
+        held = threads.submit(scores_as_prime_rl_asks, http, weights_root / "0")
         load("/v1/load_lora_adapter", "first").raise_for_status()
         http.post("/resume")
         assert "404" in str(held.exception())
@@ -130,7 +128,7 @@ def test_an_adapter_is_served_under_its_own_name_and_no_other(http, root):
     factors = {n.removeprefix("base_model.model."): t.clone() for n, t in load_file(file).items()}
     save_file(factors, file)
     load("/load_lora_adapter", "prime").raise_for_status()
-    for other in "first", root / "0":
+    for other in "first", weights_root / "0":
         with pytest.raises(httpx.HTTPStatusError, match="404"):
             scores_as_prime_rl_asks(http, other)
 
@@ -145,19 +143,21 @@ def test_an_adapter_is_served_under_its_own_name_and_no_other(http, root):
 
 
 @needs_their_environment
-def test_skyrls_client_generates_updates_the_weights_and_generates_again(http, server, root):
-    versions = [load_file(root / str(number) / "model.safetensors") for number in range(3)]
-    write_deltas(root / "deltas", *versions[:1], *versions[:0:-1])
+def test_skyrls_client_generates_updates_the_weights_and_generates_again(
+    http, server, weights_root
+):
+    versions = [load_file(weights_root / str(number) / "model.safetensors") for number in range(3)]
+    write_deltas(weights_root / "deltas", *versions[:1], *versions[:0:-1])
     update = {"update_info": {"sync_dir": "deltas", "target_version": 1}}
     http.post("/fetch_weights", json=update["update_info"]).raise_for_status()  # of an earlier run
-    write_deltas(root / "deltas", *versions)
-    found = run("run_skyrl", server.url, root / "0", root / "deltas", 2)
+    write_deltas(weights_root / "deltas", *versions)
+    found = run("run_skyrl", server.url, weights_root / "0", weights_root / "deltas", 2)
     assert len(found["outputs"]) == 3 and len(found["tokens"][0]) == 2
     for number, output in enumerate(found["outputs"]):
         assert sampled_by(number, *output["response_ids"], *output["response_logprobs"])
 
 
-def test_skyrl_gets_routed_experts_and_nothing_that_needs_nccl(http, root):
+def test_skyrl_gets_routed_experts_and_nothing_that_needs_nccl(http, weights_root):
     body = {"token_ids": [5, 6], "sampling_params": {"max_tokens": 3, "ignore_eos": True}}
     routed = http.post("/skyrl/v1/generate", json=body).json()["choices"][0]["routed_experts"]
     (positions, layers, choices), data = routed["shape"], base64.b64decode(routed["data"])
@@ -171,18 +171,21 @@ def test_skyrl_gets_routed_experts_and_nothing_that_needs_nccl(http, root):
     for sync_dir, status in ("..", 403), ("gs://bucket/run", 400), ("absent", 422):
         update = {"sync_dir": sync_dir, "target_version": 1}
         assert http.post("/fetch_weights", json=update).status_code == status
-    (root / "linked").mkdir()
-    (root / "linked/delta-00000001").symlink_to(root.parent)
+    (weights_root / "linked").mkdir()
+    (weights_root / "linked/delta-00000001").symlink_to(weights_root.parent)
     update = {"sync_dir": "linked", "target_version": 1}
     assert http.post("/fetch_weights", json=update).status_code == 403
 
 
 @needs_their_environment
-def test_verl_generates_updates_the_weights_and_generates_again(http, server, root):
-    foreign, *outputs, too_long = run("run_verl", server.url, root, root / "1", root / "2")
+def test_verl_generates_updates_the_weights_and_generates_again(http, server, weights_root):
+    foreign, *outputs, too_long, scored = run(
+        "run_verl", server.url, weights_root, weights_root / "1", weights_root / "2"
+    )
     assert "which is not verl's" in foreign and "prompt_too_long" in too_long
+    assert "scores no prompts" in scored
     assert [set(output["extra_fields"].values()) for output in outputs] == [{0}, {1}]
     for number, output in enumerate(outputs, 1):
         assert (len(output["token_ids"]), output["routed_experts"][0]) == (12, 13)
         assert sampled_by(number, output["token_ids"], output["log_probs"])
-    assert not [*root.glob("verl-*")]
+    assert not [*weights_root.glob("verl-*")]

@@ -203,6 +203,33 @@ async def test_a_chat_over_http_takes_a_data_url_and_neither_a_path_nor_an_addre
         assert not (opened or select.select([listener], [], [], 0)[0])
 
 
+@pytest.mark.anyio
+async def test_a_chat_that_continues_keeps_its_sampled_ids_and_all_its_pictures(config, fleet, job):
+    def showing(image):
+        url = "data:image/png;base64," + base64.b64encode(image).decode()
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "?"}]
+        return {"role": "user", "content": parts}
+
+    transport = httpx.ASGITransport(make_app(fleet, load_config(config), None))
+    http = httpx.AsyncClient(transport=transport, base_url="http://localhost")
+    images = [one.images[0].given for one in job()[1].task.source.draw(1, 2)]
+    # Token 299 is spelled like five others, so tokenizing the text again would lose it.
+    body, messages = {"session_id": "s", "max_tokens": 1, "logit_bias": {299: 100}}, []
+    for message in showing(images[0]), {"role": "user", "content": "And?"}, showing(images[1]):
+        messages.append(message)
+        asked = body | {"messages": messages, "prompt_logprobs": 0}
+        answer = (await http.post("/v1/chat/completions", json=asked)).json()
+        assert "error" not in answer
+        messages.append(answer["choices"][0]["message"])
+    (found,) = (await http.get("/sessions/s")).json()["trajectories"]
+    ids = found["token_ids"]
+    assert [token for token, own in zip(ids, found["mask"], strict=True) if own] == [299] * 3
+    assert ids.count(FIRST_MARKER) == 8
+    scores = [next(iter(at.values()))["logprob"] for at in answer["prompt_logprobs"][1:]]
+    right, swapped = fleet.score([ids[:-1]] * 2, images=[images, images[::-1]])
+    assert distance(scores, right) < distance(scores, swapped) / 4
+
+
 def test_the_dashboard_shows_a_prompts_picture(config, fleet, picture):
     first, _ = fleet.generate(
         [opening(picture, load_config(config).task)], Sampling(n=2, max_tokens=1)

@@ -20,33 +20,24 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
+from vllm import SamplingParams
 
 from fleet import Fleet, FleetError, Sampling
+from fleet.config.schema import Config, Serve
 from fleet.models.dialogue import Dialogue
 from fleet.runs.records import read_events, read_steps, rewards_path
-from jobs.faults import actor_of, compute_nans, named
+from fleet.server.app import make_app
+from jobs.faults import actor_of, compute_nans, kill_the_actor, named
 from tests.support.cluster import joined, serving, start_cluster
 from tests.support.live import descendants, eventually, in_workers, listening_addresses, running
-from tests.support.models import distance, logprobs_of, save, taught, tiny_model
+from tests.support.models import distance, logprobs_of, save, taught, tiny_model, version
 from tests.support.penalties import assert_penalized_across_a_publish
 
 pytestmark = pytest.mark.engine
 
 CHAT = [{"role": "user", "content": "Hi"}]
-MAX_MODEL_LEN, NOISE = 512, 0.1
+MAX_MODEL_LEN, NOISE, REPLICAS = 512, 0.1, ("rollout-0", "rollout-1")
 ENDLESS = {"prompt": [5], "max_tokens": MAX_MODEL_LEN, "ignore_eos": True, "n": 4096}
-
-
-def version(number):
-    return tiny_model("qwen3_moe", seed=number)
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("weights")
-    for number in range(6):
-        save(version(number), root / str(number))
-    return root
 
 
 @pytest.fixture(scope="module")
@@ -56,17 +47,17 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def server(cluster, root, tmp_path_factory):
+def server(cluster, weights_root, tmp_path_factory):
     config = {
-        "model": str(root / "0"),
+        "model": str(weights_root / "0"),
         "run_dir": str(tmp_path_factory.mktemp("runs") / "standing"),
         "pools": {"rollout": {"replicas": 2}},
         "engine": {"max_model_len": MAX_MODEL_LEN, "enable_return_routed_experts": True},
         "max_staleness": 1,
         "recovery": {"max_non_finite": 100},
-        "serve": {"weights_root": str(root)},
+        "serve": {"weights_root": str(weights_root)},
     }
-    with serving(config, root) as server:
+    with serving(config, weights_root) as server:
         yield server
 
 
@@ -102,11 +93,11 @@ def update(http):
     update(0)
 
 
-def unfinished(fleet):
+def unfinished(fleet, replicas=REPLICAS):
     async def count(llm):
         return llm.get_num_unfinished_requests()
 
-    return sum(ray.get([actor_of(fleet, f"rollout-{i}").bypass.remote(count) for i in (0, 1)]))
+    return sum(ray.get([actor_of(fleet, name).bypass.remote(count) for name in replicas]))
 
 
 def test_another_job_attaches_by_name_and_leaves_the_fleet_running(server, fleet):
@@ -176,7 +167,9 @@ def test_a_tool_loop_streamed_or_not_leaves_a_session_of_the_sampled_ids(
 
     for streamed in False, True:
         messages, request = [*CHAT], {"model": fleet.model, "tools": TOOLS, "temperature": 0}
-        request["extra_body"] = {"session_id": (name := f"agent/{streamed}")}
+        name = f"agent/{streamed}"
+        by_header = {"extra_headers": {"X-Session-ID": name}}
+        request |= by_header if streamed else {"extra_body": {"session_id": name}}
         for _ in range(3):
             if streamed:
                 with client.chat.completions.stream(messages=messages, **request) as stream:
@@ -196,6 +189,28 @@ def test_a_tool_loop_streamed_or_not_leaves_a_session_of_the_sampled_ids(
         expected = np.array([0, *logprobs_of(model, sequence)]) * found["mask"]
         assert np.abs(expected - found["logprobs"]).max() < NOISE
     assert http.get("/sessions/another").status_code == 404
+
+
+@pytest.mark.anyio
+async def test_thinking_is_set_apart_in_a_chat_without_tools_only_if_that_is_configured(
+    fleet, update
+):
+    async def ask(parses, **more):
+        app = make_app(fleet, Config(serve=Serve(parse_reasoning=parses)), None)
+        http = httpx.AsyncClient(transport=httpx.ASGITransport(app))
+        client = openai.AsyncOpenAI(base_url="http://localhost/v1", api_key="-", http_client=http)
+        create = client.chat.completions.create
+        return await create(model=fleet.model, messages=CHAT, temperature=0, **more)
+
+    prompt, text = fleet.template.encode(CHAT), "<think>Hm</think>Yes"
+    sequence = [*prompt, *fleet.tokenizer.encode(text), 0]
+    fleet.publish(taught(sequence, range(len(prompt), len(sequence))))
+    assert (await ask(False)).choices[0].message.content == text
+    message = (await ask(True)).choices[0].message
+    assert (message.reasoning, message.content) == ("Hm", "Yes")
+    deltas = [event.choices[0].delta.to_dict() async for event in await ask(True, stream=True)]
+    joined = ["".join(one.get(part, "") for one in deltas) for part in ("reasoning", "content")]
+    assert joined == ["Hm", "Yes"]
 
 
 def test_a_chat_without_a_session_keeps_the_ids_of_its_answer_unless_that_is_edited(http, fleet):
@@ -259,12 +274,12 @@ def slowly(fleet):
         model.left, model.slowed = torch.inf, model.model.norm.register_forward_hook(step)
 
     def on_both(function):
-        for replica in "rollout-0", "rollout-1":
+        for replica in REPLICAS:
             in_workers(fleet, replica, function)
 
     on_both(slow_down)
     yield lambda count: on_both(lambda model: setattr(model, "left", count))
-    on_both(lambda model: model.slowed.remove())
+    on_both(lambda model: hasattr(model, "slowed") and model.slowed.remove())  # unless it is new
 
 
 def test_a_stream_comes_token_by_token_through_a_publish_and_ends_at_a_nan(
@@ -291,6 +306,23 @@ def test_a_stream_comes_token_by_token_through_a_publish_and_ends_at_a_nan(
         for event in client.completions.create(**request, stream=True):
             sent += event.choices[0].token_ids
     assert 1 < len(sent) <= 10
+
+
+def test_a_stream_that_loses_its_replica_ends_with_an_error_and_is_counted(
+    client, fleet, update, slowly
+):
+    update(0)
+    request = {"model": fleet.model, "prompt": [5], "extra_body": {"ignore_eos": True}}
+    next(stream := client.completions.create(**request, max_tokens=500, stream=True))
+    (busy,) = (name for name in REPLICAS if unfinished(fleet, [name]))
+    kill_the_actor(fleet, busy)
+    with pytest.raises(openai.APIError, match="replica_lost"):
+        list(stream)
+    assert client.completions.create(**request, max_tokens=1).choices[0].replica != busy
+    eventually(lambda: {r.state for r in fleet.status().replicas} == {"serving"}, seconds=300)
+    update(0)
+    step = read_steps(fleet.run_dir)[-1]
+    assert (step["rollouts"], step["errors"], step["retried"]) == (2, {"replica_lost": 1}, {})
 
 
 def test_json_parses_though_a_publish_falls_in_its_middle(client, fleet, slowly):
@@ -362,6 +394,7 @@ def test_a_prompt_keeps_the_scores_of_the_version_that_began_its_rollout(fleet, 
         {"structured_outputs": {"structural_tag": "1"}},
         {"structured_outputs": {"json": "[1]"}},
         {"structured_outputs": {"structural_tag": "{}"}},
+        {"structured_outputs": {"json": json.loads('{"a":' * 600 + "1" + "}" * 600)}},
         {"logit_bias": {10**6: 1}},
     ],
 )
@@ -369,6 +402,14 @@ def test_a_constraint_that_vllm_refuses_costs_no_replica(http, fleet, wrong):
     before = fleet.status().replicas
     answer = http.post("/v1/completions", json={"prompt": "a", **wrong})
     assert (answer.status_code, fleet.status().replicas) == (400, before), answer.text
+
+
+def test_the_engine_decodes_no_token_for_a_logprob(fleet):
+    async def logprobs(llm):
+        async for output in llm.generate("a", SamplingParams(max_tokens=1, logprobs=1), "ours"):
+            return [entry.decoded_token for entry in output.outputs[0].logprobs[0].values()]
+
+    assert set(ray.get(actor_of(fleet, REPLICAS[0]).bypass.remote(logprobs))) == {None}
 
 
 def test_a_trainer_logs_its_metrics_and_rewards(client, http, fleet, update):
@@ -384,7 +425,7 @@ def test_a_trainer_logs_its_metrics_and_rewards(client, http, fleet, update):
     assert (stored["id"], stored["reward"], stored["parts"]) == (*rewards, 1, {"format": 0.5})
 
 
-def test_refusals_name_their_cause(client, http, fleet, root):
+def test_refusals_name_their_cause(client, http, fleet, weights_root):
     with pytest.raises(openai.BadRequestError, match="suffix is not supported"):
         client.completions.create(model=fleet.model, prompt="a", suffix="b")
     with pytest.raises(openai.BadRequestError, match="prompt_too_long"):
@@ -395,7 +436,7 @@ def test_refusals_name_their_cause(client, http, fleet, root):
     assert http.post("/pause", params={"mode": "abort"}).status_code == 400
     assert http.post("/pause", headers={"Origin": "https://example.com"}).status_code == 403
     assert http.post("/update_weights", json={"weight_dir": ".."}).status_code == 403
-    save(tiny_model(), root / "another model")
+    save(tiny_model(), weights_root / "another model")
     rejected = http.post("/update_weights", json={"weight_dir": "another model"})
     assert (rejected.status_code, rejected.json()["error"]["type"]) == (422, "publish_rejected")
     assert http.get("/health").json()["serving"] == 2
@@ -563,15 +604,15 @@ async def test_the_verifiers_client_gets_its_tokens_and_routing(server, fleet):
     assert_routed_as_in_transformers(version(0), sequence, routed.reshape(routing["shape"]))
 
 
-def test_the_next_trainer_publishes_after_one_was_killed_in_its_commit(fleet, root):
+def test_the_next_trainer_publishes_after_one_was_killed_in_its_commit(fleet, weights_root):
     @ray.remote(num_cpus=0, max_retries=0)
     def dying(fleet):
-        fleet.publish(root / "1", reference=lambda _: os._exit(1))
+        fleet.publish(weights_root / "1", reference=lambda _: os._exit(1))
 
     with pytest.raises(ray.exceptions.WorkerCrashedError):
         ray.get(dying.remote(fleet), timeout=120)
     before = fleet.status().version
-    assert fleet.publish(root / "0").version == before + 1
+    assert fleet.publish(weights_root / "0").version == before + 1
 
 
 def test_a_ddp_module_publishes(fleet, update, monkeypatch):
@@ -586,8 +627,12 @@ def test_a_ddp_module_publishes(fleet, update, monkeypatch):
     assert distance(fleet.score([sequence])[0], logprobs_of(version(4), sequence)) < NOISE
 
 
-def test_a_signal_closes_the_run_and_ends_the_engines(cluster, root, tmp_path):
-    config = {"model": str(root / "0"), "run_dir": str(tmp_path / "run"), "pools": {"r": {}}}
+def test_a_signal_closes_the_run_and_ends_the_engines(cluster, weights_root, tmp_path):
+    config = {
+        "model": str(weights_root / "0"),
+        "run_dir": str(tmp_path / "run"),
+        "pools": {"r": {}},
+    }
     others = set(descendants(cluster.head.pid))
     with serving(config, tmp_path) as server:
         new = set(descendants(cluster.head.pid)) - others

@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
+
+import psutil
 
 from fleet.cluster import nodes
 from fleet.cluster.connection import private_environment, using
@@ -79,7 +81,8 @@ class Cluster:
         self.head.kill()  # or it would drain for half a minute
         self.head.wait(60)
         for process in running(processes):
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # it has noticed that the head is gone
+                process.kill()
 
 
 @contextmanager

@@ -67,3 +67,8 @@ def taught(sequence, learned):
         if loss * len(learned) < 0.5:  # in all, so that each token is the likeliest
             return model.bfloat16()
     raise AssertionError(f"the loss is still {loss}")
+
+
+def version(number):
+    """One of a series of unrelated MoEs. The fixture `weights_root` has the first six on disk."""
+    return tiny_model("qwen3_moe", seed=number)

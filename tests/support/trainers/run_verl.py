@@ -69,9 +69,9 @@ async def main(url, root, *checkpoints):
     manager = CheckpointEngineManager(engine, group, servers.get_replicas())
     client = servers.get_client()
 
-    async def generate(prompt_ids):
+    async def generate(prompt_ids, **more):
         sampling = {"temperature": 1, "top_p": 1, "top_k": -1, "repetition_penalty": 1.0}
-        sampling["logprobs"] = True
+        sampling |= {"logprobs": True, **more}
         try:
             output = await client.generate("a", prompt_ids=prompt_ids, sampling_params=sampling)
         except ray.exceptions.RayTaskError as error:
@@ -83,7 +83,7 @@ async def main(url, root, *checkpoints):
         await manager.sleep_replicas()
         await manager.update_weights(step)
         found.append(await generate([5, 6]))
-    return [*found, await generate([5] * 600)]
+    return [*found, await generate([5] * 600), await generate([5], prompt_logprobs=0)]
 
 
 if __name__ == "__main__":
