@@ -41,6 +41,12 @@ class Counts(Struct, gc=False):
     errors: dict[str, int] = {}
 
 
+class Served(Struct, gc=False):
+    """Of Counts, only what every replica of every step is read for."""
+
+    rollouts: int = 0
+
+
 class Tagged(Counts, gc=False):
     replicas: dict[str, Counts] = {}
 
@@ -71,6 +77,9 @@ class StepRecord(Struct, gc=False):
 
     def by_replica(self) -> dict[str, Counts]:
         return _decoded(self.replicas, dict[str, Counts]) or {}
+
+    def served(self) -> dict[str, Served]:
+        return _decoded(self.replicas, dict[str, Served]) or {}
 
 
 class Figures(Struct, gc=False):

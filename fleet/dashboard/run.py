@@ -62,7 +62,8 @@ class Run:
         self._reloaded: defaultdict[int, list[frozenset[str]]] = defaultdict(list)
         self._canary: defaultdict[int, dict[str, float]] = defaultdict(dict)
         self._last_added: StepRecord | None = None
-        self._rollouts, self._counted = Counter[str](), records.JsonlReader(records.decode_step)
+        self._rollouts = defaultdict[str, int](int)
+        self._counted = records.JsonlReader(records.decode_step)
         self._steps = records.JsonlReader(records.decode_step)
         self._events = records.JsonlReader(records.decode_event)
 
@@ -91,12 +92,13 @@ class Run:
 
     def count_by_replica(self) -> None:
         """After `update`. It takes longer than that, so the first view goes without."""
+        totals = self._rollouts
         for step in self._counted.read(self.file(STEPS), self._steps.offset):
-            for name, counts in step.by_replica().items():
-                self._rollouts[name] += counts.rollouts
-        unended = self._last_added.by_replica() if self.open_step and self._last_added else {}
+            for name, served in step.served().items():
+                totals[name] += served.rollouts
+        unended = self._last_added.served() if self.open_step and self._last_added else {}
         for name, replica in self.replicas.items():
-            replica.rollouts = self._rollouts[name] + unended.get(name, Counts()).rollouts
+            replica.rollouts = totals[name] + unended.get(name, records.Served()).rollouts
 
     @property
     def latest(self) -> Row | None:

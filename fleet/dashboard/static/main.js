@@ -26,16 +26,25 @@ async function ask(route, query = {}) {
   return answer;
 }
 
+const askForNews = ({ name, epoch, ended, incidents }) => ask("run", { name, epoch, steps: ended.length, incidents: incidents.length, quick: !epoch }).catch((error) => {
+  throw error.missing ? Object.assign(new Error(`No such run: ${name}`), { noRun: true }) : error;
+});
+
+// The server counts what a quick answer leaves out while the charts are drawn.
+function askForTheRest(run) {
+  if (!run.quick || run.news) return;
+  run.news = askForNews(run);
+  run.news.then(soon, soon);  // whose fetchRun reports a failure
+}
+
 async function fetchRun(name) {
-  const old = runs.get(name) ?? { epoch: "", ended: [], incidents: [] };
-  const run = await ask("run", { name, epoch: old.epoch, steps: old.ended.length, incidents: old.incidents.length, quick: !old.epoch }).catch((error) => {
-    throw error.missing ? Object.assign(new Error(`No such run: ${name}`), { noRun: true }) : error;
-  });
+  const old = runs.get(name) ?? { name, epoch: "", ended: [], incidents: [] };
+  const news = old.news ?? askForNews(old);
+  const run = await news.finally(() => (old.news = null));
   const grown = !report && run.epoch === old.epoch;
   const [ended, incidents] = grown ? [old.ended.concat(run.steps), old.incidents.concat(run.incidents)] : [run.steps, run.incidents];
   const steps = ended.concat(run.open_step ? { ...run.open_step, open: true } : []);
-  if (!old.epoch && !report) setTimeout(() => turn.then(soon));  // for what a quick answer leaves out
-  runs.set(name, { ...run, ended, steps, incidents, stamp: [run.epoch, ended.length, run.open_step?.time] });
+  runs.set(name, { ...run, ended, steps, incidents, quick: !old.epoch && !report, stamp: [run.epoch, ended.length, run.open_step?.time] });
 }
 
 function layout(compared, size) {
@@ -119,6 +128,7 @@ async function showRuns(shown) {
     }
   }
   await Promise.all(shown.map((run, index) => showStep(part("step", index), run, index)));
+  shown.forEach(askForTheRest);
   for (const [name, [, build]] of Object.entries(compared ? OVERLAYS : CHARTS)) {
     const node = main.querySelector(`[data-chart=${name}]`);
     const sizes = shown.map((run) => [run.incidents.length, run.replicas.length]);
