@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
@@ -12,7 +11,16 @@ from playwright.sync_api import expect
 
 from fleet.bench.dashboard import chromium, dashboard
 from fleet.runs.records import read_events, read_rewards, read_steps
-from tests.support.browser import bars, ids, lines, needs_chromium, place_of, watched
+from tests.support.browser import (
+    RELEASED,
+    bars,
+    ids,
+    lines,
+    needs_chromium,
+    place_of,
+    report_of,
+    watched,
+)
 from tests.support.cluster import BIN
 from tests.support.live import descendants, eventually, running
 
@@ -224,8 +232,14 @@ def test_rewards_appear_in_an_open_step_and_the_charts_grow(job, show):
     assert lines(page, "reward") == [logged(job, f"{p}reward_mean") for p in ("", "eval_")]
 
 
+def test_a_report_says_when_it_was_taken(job, browser, tmp_path):
+    with watched(browser) as page:
+        page.goto(report_of(job.run, tmp_path / "r.html"))
+        expect(page.locator(".notice")).to_contain_text("still going when the report was taken, at")
+
+
 def test_it_is_compared_with_a_run_of_the_first_release(job, browser, tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "released/finished/run", tmp_path / "old")
+    shutil.copytree(RELEASED / "finished/run", tmp_path / "old")
     shutil.copytree(job.run, tmp_path / "new", ignore=shutil.ignore_patterns("checkpoints", ".*"))
     with dashboard(tmp_path) as address, watched(browser) as page:
         page.goto(f"{address}/#run=old&run=new")

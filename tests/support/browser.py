@@ -1,6 +1,9 @@
 """The dashboard's page in headless Chromium, served by the real command."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -9,6 +12,7 @@ from playwright.sync_api import expect
 from fleet.bench.dashboard import CHROMIUM, chromium, dashboard
 
 PHONE, LAPTOP = {"width": 360, "height": 740}, {"width": 1280, "height": 720}
+RELEASED, CHARTS = Path(__file__).parents[1] / "released", 9
 NOT_FOUND = "status of 404"  # Chromium logs it, though the page expects and shows it
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 expect.set_options(timeout=60_000)
@@ -35,6 +39,12 @@ def viewing(folder, place=""):
     with dashboard(folder) as address, chromium() as browser, watched(browser) as page:
         page.goto(f"{address}/#{place}")
         yield page
+
+
+def report_of(folder, file):
+    command = [sys.executable, "-m", "fleet", "report", folder, "-o", file]
+    subprocess.run(command, check=True, timeout=100)
+    return file.as_uri()
 
 
 def place_of(page):
