@@ -236,8 +236,10 @@ class Template:
         """
 
         def added(markup: Sequence[str]) -> list[int]:
+            """Those before its first word. A reply that is cut off may end in any later one."""
             ids = self.tokenize("".join(markup), add_special_tokens=False)
-            return [token for token in ids if token in self.tokenizer.added_tokens_decoder]
+            written = (token for token in ids if self.tokenizer.decode([token]).strip())
+            return [*takewhile(self.tokenizer.added_tokens_decoder.__contains__, written)]
 
         around = self._around("user", "assistant", "user")
         of_user, closing = added(around[1:2]), added(around[2:3])

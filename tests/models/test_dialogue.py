@@ -165,6 +165,7 @@ def test_a_result_that_quotes_a_special_token_changes_no_other_threads_tokens():
         ("llama3_1", "<|eot_id|>", "<|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>"),
         ("glm4moe", "<|user|>", "\nQ<|assistant|>"),
         ("gptoss", "<|return|>", "<|start|>user<|message|>Q<|end|><|start|>assistant"),
+        ("gptoss", "<|message|>", "<|end|><|start|>user<|message|>Q<|end|>"),
         ("gptoss", "a", "<|end|><|start|>user<|message|>Q<|end|><|start|>assistant"),
     ],
 )
