@@ -166,7 +166,7 @@ class Fleet:
 
     def multiplexed(self, pool: str | None) -> Callable[[list[Prompt], Sampling, bool], Stream]:
         """`stream` for the loop of `fleet serve`, whose many small calls then share Ray calls."""
-        channel, encode = rollouts.open_channel(self._actor), self._encoder_of(pool).encode_all
+        channel, encode = rollouts.Channel(self._actor), self._encoder_of(pool).encode_all
 
         def stream(prompts: list[Prompt], sampling: Sampling, in_pieces: bool) -> Stream:
             call, given = self._call(prompts, sampling, pool, None, None, None)

@@ -17,10 +17,10 @@ import ray
 from ray import ObjectRef
 from ray.actor import ActorProxy
 
-from fleet.cluster.batching import Callee, Caller, Interim, Outcomes
+from fleet.cluster.batching import Callee, Caller, Outcomes
 from fleet.cluster.waiting import PING_SECONDS, awaited, kill, unwrapped
 from fleet.config import dump_config
-from fleet.control.calls import Call, Finished
+from fleet.control.calls import Call, Finished, share_of_a_chunk
 from fleet.control.coordinator import Coordinator
 from fleet.control.verify import ScoreReply, ScoreRequest
 from fleet.engine import environment
@@ -65,7 +65,9 @@ class CoordinatorActor:
         self._plan, self._hardware = plan, hardware
         self._layout: list[ObjectRef[Layout]] = []
         self._laying_out = asyncio.Lock()
-        self._channels = defaultdict[str, Callee[Call, Finished]](lambda: Callee(self._relay))
+        self._channels = defaultdict[str, Callee[Call, Finished]](
+            lambda: Callee(self._relay, share_of_a_chunk)
+        )
         saved = plan.trainer.state_bytes * plan.trainer.workers if plan.trainer else 0
         run = RunWriter(folder, dump_config(plan.config), resume=plan.config.resume, spare=saved)
         self._run = run
@@ -109,15 +111,18 @@ class CoordinatorActor:
 
     @ray.method
     async def collect(self, channel: str) -> Outcomes[Finished]:
-        outcomes = await self._channels[channel].collect()
-        has_ends = not all(isinstance(outcome, Interim) for _, outcome in outcomes)
-        return await self._recorded(outcomes) if has_ends else outcomes
+        return await self._channels[channel].collect()
+
+    @ray.method
+    async def close_channel(self, channel: str) -> None:
+        if callee := self._channels.pop(channel, None):
+            callee.close()
 
     async def _relay(self, call: Call, report: Callable[[Finished], None]) -> Finished:
         async with aclosing(self._coordinator.calls.generate(call)) as stream:
             async for finished in stream:
                 report(finished)
-        return []
+        return await self._recorded(Finished())
 
     @ray.method
     async def score(self, sequences: list[Packed], pool: str | None) -> tuple[int, list[bytes]]:
@@ -207,7 +212,8 @@ class CoordinatorActor:
     async def _recorded(self, answer: T) -> T:
         """So that a caller finds the events behind an answer in the run directory."""
         with suppress(FleetError):  # the answer stands, and the next call for work will raise
-            await asyncio.to_thread(self._run.flush)
+            if not self._run.is_flushed:
+                await asyncio.to_thread(self._run.flush)
         return answer
 
 

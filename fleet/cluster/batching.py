@@ -99,8 +99,13 @@ class Caller(Generic[Q, R]):
 
 
 class Callee(Generic[Q, R]):
-    def __init__(self, work: Callable[[Q, Callable[[R], None]], Awaitable[R]]) -> None:
-        self._work = work
+    def __init__(
+        self,
+        work: Callable[[Q, Callable[[R], None]], Awaitable[R]],
+        share: Callable[[R], float] = lambda _: 0,
+    ) -> None:
+        """`share` tells how much of a batch a large result takes up."""
+        self._work, self._share = work, share
         self._running: dict[int, asyncio.Task[None]] = {}
         self._finished: asyncio.Queue[tuple[int, R | Interim[R] | FleetError]] = asyncio.Queue()
 
@@ -112,10 +117,20 @@ class Callee(Generic[Q, R]):
                 task.cancel()
 
     async def collect(self) -> Outcomes[R]:
-        first = await self._finished.get()
+        batch, taken = [await self._finished.get()], 0.0
         await _while_growing(self._finished.qsize)
-        more = min(self._finished.qsize(), BATCH - 1)
-        return [first, *(self._finished.get_nowait() for _ in range(more))]
+        while len(batch) < BATCH and not self._finished.empty():
+            _, outcome = batch[-1]
+            last = outcome.value if isinstance(outcome, Interim) else outcome
+            if not isinstance(last, FleetError) and (taken := taken + self._share(last)) >= 1:
+                break
+            batch.append(self._finished.get_nowait())
+        return batch
+
+    def close(self) -> None:
+        """Cancel every request, and end a `collect` that waits."""
+        self.submit(dict.fromkeys(self._running))
+        self._finished.put_nowait((-1, FleetError("closed")))
 
     async def _run(self, id: int, request: Q) -> None:
         def report(value: R) -> None:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.actor import ActorProxy
@@ -15,6 +15,7 @@ from fleet.cluster.actors import CoordinatorActor
 from fleet.cluster.batching import Caller
 from fleet.cluster.waiting import await_while_responsive, items_while_responsive, while_responsive
 from fleet.control.calls import Call, Finished
+from fleet.errors import FleetError
 from fleet.models.prompts import Given, images_of
 from fleet.packed import Packed, pack
 from fleet.types import PIECE, Batch, ErrorKind, Rollout
@@ -22,6 +23,7 @@ from fleet.types import PIECE, Batch, ErrorKind, Rollout
 WHOLE_STREAM = 256  # rollouts. A larger one is sent in parts, as it is read
 PARTS_AHEAD = 4  # of the reader. Together they fill the replicas twice
 
+T = TypeVar("T")
 Encoded = list[int] | Rollout
 """A prompt's token ids, or the failed rollout that stands for each of its samples."""
 Coordinator = ActorProxy[CoordinatorActor]
@@ -87,13 +89,33 @@ async def send_alone(
         ray.cancel(items, recursive=False)
 
 
-def open_channel(coordinator: Coordinator) -> Send:
+class Channel:
     """Calls that travel together. Their rollouts wait in the coordinator until the loop runs."""
-    name = secrets.token_hex(8)
-    return Caller[Call, Finished](
-        lambda calls: await_while_responsive(coordinator.submit.remote(name, calls), coordinator),
-        lambda: await_while_responsive(coordinator.collect.remote(name), coordinator),
-    )
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._open()
+
+    async def __call__(self, call: Call, report: Callable[[Finished], None]) -> None:
+        await self._caller(call, report)
+
+    def _open(self) -> None:
+        coordinator, name = self._coordinator, secrets.token_hex(8)
+
+        async def answer(reference: Awaitable[T]) -> T:
+            try:
+                return await await_while_responsive(reference, coordinator)
+            except FleetError:
+                # Should the coordinator recover, this `collect` would take later calls' rollouts.
+                coordinator.close_channel.remote(name)
+                if self._caller is caller:
+                    self._open()
+                raise
+
+        self._caller = caller = Caller[Call, Finished](
+            lambda calls: answer(coordinator.submit.remote(name, calls)),
+            lambda: answer(coordinator.collect.remote(name)),
+        )
 
 
 async def stream(

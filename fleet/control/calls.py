@@ -194,6 +194,10 @@ class Calls:
         return pools, min(i.max_model_len for i in started), sum(i.capacity for i in started)
 
 
+def share_of_a_chunk(finished: Finished) -> float:
+    return sum(rollout.nbytes for _, rollout in finished) / CHUNK_BYTES
+
+
 def known_pool(pool: str, known: Collection[str]) -> str:
     if pool not in known:
         raise ValueError(f"no pool is named {pool!r}.{suggest(str(pool), known)}")

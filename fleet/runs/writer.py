@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -74,6 +74,7 @@ class RunWriter:
         self._gathering = threading.Lock()  # of the step's figures, and never held for long
         self._saving = threading.RLock()  # of its files
         self._journal = ThreadPoolExecutor(1, "run journal")  # small writes, in order
+        self._unwritten: set[Future[None]] = set()
         self._ended: deque[tuple[Parts, list[Row], dict[str, Any]]] = deque()
         self._spare, self._disk_is_low = spare, False
         self._rewards, self._trends = RewardFigures(), Trends()
@@ -115,6 +116,10 @@ class RunWriter:
         self.calls = count = self.calls + 1
         self._soon(lambda: os.pwrite(self._counter.fileno(), b"%d" % count, 0))
         return count - 1
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._unwritten
 
     def flush(self) -> None:
         """Wait until the events so far, and the number of calls, are written."""
@@ -295,7 +300,8 @@ class RunWriter:
                 write()
 
         if not self.stopped:
-            self._journal.submit(work)
+            self._unwritten.add(writing := self._journal.submit(work))
+            writing.add_done_callback(self._unwritten.remove)
 
     def _drain_journal(self) -> None:
         if not self.stopped:

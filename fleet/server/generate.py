@@ -40,7 +40,7 @@ class GenerateReply(Reply):
     def of(self, choices: Choices) -> Json:
         first = next(iter(choices.values()))
         prompt = {"prompt_token_ids": first.prompt_ids} | self._prompt_logprobs(first)
-        reply = super().of(choices) | {"request_id": self._head["id"]} | prompt
+        reply: Json = super().of(choices) | {"request_id": self._head["id"]} | prompt
         sampling = self._query.sampling
         if sampling.prompt_logprobs is not None and sampling.max_tokens == 1:
             reply["choices"] = [

@@ -36,6 +36,15 @@ async def test_outcomes_that_come_in_successive_turns_travel_together():
     assert len(await callee.collect()) == 20
 
 
+async def test_a_batch_ends_with_the_result_that_fills_it():
+    async def report_and_return(share, report):
+        report(share)
+        return share
+
+    (callee := Callee(report_and_return, share=float)).submit(dict.fromkeys(range(3), 0.3))
+    assert [len(await callee.collect()) for _ in range(2)] == [4, 2]
+
+
 async def test_a_cancelled_request_is_cancelled_where_it_runs():
     async def wait(*_):
         try:

@@ -23,6 +23,7 @@ import torch
 from vllm import SamplingParams
 
 from fleet import Fleet, FleetError, Sampling
+from fleet.cluster import waiting
 from fleet.config.schema import Config, Serve
 from fleet.models.dialogue import Dialogue
 from fleet.runs.records import read_events, read_steps, rewards_path
@@ -48,6 +49,8 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def server(cluster, weights_root, tmp_path_factory):
+    template = weights_root / "0" / "chat_template.jinja"
+    template.write_text("{{ preamble }}" + template.read_text())
     config = {
         "model": str(weights_root / "0"),
         "run_dir": str(tmp_path_factory.mktemp("runs") / "standing"),
@@ -145,6 +148,26 @@ def test_a_chat_continues_an_unfinished_message(http, fleet):
     body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
     given = http.post("/v1/chat/completions", json=body).json()["prompt_token_ids"]
     assert fleet.tokenizer.decode(given) == "<user>Hi<assistant>Hel"
+
+
+def test_a_chat_gives_its_template_options(http, fleet):
+    body = {"messages": CHAT, "max_tokens": 1, "return_token_ids": True}
+    body["chat_template_kwargs"] = {"preamble": "So."}
+    given = http.post("/v1/chat/completions", json=body).json()["prompt_token_ids"]
+    assert fleet.tokenizer.decode(given) == "So.<user>Hi<assistant>"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_text_may_keep_its_stop_string_and_its_special_tokens(client, fleet, stream):
+    def text(token, **options):
+        request = {"model": fleet.model, "prompt": [5], "logit_bias": {token: 100}, "max_tokens": 4}
+        answer = client.completions.create(**request, stream=stream, extra_body=options)
+        return "".join(event.choices[0].text for event in (answer if stream else [answer]))
+
+    (a,) = fleet.tokenizer.encode("a")
+    assert [text(a, stop="aaa", include_stop_str_in_output=k) for k in (False, True)] == ["", "aaa"]
+    texts = [text(0, ignore_eos=True, skip_special_tokens=skips) for skips in (True, False)]
+    assert texts == ["", "<eos>" * 4]
 
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
@@ -461,6 +484,31 @@ def test_a_client_that_disconnects_frees_its_request(http, fleet, stream):
     eventually(lambda: not unfinished(fleet), seconds=15)
 
 
+@pytest.mark.anyio
+async def test_calls_go_on_after_the_coordinator_stalled_and_those_that_failed_are_freed(
+    cluster, fleet, monkeypatch
+):
+    async def tokens(count, n=1):
+        rollouts = stream([[5]], Sampling(max_tokens=count, n=n, ignore_eos=True), False)
+        return [len(rollout.token_ids) async for _, rollout in rollouts]
+
+    stream = fleet.multiplexed(None)
+    (coordinator,) = named("ray::Coordinator", descendants(cluster.head.pid))
+    long = asyncio.create_task(tokens(500, n=256))
+    await asyncio.to_thread(eventually, lambda: unfinished(fleet))
+    with monkeypatch.context() as impatient:
+        impatient.setattr(waiting, "PING_SECONDS", 0.5)
+        impatient.setattr(waiting, "PING_EVERY_SECONDS", 0.5)
+        coordinator.suspend()
+        try:
+            with pytest.raises(FleetError, match="did not answer"):
+                await asyncio.wait_for(long, 60)
+        finally:
+            coordinator.resume()
+    assert await asyncio.wait_for(tokens(2), 60) == [2]
+    await asyncio.to_thread(eventually, lambda: not unfinished(fleet), seconds=15)
+
+
 def test_each_choice_names_its_stored_rollout(client, fleet, update):
     reply = client.completions.create(model=fleet.model, prompt=["a", "b"], max_tokens=2, n=2)
     update(0)
@@ -586,7 +634,9 @@ def test_a_rollout_that_spans_a_reload_keeps_its_earlier_routing(fleet, update):
 
 
 @pytest.mark.anyio
-async def test_the_verifiers_client_gets_its_tokens_and_routing(server, fleet):
+async def test_prime_rls_verifiers_client_gets_tokens_and_routing_before_and_after_an_update(
+    server, fleet, update
+):
     pytest.importorskip("verifiers")
     from verifiers.v1.clients import TrainClient, TrainClientConfig
     from verifiers.v1.dialects import ChatDialect
@@ -595,13 +645,16 @@ async def test_the_verifiers_client_gets_its_tokens_and_routing(server, fleet):
     client = TrainClient(TrainClientConfig(base_url=f"{server.url}/v1", api_key_var="NO_KEY"))
     sampling = SamplingConfig(max_tokens=20, temperature=1.0, extra_body={"cache_salt": "0"})
     body = {"model": fleet.model, "messages": CHAT}
-    tokens = (await client.get_response(ChatDialect(), body, sampling, session_id="a")).tokens
+    for number in 1, 2:
+        update(number)
+        tokens = (await client.get_response(ChatDialect(), body, sampling, session_id="a")).tokens
+        sequence, sampled = tokens.prompt_ids + tokens.completion_ids, tokens.completion_logprobs
+        model = version(number)
+        assert distance(sampled, logprobs_of(model, sequence)[-len(sampled) :]) < NOISE
+        routing = tokens.routed_experts
+        routed = np.frombuffer(base64.b64decode(routing["data"]), routing["dtype"])
+        assert_routed_as_in_transformers(model, sequence, routed.reshape(routing["shape"]))
     await client.close()
-    sequence, sampled = tokens.prompt_ids + tokens.completion_ids, tokens.completion_logprobs
-    assert distance(sampled, logprobs_of(version(0), sequence)[-len(sampled) :]) < NOISE
-    routing = tokens.routed_experts
-    routed = np.frombuffer(base64.b64decode(routing["data"]), routing["dtype"])
-    assert_routed_as_in_transformers(version(0), sequence, routed.reshape(routing["shape"]))
 
 
 def test_the_next_trainer_publishes_after_one_was_killed_in_its_commit(fleet, weights_root):
