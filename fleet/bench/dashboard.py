@@ -57,9 +57,9 @@ def measure() -> Iterator[Result]:
         shown = paired(lambda: _visit(browser, folder), rounds=5)
         lines = (line for file in folder.glob("*.jsonl") for line in file.read_bytes().splitlines())
         parsing = timed(lambda: sum(len(json.loads(line)) for line in lines))
-        name, charts = f"opening {STEPS:,} steps, beside json.loads", shown.pop("charts")
+        name, whole = f"opening {STEPS:,} steps, beside json.loads", shown.pop("whole page")
         step = shown.pop("step")
-        yield Result(name, charts, "s", parsing, "under 2 s", charts < 2, shown)
+        yield Result(name, whole, "s", parsing, "under 2 s", whole < 2, shown)
         reading = timed(lambda: pq.read_table(folder / "rollouts"))
         name = f"showing a step of {PROMPTS * SAMPLES:,} rollouts, beside reading them all"
         yield Result(name, step, "s", reading, "under 1 s", step < 1, {})
@@ -97,7 +97,7 @@ def dashboard(folder: Path) -> Iterator[str]:
 
 
 def _visit(browser: Any, folder: Path) -> dict[str, float]:
-    """Seconds until the verdict and the first screen's charts, and from a click to a step."""
+    """Seconds until each part of the page is shown, and from a click to a step."""
     with dashboard(folder) as address, browser.new_page() as page:
         page.goto(address, wait_until="commit")
         parts = {"verdict": ".headline", "charts": "[data-chart=heat][data-drawn]"}

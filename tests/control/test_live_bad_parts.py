@@ -1,10 +1,12 @@
 """A prompt that crashes a real engine, and a checkpoint that changes under it."""
 
 import pytest
+from playwright.sync_api import expect
 
 from fleet import Fleet, Sampling
 from fleet.runs.records import read_events
 from jobs import faults
+from tests.support.browser import viewing
 from tests.support.live import eventually
 from tests.support.models import save, tiny_model
 
@@ -38,3 +40,7 @@ def test_a_prompt_that_crashes_the_engine_fails_alone_and_then_the_checkpoint_ch
         (failure,) = (e for e in read_events(fleet.run_dir) if e["event"] == "check_failed")
         assert (failure["check"], failure["version"]) == ("digests", 0)
         assert fleet.publish(changed).replicas == ["r-0"]
+    with viewing(fleet.run_dir, "step=1&view=checks") as page:
+        expect(page.locator(".step tbody tr").first).to_contain_text(
+            f"✕ digests: {failure['detail']}"
+        )

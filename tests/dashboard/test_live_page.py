@@ -137,9 +137,10 @@ def test_five_failed_rewards_come_first_with_their_reasons(show):
 
 def test_rollouts_are_sorted_filtered_and_searched_across_steps(job, show):
     page, rows = show("step=2"), stored(job, 2)
-    page.get_by_label("Sort").select_option("-reward")
-    rewards = [rows[name]["reward"] for name in ids(page)]
-    assert rewards == sorted((row["reward"] for row in rows.values()), reverse=True)
+    for by in "reward", "advantage", "length":
+        page.get_by_label("Sort").select_option(f"-{by}")
+        values = [rows[name].get(by, len(rows[name]["token_ids"])) for name in ids(page)]
+        assert values == sorted(values, reverse=True) and len(set(values)) > 1
     page.get_by_label("Show").select_option("cut_off")
     page.get_by_label("Replica", exact=True).select_option("rollout-1")
     kept = {n for n, r in rows.items() if (r["finish_reason"], r["replica"][-1]) == ("length", "1")}
@@ -235,7 +236,9 @@ def test_rewards_appear_in_an_open_step_and_the_charts_grow(job, show):
 def test_a_report_says_when_it_was_taken(job, browser, tmp_path):
     with watched(browser) as page:
         page.goto(report_of(job.run, tmp_path / "r.html"))
-        expect(page.locator(".notice")).to_contain_text("still going when the report was taken, at")
+        expect(page.locator(".notice")).to_contain_text(
+            re.compile(r"still going when the report was taken, at .*20\d\d.*\d:\d\d")
+        )
 
 
 def test_it_is_compared_with_a_run_of_the_first_release(job, browser, tmp_path):

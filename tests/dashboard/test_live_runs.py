@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from statistics import median
 from urllib.parse import quote
 
 import pytest
@@ -90,12 +91,23 @@ def row_of(page, name):
     return page.locator("tr", has=page.get_by_role("link", name=name, exact=True))
 
 
-def test_the_verdict_and_the_log_warn_before_anything_fails(page, show, log):
+def logged(folder, name):
+    steps = read_steps(folder)
+    return {step["step"]: step["metrics"][name] for step in steps if name in step["metrics"]}
+
+
+def test_the_verdict_and_the_log_warn_before_anything_fails(page, show, root, log):
+    def change(name):
+        values = [*logged(root / "drifting", name).values()]
+        return f"from {median(values[:5]):.2g} to {median(values[-5:]):.2g} (since step 8)"
+
     show("drifting")
-    for words in "trainer has risen from", "entropy has collapsed from", "groups have no signal":
-        expect(page.locator(".verdict.warning")).to_contain_text(words)
+    figures = {"trainer has risen ": change("mismatch_kl"), "has collapsed ": change("entropy")}
+    share = median([*logged(root / "drifting", "no_signal_fraction").values()][-3:])
+    expect(page.locator(".headline")).to_contain_text(f"{share:.0%} of groups")
+    for words, rest in (figures | {"groups have no signal": ""}).items():
+        expect(page.locator(".verdict.warning")).to_contain_text(words + rest)
         assert log.read_text().count(words) == 1
-    expect(page.locator(".headline")).to_contain_text("no signal, since their rewards are all")
     expect(page.locator(".verdict")).to_contain_text("There were no errors in 9 steps")
 
 
@@ -142,9 +154,8 @@ def test_the_keyboard_reaches_every_view_of_a_clean_run(page, address, root):
     expect(page.locator(".step")).to_contain_text("Gap to the trainer")
     go("Figures")
     go("entropy")
-    settle(page)
-    entropy = read_steps(root / "clean")[2]["metrics"]["entropy"]
-    assert (lines(page, "metric")[0][3], place_of(page)["from"]) == (entropy, "2")
+    eventually(lambda: lines(page, "metric")[0][3] == logged(root / "clean", "entropy")[3])
+    assert place_of(page)["from"] == "2"
     go("Latest step")
     go("follow this prompt")
     assert {one.split("-")[0] for one in ids(page)} >= {*"1234"}
@@ -157,11 +168,11 @@ def test_the_keyboard_reaches_every_view_of_a_clean_run(page, address, root):
 
 
 def test_a_tokenizer_that_is_cut_short_leaves_ids_and_a_note(page, show, root):
-    file = shutil.copytree(root / "clean", root / "torn") / "tokenizer.json"
+    file = shutil.copytree(root / "killed", root / "torn") / "tokenizer.json"
     file.write_bytes(file.read_bytes()[:100])
-    show("torn", "&step=5")
+    show("torn", "&step=11&only=failed&replica=rollout-0")
     expect(page.locator(".step .notice")).to_contain_text("shown as ids, since tokenizer")
-    expect(page.locator(".rollout")).to_have_count(32)
+    expect(page.locator(".completion")).to_have_text([re.compile(r"^\s*\d[\d\s]*$")] * 8)
     page.locator("summary").first.click()
     expect(page.locator("details pre").first).to_have_text("5 6")
 
@@ -187,6 +198,26 @@ def test_two_kinds_of_error_add_up_wherever_they_are_counted(page, address, show
     expect(row_of(page, "one error")).to_contain_text("In all, 1 error (")
 
 
+def test_each_replicas_rollouts_are_counted_after_the_first_view(page, show):
+    show("killed")
+    expect(page.locator(".replicas .of")).to_have_text(f"of {11 * 40 + 8}")
+
+
+def test_the_list_gives_each_runs_reward_steps_and_age(page, address, root):
+    page.goto(address)
+    reward = float(f"{logged(root / 'clean', 'reward_mean')[5]:.3g}")
+    cells = [f"{reward:g}", "5", re.compile(r"^just now$|^\d+ minutes? ago$")]
+    expect(row_of(page, "clean").locator("td:nth-child(n+4):nth-child(-n+6)")).to_have_text(cells)
+
+
+def test_groups_are_filtered_by_their_signal(page, show, root):
+    for step in 5, 9:
+        without = round(40 * logged(root / "drifting", "no_signal_fraction")[step])
+        for only, count in ("no_signal", without), ("signal", 40 - without):
+            show("drifting", f"&step={step}&only={only}")
+            assert len(ids(page)) == min(32, count)
+
+
 def test_runs_are_compared_on_one_scale(page, address, root):
     names = "killed", "one error", "released"
     page.goto(address)
@@ -197,22 +228,22 @@ def test_runs_are_compared_on_one_scale(page, address, root):
     assert errors[:2] == [{10: 1, 11: 14}, {10: 1}]
     seconds = [{s["step"]: s["seconds"]["step"] for s in read_steps(root / n)} for n in names]
     assert lines(page, "time") == seconds
-    for name, low, high in ("errors", 1, 14), ("time", seconds[1][5], seconds[0][11]):
-        heights = f"[0, {low}, {high}].map(y => chart.view.frame.y_scale.compute(y))"
-        ground, short, tall = chart(page, name, heights)
-        assert (ground - tall) / (ground - short) == pytest.approx(high / low, rel=0.01)
+    for name, tallest in ("errors", 14), ("time", max(max(one.values()) for one in seconds)):
+        assert tallest <= chart(page, name, "chart.view.model.y_range.end") < 1.2 * tallest
     expect(page.locator("[data-chart=time] .legend")).to_have_text("●killed◆one error■released")
-    assert len(lines(page, "kl")) == len(lines(page, "reward")) == 3
+    for name, metric in ("kl", "mismatch_kl"), ("reward", "reward_mean"):
+        assert lines(page, name)[0] == logged(root / "killed", metric)
 
 
 def test_each_of_two_runs_pages_alone(page, address):
     page.goto(f"{address}/#run=released&run=clean&step=2")
     short, long = (page.locator(".step").nth(column).locator(".rollout") for column in (0, 1))
     expect(long).to_have_count(32)
+    expect(short.first).to_be_visible()
     before = short.all_text_contents()
     page.get_by_text("more →").click()
     expect(page.locator(".step").last).to_contain_text("page 2 of 2")
-    assert (short.all_text_contents(), long.count()) == (before, 8) and before
+    assert (short.all_text_contents(), long.count()) == (before, 8)
 
 
 def test_a_report_is_one_file_that_offers_only_what_it_holds(page, root, tmp_path):

@@ -10,6 +10,7 @@ from datasets import Dataset
 from fleet import Fleet, FleetError, attach_trl
 from fleet.runs.records import read_rewards, read_steps
 from jobs.faults import compute_nans
+from tests.support.browser import ids, viewing
 from tests.support.cluster import free_port
 from tests.support.models import distance, logprobs_of, save, tiny_model
 
@@ -76,6 +77,11 @@ def test_trl_trains_on_two_ranks_with_a_group_that_spans_them(fleet, tmp_path):
     assert sum(one["advantage"] for one in rewards.values()) == pytest.approx(0, abs=1e-3)
     (served,) = fleet.score([SEQUENCE])
     assert distance(served, first[1]) < NOISE < distance(served, logprobs_of(version(0), SEQUENCE))
+    with viewing(fleet.run_dir, f"step={last}") as page:
+        earned = [rewards[name]["reward"] for name in ids(page)]
+        shown = page.locator(".group").first.locator(".earned b").all_text_contents()
+    assert [float(text.split()[-1]) for text in shown] == pytest.approx(earned, rel=0.01)
+    assert len(shown) == 8
 
 
 def test_trl_trains_lora_on_the_fleet_and_leaves_out_a_failed_rollout(fleet, tmp_path):

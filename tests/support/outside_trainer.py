@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 from statistics import fmean
 
@@ -45,7 +44,6 @@ def main(checkpoint, root):
     fleet.generate([TOO_LONG])
     end_steps(1, "one error")
     train(fleet, model)
-    time.sleep(3)  # a step that is plainly the longest
     fleet.generate([TOO_LONG] * 6)
     compute_nans(fleet, "rollout-0")
     fleet.generate(PROMPTS[:1], Sampling(n=8, max_tokens=4))

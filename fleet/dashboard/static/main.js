@@ -128,7 +128,7 @@ async function showRuns(shown) {
     }
   }
   await Promise.all(shown.map((run, index) => showStep(part("step", index), run, index)));
-  shown.forEach(askForTheRest);
+  if (!compared) askForTheRest(shown[0]);
   for (const [name, [, build]] of Object.entries(compared ? OVERLAYS : CHARTS)) {
     const node = main.querySelector(`[data-chart=${name}]`);
     const sizes = shown.map((run) => [run.incidents.length, run.replicas.length]);
