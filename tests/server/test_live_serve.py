@@ -486,15 +486,16 @@ def test_a_client_that_disconnects_frees_its_request(http, fleet, stream):
 
 @pytest.mark.anyio
 async def test_calls_go_on_after_the_coordinator_stalled_and_those_that_failed_are_freed(
-    cluster, fleet, monkeypatch
+    cluster, fleet, monkeypatch, slowly, update
 ):
-    async def tokens(count, n=1):
-        rollouts = stream([[5]], Sampling(max_tokens=count, n=n, ignore_eos=True), False)
+    async def tokens(count):
+        rollouts = stream([[5]], Sampling(max_tokens=count, ignore_eos=True), False)
         return [len(rollout.token_ids) async for _, rollout in rollouts]
 
+    update(0)
     stream = fleet.multiplexed(None)
     (coordinator,) = named("ray::Coordinator", descendants(cluster.head.pid))
-    long = asyncio.create_task(tokens(500, n=256))
+    long = asyncio.create_task(tokens(500))
     await asyncio.to_thread(eventually, lambda: unfinished(fleet))
     with monkeypatch.context() as impatient:
         impatient.setattr(waiting, "PING_SECONDS", 0.5)
@@ -506,7 +507,8 @@ async def test_calls_go_on_after_the_coordinator_stalled_and_those_that_failed_a
         finally:
             coordinator.resume()
     assert await asyncio.wait_for(tokens(2), 60) == [2]
-    await asyncio.to_thread(eventually, lambda: not unfinished(fleet), seconds=15)
+    update(0)
+    assert read_steps(fleet.run_dir)[-1]["rollouts"] == 1 and not unfinished(fleet)
 
 
 def test_each_choice_names_its_stored_rollout(client, fleet, update):
