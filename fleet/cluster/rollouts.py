@@ -126,11 +126,8 @@ async def stream(
     channel: Send | None = None,
 ) -> AsyncGenerator[tuple[int, Rollout]]:
     """No more is begun than would fill the replicas twice, beyond what has been read."""
-    n, size, send = (
-        call.sampling.n,
-        max(1, len(prompts)),
-        channel or partial(send_alone, coordinator),
-    )
+    n, size = call.sampling.n, max(1, len(prompts))
+    send = channel or partial(send_alone, coordinator)
     if len(prompts) * n > WHOLE_STREAM:
         opening = coordinator.open_stream.remote(call.pool)
         number, slots = await await_while_responsive(opening, coordinator)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from itertools import filterfalse, starmap, takewhile
+from itertools import filterfalse, groupby, starmap, takewhile
 from typing import Any, NamedTuple
 
 from fleet.errors import ConfigError, describe
@@ -236,10 +236,11 @@ class Template:
         """
 
         def added(markup: Sequence[str]) -> list[int]:
-            """Those before its first word. A reply that is cut off may end in any later one."""
+            """Its first run of them. A reply that is cut off may end in any later one."""
             ids = self.tokenize("".join(markup), add_special_tokens=False)
             written = (token for token in ids if self.tokenizer.decode([token]).strip())
-            return [*takewhile(self.tokenizer.added_tokens_decoder.__contains__, written)]
+            runs = groupby(written, self.tokenizer.added_tokens_decoder.__contains__)
+            return next(([*run] for are_added, run in runs if are_added), [])
 
         around = self._around("user", "assistant", "user")
         of_user, closing = added(around[1:2]), added(around[2:3])

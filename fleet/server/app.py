@@ -145,9 +145,8 @@ class Service:
         await self._until_unpaused()
         failures = []
         with api_errors():
-            async with aclosing(
-                self._stream(reply.prompts, query.sampling, query.in_pieces)
-            ) as stream:
+            stream = self._stream(reply.prompts, query.sampling, query.in_pieces)
+            async with aclosing(stream):
                 while pair := await self._unless_stopped(anext(stream, None)):
                     index, rollout = pair
                     names = set(map(self._name_of, set(rollout.weight_versions)))

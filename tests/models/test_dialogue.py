@@ -181,3 +181,9 @@ def test_a_token_that_ends_only_the_last_reply_never_stands_for_the_users_tag():
     tokenizer.chat_template = text + "{% endfor %}{{ '[A]' if add_generation_prompt else '<eos>' }}"
     bridge = Template(tokenizer).after_reply(tokenizer.eos_token_id, ASKED)
     assert tokenizer.decode(bridge) == "<s>Q[A]"
+
+
+def test_a_reply_is_ended_once_though_the_template_writes_text_before_its_ending():
+    template = Template(byte_tokenizer(257), chat_template=PLAIN.replace("<eos>", "</a><eos>"))
+    bridge = template.after_reply(template.tokenizer.eos_token_id, ASKED)
+    assert template.tokenizer.decode(bridge) == "\n[user]Q</a><eos>\n[assistant]"
