@@ -123,6 +123,7 @@ def test_open_step_scrolls_there_each_time(page, show):
         if unfold:
             page.locator("summary").first.click()
             page.wait_for_url("**open=*")
+    expect(page.locator(".gist").first).to_be_visible()  # one long word
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 

@@ -113,7 +113,7 @@ def test_a_browser_gives_the_token_in_the_address(dashboard):
 def fleet(project):
     """Stands behind the server. It notes what it is asked, and fails as a test tells it to."""
 
-    async def stream(prompts, sampling, **_):
+    async def stream(prompts, sampling, in_pieces):
         fleet.sampling = sampling
         tokens = {"token_ids": [3], "logprobs": [-1.0], "weight_versions": [3]}
         yield 0, Rollout(prompt_ids=[1, 2], replica="rollout-0", error=fleet.error, **tokens)
@@ -130,7 +130,7 @@ def fleet(project):
         tokenizer=AutoTokenizer.from_pretrained("model"),
         status=lambda: Status(version=3, step=4, replicas=[replica]),
         publish=lambda _: SimpleNamespace(version=4, replicas=["rollout-0"]),
-        stream=stream,
+        multiplexed=lambda pool: stream,
         error=None,
     )
     return fleet
