@@ -123,7 +123,12 @@ def test_open_step_scrolls_there_each_time(page, show):
         if unfold:
             page.locator("summary").first.click()
             page.wait_for_url("**open=*")
-    expect(page.locator(".gist").first).to_be_visible()  # one long word
+
+
+def test_a_prompt_of_one_long_word_does_not_widen_a_phones_page(page, show):
+    page.set_viewport_size(PHONE)
+    show("killed", "&step=11")
+    expect(page.locator(".gist").first).to_have_text(re.compile(r"\S{60}"))
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
