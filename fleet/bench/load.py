@@ -69,7 +69,7 @@ def throughput() -> Iterator[Result]:
             found = {
                 way: paired(partial(one_step, way), rounds=5) for way in ("stream", "generate")
             }
-            ray.get(actor.close.remote(None), timeout=SECONDS)
+            ray.get(actor.close.remote(None, False), timeout=SECONDS)
         steps = read_steps(folder / "run")
         if any(one["errors"] or one["tokens"] != PROMPTS * SAMPLES * TOKENS for one in steps):
             raise FleetError("some rollouts failed")
