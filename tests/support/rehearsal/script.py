@@ -154,18 +154,18 @@ async def life(replica, first, second, fault):
     seen["changed"] = await replica.load(1, second)
     await replica.in_workers(_fill_the_gpu)  # so that vLLM unmaps the KV cache for each reload
     seen["back"] = await replica.load(2, first)
-    await ours.sleep()
+    await ours.loader.sleep()
     seen["asleep"] = await replica.tensors()
     seen["woken"] = await replica.load(3, second)
 
     with replica.published(first) as image:
         sums = image.sums.copy()
         image.sums[0] += 1
-        seen["misread"] = await ours.reload(4, image)
+        seen["misread"] = await ours.loader.reload(4, image)
         image.sums = sums
-        await ours.sleep()
+        await ours.loader.sleep()
         await replica.in_workers(FAULTS[fault])
-        seen["planted"] = await ours.reload(5, image)
+        seen["planted"] = await ours.loader.reload(5, image)
     return seen
 
 
