@@ -9,7 +9,6 @@ import pytest
 from playwright.sync_api import expect
 
 from fleet import Reward
-from fleet.bench.dashboard import chromium, dashboard
 from fleet.runs.records import read_steps
 from tests.dashboard.test_verdict import BEGAN
 from tests.support.browser import (
@@ -21,7 +20,6 @@ from tests.support.browser import (
     ids,
     needs_chromium,
     report_of,
-    watched,
 )
 from tests.support.live import eventually
 from tests.support.runs import ScriptedRun
@@ -34,24 +32,6 @@ SCRIPT = "</script><script>window.injected = true</script><img src=x onerror='wi
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
-
-
-@pytest.fixture(scope="module")
-def address(root):
-    with dashboard(root) as address:
-        yield address
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with watched(browser) as page:
-        yield page
 
 
 @pytest.fixture

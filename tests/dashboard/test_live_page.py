@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect
 
-from fleet.bench.dashboard import chromium, dashboard
+from fleet.bench.dashboard import dashboard
 from fleet.runs.records import read_events, read_rewards, read_steps
 from tests.support.browser import (
     RELEASED,
@@ -75,12 +75,6 @@ def job(tiny_llama, tmp_path_factory):
             processes = descendants(driver.pid) if driver.poll() is None else []
             driver.kill()
     eventually(lambda: not running(processes))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

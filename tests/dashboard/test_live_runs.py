@@ -14,7 +14,6 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from fleet.bench.dashboard import chromium, dashboard
 from fleet.runs.records import read_steps
 from tests.support.browser import (
     CHARTS,
@@ -27,7 +26,6 @@ from tests.support.browser import (
     place_of,
     report_of,
     settle,
-    watched,
 )
 from tests.support.live import descendants, eventually, running
 
@@ -58,24 +56,6 @@ def root(tiny_llama, tmp_path_factory, log):
     eventually(lambda: not running(processes))
     shutil.copytree(RELEASED / "finished/run", root / "released")
     return root
-
-
-@pytest.fixture(scope="module")
-def address(root):
-    with dashboard(root) as address:
-        yield address
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with watched(browser) as page:
-        yield page
 
 
 @pytest.fixture
