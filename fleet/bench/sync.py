@@ -19,7 +19,7 @@ from fleet import Fleet, PublishReport
 from fleet.bench import measure
 from fleet.bench.measure import Result, compare, folder_of, paired, scratch, step, timed
 from fleet.cluster import connection
-from fleet.cluster.actors import start_store
+from fleet.cluster.stores import start_store
 from fleet.config import load_config
 from fleet.plan import Plan, make_plan
 from fleet.recipes.trainer.policy import load_model

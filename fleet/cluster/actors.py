@@ -1,4 +1,4 @@
-"""The Ray actors of the coordinator, the replicas and the weight stores, and their handles.
+"""The Ray actors of the coordinator and the replicas, and a replica's handle.
 
 Each actor is a thin shell around a plain class. `ray.method` lets mypy check every remote call.
 """
@@ -18,7 +18,7 @@ from ray import ObjectRef
 from ray.actor import ActorProxy
 
 from fleet.cluster.batching import Callee, Caller, Outcomes
-from fleet.cluster.waiting import PING_SECONDS, awaited, kill, unwrapped
+from fleet.cluster.waiting import PING_SECONDS, awaited, unwrapped
 from fleet.config import dump_config
 from fleet.control.calls import Call, Finished, share_of_a_chunk
 from fleet.control.coordinator import Coordinator
@@ -26,19 +26,17 @@ from fleet.control.verify import ScoreReply, ScoreRequest
 from fleet.engine import environment
 from fleet.engine.canary import Probe
 from fleet.engine.protocol import EngineInfo, Findings, Image, Progress, Report, Request
-from fleet.errors import FleetError, describe
+from fleet.errors import FleetError
 from fleet.heap import trim_heap
 from fleet.packed import Packed
 from fleet.plan import Plan, PoolPlan, installed, memory
 from fleet.runs import live
 from fleet.runs.logs import send_output_to
 from fleet.runs.writer import RunWriter
-from fleet.sync.buckets import Bucket
 from fleet.sync.checksum import Sums
-from fleet.sync.layout import Layout, Share, Spans
+from fleet.sync.layout import Layout, Share
 from fleet.sync.manifest import Manifest
 from fleet.sync.staging import Origin, Sent, Staging
-from fleet.sync.store import WeightStore
 from fleet.sync.transports import BucketRef
 from fleet.types import Load, PublishReport, Status
 
@@ -49,7 +47,6 @@ if TYPE_CHECKING:
 UNLIMITED_CALLS = 1 << 20  # the router decides how many calls are in flight
 # Ray keeps a record of each call for its dashboard, which would grow for the first 100,000.
 UNRECORDED: dict[str, Any] = {"enable_task_events": False}
-STORE_THREADS = 16  # for buckets, which each rank of a trainer sends two at a time
 DEFAULT_CAPACITY = 256
 TRIMMED_EVERY = 10  # steps. The heap of each of many threads would keep the most that it ever held
 
@@ -337,65 +334,3 @@ class RemoteEngine:
         rest = image and replace(image, layout=None, sums=image.sums[:0])
         loading: ObjectRef[Findings] = self.actor.reload.remote(version, rest, large[0], large[1])
         return await unwrapped(loading)
-
-
-class WeightStoreActor:
-    def __init__(self, folder: str | None = None) -> None:
-        self._store = WeightStore(folder)
-
-    @ray.method
-    def begin(self, publish_id: int, nbytes: int) -> None:
-        self._store.begin(publish_id, nbytes)
-
-    @ray.method
-    def receive(self, publish_id: int, ref: BucketRef) -> None:
-        self._store.receive(publish_id, ref)
-
-    @ray.method
-    def write(self, publish_id: int, bucket: Bucket) -> None:
-        self._store.write(publish_id, bucket)
-
-    @ray.method
-    def read(self, publish_id: int, spans: Spans) -> Bucket:
-        return self._store.read(publish_id, spans)
-
-    @ray.method
-    def seal(self, publish_id: int, spans: Spans) -> tuple[str, Sums]:
-        return self._store.seal(publish_id, spans)
-
-    @ray.method
-    def keep(self, publish_id: int | None) -> None:
-        self._store.keep(publish_id)
-        if publish_id and not publish_id % TRIMMED_EVERY:
-            trim_heap()
-
-    @ray.method(concurrency_group="pings")  # or it would queue behind buckets that never come
-    def ping(self) -> None:
-        pass
-
-
-def start_store(folder: str | None, **options: Any) -> ActorProxy[WeightStoreActor]:
-    actor: Any = ray.remote(concurrency_groups={"pings": 1})(WeightStoreActor)  # type: ignore[call-overload]
-    options |= {"num_cpus": 0, "max_concurrency": STORE_THREADS, **UNRECORDED}
-    return actor.options(**options).remote(folder)  # type: ignore[no-any-return]
-
-
-class RemoteStore:
-    """A WeightStoreActor as the control plane's Store."""
-
-    def __init__(self, actor: ActorProxy[WeightStoreActor]) -> None:
-        self.actor = actor
-        self.begin, self.receive = awaited(actor.begin.remote), awaited(actor.receive.remote)
-        self.seal, self.keep = awaited(actor.seal.remote), awaited(actor.keep.remote)
-        self.ping = awaited(actor.ping.remote)
-
-    async def copy(self, peer: "RemoteStore", publish_id: int, spans: Spans) -> None:
-        """By reference, so that the bytes go from store to store."""
-        try:
-            bucket = peer.actor.read.remote(publish_id, spans)
-            await unwrapped(self.actor.write.remote(publish_id, bucket))
-        except Exception as error:  # it may be the peer's, and this store's next call will tell
-            raise FleetError(f"cannot copy from another node: {describe(error)}") from error
-
-    def kill(self) -> None:
-        kill(self.actor)

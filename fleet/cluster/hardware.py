@@ -12,8 +12,9 @@ from ray.exceptions import RayError
 from ray.util.placement_group import remove_placement_group
 
 from fleet.cluster import actors, placement
-from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, RemoteStore, ReplicaActor
+from fleet.cluster.actors import UNLIMITED_CALLS, RemoteEngine, ReplicaActor
 from fleet.cluster.nodes import on_node
+from fleet.cluster.stores import RemoteStore, start_store
 from fleet.cluster.waiting import kill
 from fleet.plan import Plan
 from fleet.runs import records
@@ -81,7 +82,7 @@ class RayHardware:
 
     def open_store(self, node: str) -> RemoteStore:
         folder = self._plan.config.weights.store_dir
-        return RemoteStore(actors.start_store(folder, **on_node(node)))
+        return RemoteStore(start_store(folder, **on_node(node)))
 
 
 def actor_name(folder: Path, replica: str, restarts: int) -> str:
